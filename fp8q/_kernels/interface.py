@@ -1,0 +1,111 @@
+"""What the engine asks of a back end. The CPU and the GPU answer with identical bytes.
+
+Every array is in host memory and C-contiguous. A matrix is a chunk of whole rows that starts at a block's edge.
+"""
+
+from collections.abc import Iterable
+from math import fsum, isfinite, isnan, log10, nan
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8q._elements import F32, Element
+from fp8q._schemes import NO_SEARCH, Ladder
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+# The least fp32 value whose reciprocal is finite, and so the only floor under a scale.
+SCALE_FLOOR = 2.0**-128 + 2.0**-149
+# A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
+SEARCH_MARGIN = 1 - 2.0**-12
+
+
+class Dense(NamedTuple):
+    """A matrix of bf16, fp16 or fp32 values."""
+
+    data: Bytes  # [rows, columns * element.bits / 8]
+    element: Element
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[1] * 8 // self.element.bits
+
+
+class Coded(NamedTuple):
+    """A quantized matrix, whose values are code * scale."""
+
+    codes: Bytes  # [rows, element.row_bytes(columns)]
+    scales: Floats  # [ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
+    element: Element
+    block: tuple[int, int]
+    high_nibble_first: bool = False
+
+
+class Recipe(NamedTuple):
+    """How values become codes and scales. Kernels are compiled for a recipe, never for a shape."""
+
+    codes: Element
+    block: tuple[int, int]
+    scales: Element = F32  # as stored: F32, E8M0 (a power of two), or E4M3 (beside a global scale)
+    pow2: bool = False  # F32 scales are powers of two
+    held_as: Element = F32  # F32 scales are rounded up to a value of this type
+    ceiling: float = float("inf")  # codes stop short of the top where code * scale would pass this
+    ladder: Ladder = NO_SEARCH
+    high_nibble_first: bool = False
+
+
+class Context(NamedTuple):
+    """What a chunk cannot tell about its tensor."""
+
+    peak: float = 0.0  # the amax that a (WHOLE, WHOLE) block uses
+    multiplier: float = 1.0  # an E4M3 scale stands for scale * multiplier / divisor; one of the two is 1
+    divisor: float = 1.0
+    importance: Floats | None = None  # [columns], at most 1: the weight of a column's squared error in a search
+
+
+class Deviation(NamedTuple):
+    """How far dequantized values lie from the originals. NaN or Inf on either side leaves a sum not finite."""
+
+    signal: float = 0.0  # Σw²
+    noise: float = 0.0  # Σ(w − ŵ)²
+    worst: float = 0.0  # max|w − ŵ|
+
+    @property
+    def finite(self) -> bool:
+        return isfinite(self.signal) and isfinite(self.noise)
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """None where the error is zero, and minus infinity where there is nothing but error."""
+        if self.noise == 0:
+            return None
+        return 10 * log10(self.signal / self.noise) if self.finite and self.signal else float("-inf")
+
+    @staticmethod
+    def total(parts: Iterable["Deviation"]) -> "Deviation":
+        """The parts' sum, which does not depend on their order."""
+        signal, noise, worst = zip(Deviation(), *parts, strict=True)
+        return Deviation(fsum(signal), fsum(noise), nan if any(map(isnan, worst)) else max(worst))
+
+
+class Kernels(Protocol):
+    """One worker thread's handle on a back end. A call returns when its results are in host memory."""
+
+    device: str  # "cpu" or "cuda:N"
+
+    def allocate(self, size: int) -> Bytes:
+        """A buffer that this back end reads and writes at full speed: pinned memory, for a GPU."""
+
+    def peak(self, values: Dense) -> float:
+        """The largest magnitude. It is not finite if any value is not."""
+
+    def quantize(self, values: Dense, recipe: Recipe, context: Context, codes: Bytes, scales: Bytes) -> Deviation:
+        """Fill `codes` [rows, row bytes] and `scales` [block rows, block columns * bytes a scale], row-major."""
+
+    def dequantize(self, coded: Coded, values: Dense) -> None:
+        """Fill `values` with code * scale in fp32, rounded to nearest. A finite product never becomes Inf."""
+
+    def compare(self, values: Dense, coded: Coded) -> Deviation:
+        """Measure code * scale in fp32 against `values`."""

@@ -1,0 +1,82 @@
+"""Quantization schemes. A scheme is one row of data that the planner, the formats and the kernels all read."""
+
+from typing import NamedTuple
+
+from fp8q._elements import E2M1, E4M3, E8M0, F32, INT8, Element
+from fp8q._errors import UsageError
+
+WHOLE = 0  # as a side of a block: the matrix's whole side
+
+
+class Ladder(NamedTuple):
+    """The scales that a search tries beside the absmax one: that scale's fp32 bits plus `step * stride`."""
+
+    first: int
+    last: int  # inclusive
+    steps_per_octave: int
+
+    @property
+    def stride(self) -> int:
+        return 2**23 // self.steps_per_octave
+
+
+NO_SEARCH = Ladder(0, 0, 1)
+# A float grid repeats every octave, so one octave holds every way of laying it over a block.
+_OCTAVE = Ladder(-1, 30, 32)
+_CLIP = Ladder(-24, 0, 128)
+_HALVE = Ladder(-1, 0, 1)
+_NEARBY_E4M3 = Ladder(-2, 6, 8)
+
+
+class Scheme(NamedTuple):
+    name: str
+    codes: Element
+    block: tuple[int, int]  # the rows and columns that share one scale
+    scales: Element
+    ladder: Ladder = NO_SEARCH
+    swizzled: bool = False  # scales are stored in 128×4 tiles
+    transposed: bool = False  # the scheme applies to, and stores, the weight's transpose
+
+    @property
+    def has_global_scale(self) -> bool:
+        """E4M3 scales have too little range to stand alone."""
+        return self.scales == E4M3
+
+    @property
+    def needs_peak(self) -> bool:
+        """Whether the largest magnitude in the whole fused set must be known before any code is made."""
+        return self.block == (WHOLE, WHOLE) or self.has_global_scale
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """The shape of the scales for a matrix as it is stored, before any swizzle."""
+        high, wide = self.block
+        return (-(-rows // high) if high else 1), (-(-columns // wide) if wide else 1)
+
+
+FP8_ROW = Scheme("fp8-row", E4M3, (1, WHOLE), F32, _OCTAVE)
+FP8_BLOCK = Scheme("fp8-block", E4M3, (128, 128), F32, _OCTAVE)
+FP8_TENSOR = Scheme("fp8-tensor", E4M3, (WHOLE, WHOLE), F32)
+FP8_GROUP = Scheme("fp8-group", E4M3, (1, 128), F32, _OCTAVE)
+MXFP8 = Scheme("mxfp8", E4M3, (1, 32), E8M0, _HALVE)
+MXFP8_SWIZZLED = Scheme("mxfp8-swizzled", E4M3, (1, 32), E8M0, _HALVE, swizzled=True)
+INT8_ROW = Scheme("int8-row", INT8, (1, WHOLE), F32, _CLIP)
+INT8_COL_T = Scheme("int8-col-t", INT8, (1, WHOLE), F32, _CLIP, transposed=True)
+NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, _NEARBY_E4M3)
+MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0, _HALVE)
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (FP8_ROW, FP8_BLOCK, FP8_TENSOR, FP8_GROUP, MXFP8, MXFP8_SWIZZLED, INT8_ROW, INT8_COL_T, NVFP4, MXFP4)
+}
+
+
+def canonical(name: str) -> str:
+    """A scheme's or format's name as people type it (`FP8_BLOCK`), in fp8q's spelling."""
+    return name.strip().lower().replace("_", "-")
+
+
+def find_scheme(name: str, group_size: int | None = None) -> Scheme:
+    scheme = SCHEMES.get(canonical(name))
+    if scheme is None:
+        raise UsageError(f"There is no scheme {name!r}. Choose one of: {', '.join(SCHEMES)}.")
+    return scheme._replace(block=(1, group_size)) if scheme is FP8_GROUP and group_size else scheme

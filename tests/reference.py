@@ -1,0 +1,147 @@
+"""The arithmetic in slow, obvious eager torch on the CPU. Both back ends must equal it byte for byte."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from fp8q._elements import E2M1, E4M3, E8M0, INT8
+from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Context, Recipe
+from fp8q._schemes import WHOLE
+
+
+def f32(number):
+    return torch.tensor(number, dtype=torch.float32)
+
+
+def divide(a, b):
+    """IEEE division: torch multiplies by the reciprocal when the divisor is a scalar."""
+    a, b = torch.broadcast_tensors(a, b)
+    return a.contiguous() / b.contiguous()
+
+
+def encode(values, element):
+    """Round fp32 values within ±top to nearest even: one uint8 for each code."""
+    if element == INT8:
+        return values.round().to(torch.int8).view(torch.uint8)
+    if element == E2M1:
+        return torch.from_numpy(values.numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
+    return values.to(getattr(torch, element.torch_name)).view(torch.uint8)
+
+
+def decode(codes, element):
+    if element == E2M1:
+        return torch.from_numpy(codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float32))
+    return codes.view(getattr(torch, element.torch_name)).float()
+
+
+def pack(codes, high_nibble_first=False):
+    codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
+    even, odd = codes[:, 0::2], codes[:, 1::2]
+    return even << 4 | odd if high_nibble_first else odd << 4 | even
+
+
+def unpack(packed, columns, high_nibble_first=False):
+    nibbles = (packed >> 4, packed & 15) if high_nibble_first else (packed & 15, packed >> 4)
+    return torch.stack(nibbles, -1).flatten(1)[:, :columns]
+
+
+def swizzle(scales):
+    rows, columns = scales.shape
+    high, wide = -(-rows // 128) * 128, -(-columns // 4) * 4
+    r, c = torch.arange(rows)[:, None], torch.arange(columns)
+    flat = scales.new_zeros(high * wide)
+    flat[((r // 128) * (wide // 4) + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
+    return flat.view(high, wide)
+
+
+def blocks(matrix, block):
+    """[block rows, rows in a block, block columns, columns in a block], padded with zeros."""
+    rows, columns = matrix.shape
+    high, wide = block[0] or rows, block[1] or columns
+    padded = torch.nn.functional.pad(matrix, (0, -columns % wide, 0, -rows % high))
+    return padded.view(-1, high, padded.shape[1] // wide, wide)
+
+
+def spread(per_block, block, shape):
+    """One value for each block, repeated over the block's elements."""
+    high, wide = block[0] or shape[0], block[1] or shape[1]
+    return per_block.repeat_interleave(high, 0).repeat_interleave(wide, 1)[: shape[0], : shape[1]]
+
+
+def round_scale(wanted, recipe):
+    """The scale that the reader will hold, as fp32."""
+    if recipe.scales == E4M3:
+        return decode(encode(wanted.clamp(2.0**-9, E4M3.top), E4M3), E4M3)
+    scale = wanted.clamp_min(SCALE_FLOOR)
+    if recipe.pow2 or recipe.scales == E8M0:
+        fraction, exponent = torch.frexp(scale.double())
+        scale = (2.0 ** (exponent - (fraction == 0.5).int()).double()).float()
+    held = scale.to(getattr(torch, recipe.held_as.torch_name))
+    return torch.where(held.float() < scale, torch.nextafter(held, torch.full_like(held, torch.inf)), held).float()
+
+
+def effective(scale, context):
+    return divide(scale * f32(context.multiplier), f32(context.divisor))
+
+
+def make_codes(x, scale, recipe):
+    """One uint8 for each element of x, given each block's effective scale."""
+    grid = decode(torch.arange(2 ** (recipe.codes.bits - 1), dtype=torch.uint8), recipe.codes)
+    grid = grid[grid.isfinite()]
+    limit = torch.where(grid * scale[..., None] <= recipe.ceiling, grid, 0).amax(-1)
+    limit, inverse = (spread(t, recipe.block, x.shape) for t in (limit, divide(f32(1), scale)))
+    return encode((x * inverse).clamp(-limit, limit), recipe.codes)
+
+
+def block_errors(x, scale, recipe, context):
+    scale = effective(scale, context)
+    restored = decode(make_codes(x, scale, recipe), recipe.codes) * spread(scale, recipe.block, x.shape)
+    importance = 1 if context.importance is None else torch.from_numpy(context.importance).double()
+    return blocks((x.double() - restored.double()) ** 2 * importance, recipe.block).sum((1, 3))
+
+
+def search(x, start, recipe, context):
+    best, least = start, block_errors(x, start, recipe, context) * SEARCH_MARGIN
+    for step in range(recipe.ladder.first, recipe.ladder.last + 1):
+        bits = (start.view(torch.int32) + step * recipe.ladder.stride).clamp_min(0)
+        scale = round_scale(bits.view(torch.float32), recipe)
+        error = block_errors(x, scale, recipe, context)
+        best, least = torch.where(error < least, scale, best), torch.where(error < least, error, least)
+    return best
+
+
+def quantize(weight, recipe: Recipe, context: Context | None = None, eps=0.0):
+    """Return uint8 codes (packed, for FP4) and scales as they are stored: fp32, or uint8 for E8M0 and E4M3."""
+    x = weight.float()
+    amax = blocks(x.abs(), recipe.block).amax((1, 3)).clamp_min(eps)
+    if context and recipe.block == (WHOLE, WHOLE):
+        amax = torch.full_like(amax, context.peak)
+    context = context or Context()
+    wanted = divide(divide(amax, f32(recipe.codes.top)) * f32(context.divisor), f32(context.multiplier))
+    scale = round_scale(wanted, recipe)
+    if recipe.ladder.first < recipe.ladder.last:
+        scale = search(x, scale, recipe, context)
+    codes = make_codes(x, effective(scale, context), recipe)
+    if recipe.codes == E2M1:
+        codes = pack(codes, recipe.high_nibble_first)
+    if recipe.scales == E8M0:
+        return codes, (scale.double().log2() + 127).to(torch.uint8)
+    return codes, encode(scale, E4M3) if recipe.scales == E4M3 else scale
+
+
+def scale_values(scales, recipe: Recipe, context: Context | None = None):
+    """Stored scales as the fp32 values that multiply the codes."""
+    if recipe.scales == E8M0:
+        return (2.0 ** (scales.double() - 127)).float()
+    return effective(decode(scales, E4M3), context or Context()) if recipe.scales == E4M3 else scales
+
+
+def dequantize(codes, scales, recipe: Recipe, columns, context: Context | None = None):
+    if recipe.codes == E2M1:
+        codes = unpack(codes, columns, recipe.high_nibble_first)
+    return decode(codes, recipe.codes) * spread(scale_values(scales, recipe, context), recipe.block, codes.shape)
+
+
+def sqnr_db(original, restored):
+    original, restored = original.double(), restored.double()
+    return (10 * torch.log10(original.square().sum() / (original - restored).square().sum())).item()

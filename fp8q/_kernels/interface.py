@@ -63,6 +63,7 @@ class Context(NamedTuple):
     multiplier: float = 1.0  # an E4M3 scale stands for scale * multiplier / divisor; one of the two is 1
     divisor: float = 1.0
     importance: Floats | None = None  # [columns], at most 1: the weight of a column's squared error in a search
+    eps: float = 0.0  # a floor under every block's amax
 
 
 class Deviation(NamedTuple):
@@ -102,7 +103,10 @@ class Kernels(Protocol):
         """The largest magnitude. It is not finite if any value is not."""
 
     def quantize(self, values: Dense, recipe: Recipe, context: Context, codes: Bytes, scales: Bytes) -> Deviation:
-        """Fill `codes` [rows, row bytes] and `scales` [block rows, block columns * bytes a scale], row-major."""
+        """Fill `codes` [rows, row bytes] and `scales` [block rows, block columns * bytes a scale], row-major.
+
+        A block that holds NaN or Inf gets a NaN scale and codes of zero.
+        """
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         """Fill `values` with code * scale in fp32, rounded to nearest. A finite product never becomes Inf."""

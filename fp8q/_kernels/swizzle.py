@@ -1,0 +1,27 @@
+"""The 128×4 tiling in which Blackwell's block-scaled matmuls read one-byte scales."""
+
+import numpy as np
+
+from fp8q._kernels.interface import Bytes
+
+TILE_ROWS, TILE_COLUMNS = 128, 4
+# A tile row's four scales move as one word. This order takes (band, row // 32, row % 32, word) to storage and back.
+_AXES = (0, 3, 2, 1)
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % TILE_ROWS, columns + -columns % TILE_COLUMNS
+
+
+def swizzle(scales: Bytes) -> Bytes:
+    rows, columns = scales.shape
+    padded = np.zeros(swizzled_shape(rows, columns), np.uint8)
+    padded[:rows, :columns] = scales
+    words = padded.reshape(-1).view(np.uint32).reshape(len(padded) // TILE_ROWS, 4, 32, padded.shape[1] // 4)
+    return words.transpose(_AXES).ravel().view(np.uint8).reshape(padded.shape)
+
+
+def unswizzle(swizzled: Bytes, rows: int, columns: int) -> Bytes:
+    high, wide = swizzled_shape(rows, columns)
+    words = swizzled.ravel().view(np.uint32).reshape(high // TILE_ROWS, wide // 4, 32, 4)
+    return np.ascontiguousarray(words.transpose(_AXES).ravel().view(np.uint8).reshape(high, wide)[:rows, :columns])

@@ -1,0 +1,52 @@
+"""Compiling a variant with Triton."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fp8q._kernels.cuda.launch import ALIGNMENT, Extent, Variant
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A NamedTuple that Triton passes around whole. Given the tuple itself, it would drop the names."""
+
+    fields: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return constant(getattr(self.fields, name))
+
+
+def constant(value: Any) -> tl.constexpr:
+    return tl.constexpr(_Record(value) if hasattr(value, "_fields") else value)
+
+
+def find_kernel(variant: Variant) -> Any:
+    return getattr(importlib.import_module(f"fp8q._kernels.cuda.programs.{variant.kernel}"), variant.kernel)
+
+
+def compile_variant(variant: Variant, arch: int) -> Any:
+    """Triton's compiled kernel. This needs no GPU."""
+    kernel = find_kernel(variant)
+    types: list[Any] = [f"*{pointee}" for pointee in variant.pointers]
+    multiples: list[tuple[int, ...]] = [(place,) for place in range(len(types))]
+    for group in variant.scalars:
+        kinds = group.__annotations__.values()
+        multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Extent]
+        types.append(group(*("fp32" if kind is float else "i64" for kind in kinds)))
+    source = ASTSource(
+        kernel,
+        signature=dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True)),
+        constexprs={"spec": _Record(variant.spec._replace(arch=arch))},
+        attrs={path: [["tt.divisibility", ALIGNMENT]] for path in multiples if variant.aligned},
+    )
+    # A fused multiply-add rounds once where the CPU rounds twice.
+    options = {"num_warps": variant.spec.tile.warps, "num_stages": 1, "enable_fp_fusion": False}
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)

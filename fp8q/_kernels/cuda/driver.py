@@ -1,0 +1,69 @@
+"""The few calls of the CUDA driver that fp8q needs. ctypes releases the GIL for each."""
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from fp8q._errors import DeviceError
+
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_REMEDIES = {
+    _OUT_OF_MEMORY: "Free some GPU memory, lower --max-memory, or use the CPU.",
+    _NO_DEVICE: "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU.",
+}
+_P = c_void_p
+_PARAMETERS = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_P,),
+    "cuGetErrorString": (c_int, _P),
+    "cuDeviceGetCount": (_P,),
+    "cuDeviceGet": (_P, c_int),
+    "cuDeviceGetAttribute": (_P, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxPushCurrent_v2": (_P,),
+    "cuCtxPopCurrent_v2": (_P,),
+    "cuModuleLoadData": (_P, c_char_p),
+    "cuModuleGetFunction": (_P, _P, c_char_p),
+    "cuFuncSetAttribute": (_P, c_int, c_int),
+    "cuLaunchKernelEx": (_P, _P, _P, _P),
+    "cuStreamCreate": (_P, c_uint),
+    "cuStreamDestroy_v2": (_P,),
+    "cuEventCreate": (_P, c_uint),
+    "cuEventRecord": (_P, _P),
+    "cuEventSynchronize": (_P,),
+    "cuEventDestroy_v2": (_P,),
+    "cuMemAlloc_v2": (_P, c_size_t),
+    "cuMemFree_v2": (_P,),
+    "cuMemHostAlloc": (_P, c_size_t, c_uint),
+    "cuMemFreeHost": (_P,),
+    "cuMemcpyHtoDAsync_v2": (_P, _P, c_size_t, _P),
+    "cuMemcpyDtoHAsync_v2": (_P, _P, c_size_t, _P),
+}
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+        return {name: ctypes.CFUNCTYPE(c_int, *kinds)((name, library)) for name, kinds in _PARAMETERS.items()}
+    except OSError as error:
+        raise DeviceError("There is no CUDA GPU: no NVIDIA driver was found. Install one, or use the CPU.") from error
+    except AttributeError as error:
+        raise DeviceError("The NVIDIA driver is older than CUDA 12. Update it, or use the CPU.") from error
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := _functions()[name](*arguments):
+        text = c_char_p()
+        _functions()["cuGetErrorString"](status, ctypes.byref(text))
+        cause = text.value.decode() if text.value else f"error {status}"
+        remedy = _REMEDIES.get(status, "Check the GPU and its driver with nvidia-smi, or use the CPU.")
+        raise DeviceError(f"CUDA failed in {name}: {cause}. {remedy}")
+
+
+def fetch(name: str, *arguments: Any) -> int:
+    """Call a function whose first parameter receives a handle, an address or a count."""
+    result = ctypes.c_uint64()  # little-endian, so it also receives an int
+    call(name, ctypes.byref(result), *arguments)
+    return result.value

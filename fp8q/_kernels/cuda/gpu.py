@@ -1,0 +1,98 @@
+"""One GPU: its context, the kernels loaded on it, and launching them."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fp8q._errors import DeviceError
+from fp8q._kernels.cuda.cache import find_binary, toolchain
+from fp8q._kernels.cuda.driver import call, fetch
+from fp8q._kernels.cuda.launch import Launch, Variant
+
+_LEAST_ARCH, _PDL_ARCH = 80, 90
+_PDL_DRIVER = 12030  # the first that can capture such a launch in a graph
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # CUlaunchAttribute
+_CONFIG = "7I4xQQI4x"  # CUlaunchConfig
+_SLOTS = 32
+
+# Triton's compiler is not safe to enter from two threads.
+_loading = threading.RLock()
+_gpus: dict[int, "Gpu"] = {}
+
+
+class _Function(NamedTuple):
+    handle: int
+    threads: int
+    shared_bytes: int
+    attributes: int
+    packing: struct.Struct
+
+
+class _Request(threading.local):
+    """A launch's configuration, then its parameters in slots of eight bytes, and a pointer to each slot."""
+
+    def __init__(self) -> None:
+        start = struct.calcsize(_CONFIG)
+        self.buffer = ctypes.create_string_buffer(start + 8 * _SLOTS)
+        self.slots = (ctypes.c_void_p * _SLOTS)(*(ctypes.addressof(self.buffer) + start + 8 * i for i in range(_SLOTS)))
+
+
+_request = _Request()
+
+
+class Gpu:
+    """Inside `with gpu:` this thread's driver calls go to the GPU's primary context, which torch also uses."""
+
+    def __init__(self, index: int) -> None:
+        call("cuInit", 0)
+        count = fetch("cuDeviceGetCount")
+        if not 0 <= index < count:
+            raise DeviceError(f"There is no GPU cuda:{index}. Choose an index below {count}, or use the CPU.")
+        device = fetch("cuDeviceGet", index)
+        self.arch = 10 * fetch("cuDeviceGetAttribute", _MAJOR, device) + fetch("cuDeviceGetAttribute", _MINOR, device)
+        if self.arch < _LEAST_ARCH:
+            raise DeviceError(f"cuda:{index} is sm_{self.arch}, and the kernels need sm_{_LEAST_ARCH}. Use the CPU.")
+        toolchain()
+        self._has_pdl = self.arch >= _PDL_ARCH and fetch("cuDriverGetVersion") >= _PDL_DRIVER
+        self._context = fetch("cuDevicePrimaryCtxRetain", device)
+        self._functions: dict[Variant, _Function] = {}
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        call("cuCtxPopCurrent_v2", None)
+
+    def launch(self, launch: Launch, stream: int, pointers: Sequence[int]) -> None:
+        handle, threads, shared_bytes, attributes, packing = self._functions.get(launch.variant) or self._load(launch)
+        buffer = _request.buffer
+        config = (launch.programs, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL_ATTRIBUTE))
+        packing.pack_into(buffer, 0, *config, attributes, *pointers, *sum(launch.scalars, ()))
+        call("cuLaunchKernelEx", buffer, handle, _request.slots, None)
+
+    def _load(self, launch: Launch) -> _Function:
+        variant = launch.variant
+        with _loading:
+            if variant not in self._functions:
+                cubin, shared_bytes = find_binary(variant, self.arch)
+                handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
+                call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)
+                kinds = [kind for group in variant.scalars for kind in group.__annotations__.values()]
+                slots = "Q" * len(variant.pointers) + "".join("f4x" if kind is float else "q" for kind in kinds)
+                # Triton appends pointers to scratch memory that these kernels do not use; the padding makes them null.
+                packing = struct.Struct(f"{_CONFIG}{slots}{8 * (_SLOTS - len(variant.pointers) - len(kinds))}x")
+                attributes = int(variant.spec.pdl and self._has_pdl)
+                threads = 32 * variant.spec.tile.warps
+                self._functions[variant] = _Function(handle, threads, shared_bytes, attributes, packing)
+            return self._functions[variant]
+
+
+def find_gpu(index: int) -> Gpu:
+    if index not in _gpus:
+        with _loading:
+            _gpus[index] = _gpus.get(index) or Gpu(index)
+    return _gpus[index]

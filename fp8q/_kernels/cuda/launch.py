@@ -1,0 +1,102 @@
+"""A kernel launch as plain data: what is compiled in, and what is passed at run time."""
+
+from typing import Annotated, Any, NamedTuple
+
+from fp8q._elements import F32, Element
+from fp8q._kernels.interface import Recipe
+
+ALIGNMENT = 16
+Extent = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
+
+
+class Tile(NamedTuple):
+    """One program's share: `down` × `across` blocks, and `high` × `wide` elements of each at a step."""
+
+    down: int
+    across: int
+    high: int
+    wide: int
+    warps: int
+    resident: bool = True  # one step covers a block, which then stays in registers
+
+
+class Spec(NamedTuple):
+    """The constants that a kernel is compiled for."""
+
+    tile: Tile
+    values: Element = F32
+    recipe: Recipe | None = None
+    measure: bool = False  # sum the error
+    shared_peak: bool = False  # every block takes its amax from memory
+    swizzled: bool = False
+    transposed: bool = False  # of the values, against the codes
+    batched: bool = False
+    pdl: bool = False  # programmatic dependent launch
+    arch: int = 0  # set by the compiler
+
+
+class Shape(NamedTuple):
+    """A batch of matrices, its grid of scales, and the tiles that cover them."""
+
+    rows: int
+    columns: Extent
+    value_stride: Extent
+    padded_columns: Extent  # of the codes
+    code_stride: Extent
+    grid_rows: int
+    grid_columns: int
+    scale_batch_stride: int
+    scale_row_stride: int
+    scale_column_stride: int
+    tiles_down: int
+    tiles_across: int
+    steps_down: int
+    steps_across: int
+
+
+class Factors(NamedTuple):
+    """The numbers of a `Context` that shape a scale."""
+
+    eps: float = 0.0
+    multiplier: float = 1.0
+    divisor: float = 1.0
+
+
+class Spans(NamedTuple):
+    """A flat array, cut into one span for each program."""
+
+    count: Extent
+    span: Extent
+
+
+class Strips(NamedTuple):
+    """A batch of matrices, cut into strips of whole columns, and those into tiles."""
+
+    rows: Extent
+    columns: Extent
+    tiles_down: int
+    strips_across: int
+    tiles: int
+    lag: int  # how many tiles the search for maxima runs ahead of the codes
+
+
+class Pages(NamedTuple):
+    width: int
+    row_stride: int
+    capacity: int
+
+
+class Variant(NamedTuple):
+    """One compiled form of a kernel."""
+
+    kernel: str  # a module of `programs`, and the function of the same name in it
+    pointers: tuple[str, ...]  # what each points to, as Triton spells it
+    scalars: tuple[type, ...]
+    spec: Spec
+    aligned: bool  # every pointer and every Extent is a multiple of ALIGNMENT
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    programs: int
+    scalars: tuple[Any, ...]

@@ -1,0 +1,80 @@
+"""Conversions between fp32 and any code type, from the type's bit counts alone."""
+
+import triton
+import triton.language as tl
+
+from fp8q._elements import Element
+
+SIGNLESS = tl.constexpr(0x7FFFFFFF)
+EXPONENT = tl.constexpr(0x7F800000)
+NAN = tl.constexpr(0x7FC00000)
+# At this magnitude fp32's spacing is 1, so adding it rounds to an integer and leaves that in the low bits.
+_INTEGER_MAGIC = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_floats(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return (as_bits(x) & SIGNLESS) < EXPONENT
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Unlike `tl.max`, a reduction by this keeps NaN."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def nearest(size: tl.tensor, element: Element) -> tl.tensor:
+    """The element type's value nearest to a magnitude of at most its top, ties to even."""
+    if element.exponent_bits == 0:
+        magic = _INTEGER_MAGIC
+    else:  # the power of two at which fp32's spacing is the type's spacing around `size`
+        binade = tl.maximum(as_bits(size) & EXPONENT, (128 - element.bias) << 23)
+        magic = as_floats(binade + ((23 - element.mantissa_bits) << 23))
+    return (size + magic) - magic
+
+
+@triton.jit
+def encode(x: tl.tensor, element: Element, arch: int) -> tl.tensor:
+    """The nearest code to each value, as uint8. Values beyond the top saturate."""
+    # Before sm_90 Triton's cast is missing, or goes through fp16 and so rounds twice.
+    if arch >= 90 and element.name == "F8_E4M3":
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    elif arch >= 90 and element.name == "F8_E5M2":
+        codes = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    elif element.exponent_bits == 0:
+        codes = as_bits(tl.clamp(x, -element.top, element.top) + _INTEGER_MAGIC)
+    else:
+        # Rebiased, the type's fields line up with fp32's, subnormals included.
+        rebiased = nearest(tl.minimum(tl.abs(x), element.top), element) * 2.0 ** (element.bias - 127)
+        size = as_bits(rebiased) >> (23 - element.mantissa_bits)
+        codes = size | (as_bits(x) >> 31 & (1 << (element.bits - 1)))
+        if not element.negative_zero:
+            codes = tl.where(size == 0, 0, codes)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def decode(codes: tl.tensor, element: Element) -> tl.tensor:
+    if element.exponent_bits == 0:
+        x = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        sign: tl.constexpr = 1 << (element.bits - 1)
+        wide = codes.to(tl.int32)
+        size = as_floats((wide & (sign - 1)) << (23 - element.mantissa_bits)) * 2.0 ** (127 - element.bias)
+        if element.negative_zero:  # codes above the top are Inf where the mantissa is zero, and otherwise NaN
+            bits = tl.where(size > element.top, as_bits(size) | EXPONENT, as_bits(size))
+        else:
+            bits = tl.where(wide == sign, NAN, as_bits(size))
+        x = as_floats(bits | (wide & sign) << (32 - element.bits))
+    return x

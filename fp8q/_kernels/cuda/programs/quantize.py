@@ -1,0 +1,91 @@
+"""Values to codes and scales, for every recipe."""
+
+import triton
+import triton.language as tl
+
+from fp8q._kernels.cuda.launch import Factors, Shape, Spec
+from fp8q._kernels.cuda.programs.codec import decode, encode, is_finite, larger
+from fp8q._kernels.cuda.programs.deviation import add_to_tally, start_tally, store_tally
+from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
+from fp8q._kernels.cuda.programs.search import Subject, search
+from fp8q._kernels.cuda.programs.tiles import (
+    Blocks,
+    Cells,
+    await_inputs,
+    code_offsets,
+    count_steps,
+    find_blocks,
+    find_cells,
+    have_scales,
+    load_values,
+    scale_offsets,
+)
+
+
+@triton.jit
+def _find_maxima(values: tl.tensor, blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
+    sizes = tl.abs(load_values(values, find_cells(blocks, 0, shape, spec), shape, spec))
+    for step in range(1, count_steps(shape, spec)):
+        sizes = larger(sizes, tl.abs(load_values(values, find_cells(blocks, step, shape, spec), shape, spec)))
+    return tl.reduce(sizes, 1, larger, keep_dims=True)
+
+
+@triton.jit
+def _pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _store_codes(codes: tl.tensor, coded: tl.tensor, cells: Cells, shape: Shape, spec: Spec) -> None:
+    offsets, inside = code_offsets(cells, shape, spec), cells.owned & (cells.column < shape.padded_columns)
+    if spec.recipe.codes.bits == 4:
+        even, odd = _pairs(coded)
+        coded = even << 4 | odd if spec.recipe.high_nibble_first else odd << 4 | even
+        offsets, inside = _pairs(offsets)[0], _pairs(inside)[0]
+    tl.store(codes + offsets, coded, inside)
+
+
+@triton.jit
+def quantize(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    peak: tl.tensor,
+    importance: tl.tensor,
+    sums: tl.tensor,
+    shape: Shape,
+    factors: Factors,
+    spec: Spec,
+) -> None:
+    """A resident tile has one step, and the compiler merges the passes' loads of it into one."""
+    recipe: tl.constexpr = spec.recipe
+    blocks = find_blocks(shape, spec)
+    await_inputs(spec)
+    if spec.shared_peak:
+        amax = tl.broadcast_to(tl.load(peak), blocks.row.shape)
+        keeps_scale = (blocks.row == 0) & (blocks.column == 0)
+    else:
+        amax = _find_maxima(values, blocks, shape, spec)
+        keeps_scale = have_scales(blocks, shape)
+    finite = is_finite(amax)
+    held = absmax_scale(amax, factors, recipe)
+    if recipe.ladder.first < recipe.ladder.last:
+        held = search(Subject(values, importance, blocks, shape), held, factors, spec)
+
+    scale = effective(held, factors, recipe)
+    inverse = reciprocal(scale, recipe)
+    tally = start_tally(scale)
+    for step in range(count_steps(shape, spec)):
+        cells = find_cells(blocks, step, shape, spec)
+        x = load_values(values, cells, shape, spec)
+        scaled = tl.where(finite, x * inverse, 0.0)
+        if recipe.ceiling < float("inf"):
+            limit = code_limit(scale, spec)
+            scaled = tl.clamp(scaled, -limit, limit)
+        coded = encode(scaled, recipe.codes, spec.arch)
+        _store_codes(codes, coded, cells, shape, spec)
+        if spec.measure:
+            tally = add_to_tally(tally, x, decode(coded, recipe.codes) * scale)
+    tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, spec), keeps_scale)
+    if spec.measure:
+        store_tally(sums, tally)

@@ -1,0 +1,50 @@
+"""The scale search: climb the recipe's ladder, and keep for each block the scale with the least squared error."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp8q._kernels.cuda.launch import Factors, Shape, Spec
+from fp8q._kernels.cuda.programs.codec import as_bits, as_floats, nearest
+from fp8q._kernels.cuda.programs.scales import code_limit, effective, reciprocal, round_scale
+from fp8q._kernels.cuda.programs.tiles import Blocks, count_steps, find_cells, load_values
+from fp8q._kernels.interface import SEARCH_MARGIN
+
+_MARGIN = tl.constexpr(SEARCH_MARGIN)
+
+
+class Subject(NamedTuple):
+    """The blocks whose scales are sought."""
+
+    values: tl.tensor
+    importance: tl.tensor
+    blocks: Blocks
+    shape: Shape
+
+
+@triton.jit
+def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
+    values, importance, blocks, shape = subject
+    inverse = reciprocal(scale, spec.recipe)
+    limit = code_limit(scale, spec) if spec.recipe.ceiling < float("inf") else spec.recipe.codes.top
+    errors = tl.zeros((scale.shape[0], spec.tile.high * spec.tile.wide), tl.float32)
+    for step in range(count_steps(shape, spec)):
+        cells = find_cells(blocks, step, shape, spec)
+        size = tl.abs(load_values(values, cells, shape, spec))
+        miss = (size - nearest(tl.minimum(size * inverse, limit), spec.recipe.codes) * scale) * unit
+        errors = tl.fma(miss * tl.load(importance + cells.column, cells.column < shape.columns, 0.0), miss, errors)
+    return tl.sum(errors, 1, keep_dims=True)
+
+
+@triton.jit
+def search(subject: Subject, start: tl.tensor, factors: Factors, spec: Spec) -> tl.tensor:
+    recipe: tl.constexpr = spec.recipe
+    scale = effective(start, factors, recipe)
+    unit = reciprocal(scale, recipe)  # errors are counted in codes, so that fp32 can square them at any magnitude
+    best, least = start, _errors(subject, scale, unit, spec) * _MARGIN
+    for rung in range(recipe.ladder.first, recipe.ladder.last + 1):
+        held = round_scale(as_floats(tl.maximum(as_bits(start) + rung * recipe.ladder.stride, 0)), recipe)
+        errors = _errors(subject, effective(held, factors, recipe), unit, spec)
+        best, least = tl.where(errors < least, held, best), tl.where(errors < least, errors, least)
+    return best

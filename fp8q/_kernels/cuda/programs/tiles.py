@@ -1,0 +1,117 @@
+"""Where a program's blocks lie. A tile is a 2-D tensor with one block, or one step of it, in each row."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp8q._kernels.cuda.launch import Shape, Spec
+
+
+class Blocks(NamedTuple):
+    """A program's blocks, by their places in the grid of scales."""
+
+    batch: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+class Cells(NamedTuple):
+    """A tile's elements, by their places in the matrix."""
+
+    batch: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    owned: tl.tensor  # within the block, and within the rows of the matrix
+
+
+@triton.jit
+def await_inputs(spec: Spec) -> None:
+    """Under programmatic dependent launch a kernel starts early, and must touch no memory before this."""
+    if spec.pdl and spec.arch >= 90:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def _divmod(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Program ids fit 32 bits, where division is several times cheaper."""
+    quotient = index // size.to(tl.uint32)
+    return quotient, index - quotient * size.to(tl.uint32)
+
+
+@triton.jit
+def find_blocks(shape: Shape, spec: Spec) -> Blocks:
+    down = tl.program_id(0).to(tl.uint32)
+    across, batch = tl.zeros_like(down), tl.zeros_like(down)
+    if spec.recipe.block[1]:
+        down, across = _divmod(down, shape.tiles_across)
+    if spec.batched:
+        batch, down = _divmod(down, shape.tiles_down)
+    block = tl.arange(0, spec.tile.down * spec.tile.across)[:, None]
+    row = down.to(tl.int64) * spec.tile.down + block // spec.tile.across
+    return Blocks(batch.to(tl.int64), row, across.to(tl.int64) * spec.tile.across + block % spec.tile.across)
+
+
+@triton.jit
+def count_steps(shape: Shape, spec: Spec) -> tl.tensor:
+    return 1 if spec.tile.resident else (shape.steps_down * shape.steps_across).to(tl.int32)
+
+
+@triton.jit
+def find_cells(blocks: Blocks, step: tl.tensor, shape: Shape, spec: Spec) -> Cells:
+    tile: tl.constexpr = spec.tile
+    high: tl.constexpr = spec.recipe.block[0]
+    wide: tl.constexpr = spec.recipe.block[1]
+    cell = tl.arange(0, tile.high * tile.wide)[None, :]
+    down, across = cell // tile.wide, cell % tile.wide
+    if not tile.resident:
+        if high > tile.high:
+            down += step // shape.steps_across * tile.high
+            step %= shape.steps_across
+        across += tl.cast(step, tl.int64) * tile.wide
+    row = blocks.row * high + down if high > 1 else blocks.row
+    # Transposed values are contiguous, and the compiler knows the stride's alignment but not the count's.
+    owned = row < (shape.value_stride if spec.transposed else shape.rows)
+    if high % tile.high:
+        owned &= down < high
+    if wide % tile.wide:
+        owned &= across < wide
+    return Cells(blocks.batch, row, blocks.column * wide + across, owned)
+
+
+@triton.jit
+def value_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+    if spec.transposed:
+        offsets = (cells.batch * shape.columns + cells.column) * shape.value_stride + cells.row
+    else:
+        offsets = (cells.batch * shape.rows + cells.row) * shape.value_stride + cells.column
+    return offsets
+
+
+@triton.jit
+def code_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+    column = cells.column >> 1 if spec.recipe.codes.bits == 4 else cells.column
+    return (cells.batch * shape.rows + cells.row) * shape.code_stride + column
+
+
+@triton.jit
+def scale_offsets(blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
+    batch, row, column = blocks
+    if spec.swizzled:
+        corner = (row >> 7) * 128 * shape.grid_columns + (column >> 2) * 512
+        offsets = corner + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3)
+    else:
+        offsets = batch * shape.scale_batch_stride + row * shape.scale_row_stride + column * shape.scale_column_stride
+    return offsets
+
+
+@triton.jit
+def have_scales(blocks: Blocks, shape: Shape) -> tl.tensor:
+    return (blocks.row < shape.grid_rows) & (blocks.column < shape.grid_columns)
+
+
+@triton.jit
+def load_values(values: tl.tensor, cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+    """The tile in fp32, with zeros beyond the edges."""
+    inside = cells.owned & (cells.column < shape.columns)
+    return tl.load(values + value_offsets(cells, shape, spec), inside, 0.0).to(tl.float32)

@@ -1,0 +1,78 @@
+"""A stream of work on one GPU, with the memory that it uses."""
+
+import ctypes
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8q._errors import DeviceError
+from fp8q._kernels.cuda.driver import call, fetch
+from fp8q._kernels.cuda.gpu import Gpu, find_gpu
+from fp8q._kernels.cuda.launch import Launch
+from fp8q._kernels.interface import Bytes
+
+_NON_BLOCKING = 1
+_SLEEPING_EVENT = 1 | 2  # the waiting thread sleeps, and no time is recorded
+_PORTABLE = 1
+_GRAIN = 1 << 21  # the driver maps device memory in pages of this size
+
+
+def _release(gpu: Gpu, function: str, handle: int) -> None:
+    with suppress(DeviceError), gpu:  # a GPU that failed has already been reported
+        call(function, handle)
+
+
+class Stream:
+    def __init__(self, index: int) -> None:
+        self._gpu = find_gpu(index)
+        with self._gpu:
+            self._handle = fetch("cuStreamCreate", _NON_BLOCKING)
+            self._done = fetch("cuEventCreate", _SLEEPING_EVENT)
+        self._release_with(self, "cuStreamDestroy_v2", self._handle)
+        self._release_with(self, "cuEventDestroy_v2", self._done)
+        self._arena, self._capacity = 0, 0
+        self._free_arena: Any = None
+
+    def _release_with(self, owner: object, function: str, handle: int) -> Any:
+        finalizer = weakref.finalize(owner, _release, self._gpu, function, handle)
+        finalizer.atexit = False  # the process's exit frees everything at once, and faster
+        return finalizer
+
+    def pinned(self, size: int) -> Bytes:
+        with self._gpu:
+            address = fetch("cuMemHostAlloc", max(size, 1), _PORTABLE)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        self._release_with(memory, "cuMemFreeHost", address)
+        return np.frombuffer(memory, np.uint8)
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[int]:
+        """The address of `size` bytes on the GPU. Work is queued inside the block, and done when it ends."""
+        with self._gpu:
+            if size > self._capacity:
+                self._grow(size)
+            try:
+                yield self._arena
+            finally:
+                call("cuEventRecord", self._done, self._handle)
+                call("cuEventSynchronize", self._done)
+
+    def _grow(self, size: int) -> None:
+        if self._capacity:
+            self._free_arena()
+        self._capacity, size = 0, size + -size % _GRAIN
+        self._arena, self._capacity = fetch("cuMemAlloc_v2", size), size
+        self._free_arena = self._release_with(self, "cuMemFree_v2", self._arena)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self._handle)
+
+    def launch(self, launch: Launch, pointers: Sequence[int]) -> None:
+        self._gpu.launch(launch, self._handle, pointers)
+
+    def download(self, address: int, array: NDArray[Any]) -> None:
+        call("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, self._handle)

@@ -1,0 +1,237 @@
+"""The GPU back end against the reference: in the interpreter everywhere, and on a GPU where there is one."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from fp8q._elements import BF16, BYTE_CODES, E2M1, E4M3, E8M0, F16, F32
+from fp8q._errors import DeviceError
+from fp8q._kernels.cpu.backend import CpuKernels
+from fp8q._kernels.cuda import backend
+from fp8q._kernels.interface import Coded, Context, Dense, Deviation, Recipe
+from fp8q._schemes import SCHEMES, WHOLE
+from tests import reference
+
+pytest.importorskip("triton")
+from tests.kernels.interpreter import InterpretedStream
+
+ELEMENTS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
+PLAIN = {
+    name: Recipe(scheme.codes, scheme.block, scheme.scales)
+    for name, scheme in SCHEMES.items()
+    if not scheme.swizzled and not scheme.transposed
+}
+RECIPES = PLAIN | {
+    "pow2": PLAIN["fp8-block"]._replace(pow2=True),
+    "held-bf16": PLAIN["fp8-row"]._replace(held_as=BF16, ceiling=BF16.ceiling),
+    "held-fp16": PLAIN["int8-row"]._replace(held_as=F16, ceiling=F16.ceiling),
+    "mxfp8-ceiling": PLAIN["mxfp8"]._replace(ceiling=BF16.ceiling),
+    "mxfp4-ceiling": PLAIN["mxfp4"]._replace(ceiling=BF16.ceiling),
+    "high-nibble": PLAIN["nvfp4"]._replace(high_nibble_first=True),
+    "group-48": Recipe(E4M3, (1, 48)),
+    "group-2100": Recipe(E4M3, (1, 2100)),
+    "block-3x5": Recipe(E4M3, (3, 5)),
+    "block-70x90": Recipe(E4M3, (70, 90)),
+    **{element.torch_name: Recipe(element, (1, 64)) for element in BYTE_CODES.values()},
+}
+SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "int8-row", "mxfp8", "nvfp4", "mxfp4"]
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request, monkeypatch):
+    if request.param == "interpreter":
+        monkeypatch.setattr(backend, "Stream", InterpretedStream)
+    return backend.CudaKernels(0)
+
+
+def random(shape, dtype=torch.bfloat16, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return (torch.randn(shape, generator=generator) * torch.randn(shape, generator=generator).exp()).to(dtype)
+
+
+def dense(weight):
+    return Dense(weight.contiguous().view(torch.uint8).numpy(), ELEMENTS[weight.dtype])
+
+
+def context_for(weight, recipe):
+    peak = weight.float().abs().max().item()
+    if recipe.scales != E4M3:
+        return Context(peak)
+    if recipe.high_nibble_first:
+        return Context(peak, multiplier=float(np.float32(peak / 2688)))
+    return Context(peak, divisor=float(np.float32(2688 / peak)))
+
+
+def quantize(kernels, weight, recipe, context):
+    rows, columns = weight.shape
+    down, across = -(-rows // (recipe.block[0] or rows)), -(-columns // (recipe.block[1] or columns))
+    codes = torch.full((rows, recipe.codes.row_bytes(columns)), 0x5A, dtype=torch.uint8)
+    scales = torch.full((down, across * recipe.scales.bits // 8), 0x5A, dtype=torch.uint8)
+    deviation = kernels.quantize(dense(weight), recipe, context, codes.numpy(), scales.numpy())
+    return codes, scales.view(torch.float32) if recipe.scales == F32 else scales, deviation
+
+
+def deviation_of(weight, restored):
+    miss = weight.double() - restored.double()
+    return Deviation(weight.double().square().sum().item(), miss.square().sum().item(), miss.abs().max().item())
+
+
+def check(kernels, weight, recipe):
+    context = context_for(weight, recipe)
+    codes, scales, deviation = quantize(kernels, weight, recipe, context)
+    expected_codes, expected_scales = reference.quantize(weight, recipe, context)
+    assert torch.equal(scales, expected_scales)
+    assert torch.equal(codes, expected_codes)
+    restored = reference.dequantize(codes, scales, recipe, weight.shape[1], context)
+    assert deviation == pytest.approx(deviation_of(weight, restored), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("shape", [(3, 1168), (2, 2301)], ids=str)
+def test_bytes_equal_the_reference(kernels, name, shape):
+    weight = random(shape)
+    weight[1, :256] = 0
+    check(kernels, weight, RECIPES[name])
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "block-70x90"])
+def test_blocks_span_rows(kernels, name):
+    check(kernels, random((150, 144)), RECIPES[name])
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "held-fp16", "mxfp8", "nvfp4"])
+def test_fp16_up_to_its_largest_value(kernels, name):
+    weight = random((4, 64), torch.float16)
+    weight[0, 0], weight[1], weight[2] = F16.top, weight[1] * 1e-3, weight[2] * 1e-6
+    check(kernels, weight, RECIPES[name]._replace(ceiling=F16.ceiling))
+
+
+@pytest.mark.parametrize("name", ["fp8-group", "pow2", "held-bf16", "mxfp8-ceiling", "mxfp4-ceiling", "int8"])
+@pytest.mark.parametrize("peak", [1e-44, 1e-40, 2.6e-36, 1e-20, 3.38e38])
+def test_fp32_of_any_magnitude(kernels, name, peak):
+    weight = random((2, 128), torch.float64)
+    check(kernels, (weight / weight.abs().max() * peak).float(), RECIPES[name])
+
+
+@pytest.mark.parametrize("element", [*BYTE_CODES.values(), E2M1], ids=lambda element: element.name)
+def test_ties_round_to_even(kernels, element):
+    grid = reference.decode(torch.arange(2 ** (element.bits - 1), dtype=torch.uint8), element)
+    grid = grid[grid.isfinite()]
+    ties = (grid[1:] + grid[:-1]) / 2
+    sizes = torch.cat([grid, ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])])
+    check(kernels, torch.stack([sizes, -sizes]), Recipe(element, (1, WHOLE)))
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+@pytest.mark.parametrize(("magnitude", "weighted"), [(1e-30, False), (1e30, True)])
+def test_search_finds_the_least_error(kernels, name, magnitude, weighted):
+    weight = random((2, 1104 if name.endswith("row") else 208)) * magnitude
+    recipe = PLAIN[name]._replace(ladder=SCHEMES[name].ladder, held_as=BF16, ceiling=BF16.ceiling)
+    importance = np.random.default_rng(0).random(weight.shape[1], np.float32) ** 4 if weighted else None
+    context = context_for(weight, recipe)._replace(importance=importance)
+    codes, scales, _ = quantize(kernels, weight, recipe, context)
+
+    def errors(stored):
+        held = reference.scale_values(stored, recipe)
+        return reference.block_errors(weight.float(), held, recipe, context)
+
+    torch.testing.assert_close(
+        errors(scales), errors(reference.quantize(weight, recipe, context)[1]), rtol=1e-5, atol=0
+    )
+    expected = reference.make_codes(weight.float(), reference.scale_values(scales, recipe, context), recipe)
+    assert torch.equal(codes, reference.pack(expected) if recipe.codes == E2M1 else expected)
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "fp8-block", "int8-row", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("poison", [math.nan, -math.inf])
+def test_non_finite_blocks_match_the_cpu(kernels, name, poison):
+    weight = random((2, 160))
+    context = context_for(weight, PLAIN[name])
+    weight[1, 37] = poison
+    *results, deviation = quantize(kernels, weight, PLAIN[name], context)
+    assert not deviation.finite
+    for got, want in zip(results, quantize(CpuKernels(), weight, PLAIN[name], context), strict=False):
+        assert torch.equal(got.view(torch.uint8), want.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", ELEMENTS, ids=str)
+def test_peak(kernels, dtype):
+    weight = random((3, 7001), dtype)
+    for place in (0, 12345, -1):
+        for value in (-60000.0, math.inf, math.nan):
+            changed = weight.clone()
+            changed.view(-1)[place] = value
+            assert kernels.peak(dense(changed)) == pytest.approx(changed.abs().max().item(), rel=0, nan_ok=True)
+
+
+@pytest.mark.parametrize("element", [*BYTE_CODES.values(), E2M1], ids=lambda element: element.name)
+@pytest.mark.parametrize("dtype", ELEMENTS, ids=str)
+def test_dequantize_decodes_every_code_and_saturates(kernels, element, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).repeat(3, 1)
+    scales = torch.tensor([[0.37], [3e-41], [F32.top / element.top * 0.9999]])
+    columns = 256 * 8 // element.bits
+    values = torch.empty(3, columns, dtype=dtype)
+    kernels.dequantize(Coded(codes.numpy(), scales.numpy(), element, (1, WHOLE)), dense(values))
+    exact = reference.dequantize(codes, scales, Recipe(element, (1, WHOLE)), columns)
+    top = torch.finfo(dtype).max
+    expected = torch.where(exact.isfinite(), exact.clamp(-top, top), exact).to(dtype)
+    torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block", "group-2100", "block-3x5", "mxfp4", "high-nibble"])
+def test_dequantize_and_compare_find_each_scale(kernels, name):
+    weight, recipe = random((4, 2203), torch.float32), RECIPES[name]
+    context = context_for(weight, recipe)
+    codes, scales = reference.quantize(weight, recipe, context)
+    values = reference.scale_values(scales, recipe, context)
+    coded = Coded(codes.numpy(), values.numpy(), recipe.codes, recipe.block, recipe.high_nibble_first)
+    restored = torch.empty_like(weight)
+    kernels.dequantize(coded, dense(restored))
+    assert torch.equal(restored, reference.dequantize(codes, scales, recipe, weight.shape[1], context))
+    assert kernels.compare(dense(weight), coded) == pytest.approx(deviation_of(weight, restored), rel=1e-6)
+    values[-1, -1] = math.nan
+    assert not kernels.compare(dense(weight), coded).finite
+
+
+def test_empty_chunks(kernels):
+    values, nothing = Dense(np.empty((0, 8), np.uint8), BF16), np.empty((0, 4), np.uint8)
+    assert kernels.peak(values) == 0
+    assert kernels.quantize(values, PLAIN["fp8-row"], Context(), nothing, nothing) == Deviation()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PLAIN)
+def test_threads_with_full_chunks_in_pinned_memory(name):
+    recipe = PLAIN[name]._replace(held_as=F32 if PLAIN[name].scales == E8M0 else BF16, ceiling=BF16.ceiling)
+
+    def work(seed):
+        kernels = backend.CudaKernels(0)
+        buffer = torch.from_numpy(kernels.allocate(2048 * 4096 * 2)).view(torch.bfloat16)
+        for shape in [(130, 576), (2048 >> seed, 4096), (1, 16)]:
+            weight = buffer[: math.prod(shape)].view(shape).copy_(random(shape, seed=seed))
+            context = context_for(weight, recipe)
+            got, want = (quantize(each, weight, recipe, context) for each in (kernels, CpuKernels()))
+            assert torch.equal(got[0], want[0]) and torch.equal(got[1], want[1])
+            assert got[2] == pytest.approx(want[2], rel=1e-4)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@pytest.mark.gpu
+def test_bad_index_and_exhausted_memory_are_explained():
+    with pytest.raises(DeviceError, match="There is no GPU cuda:99"):
+        backend.CudaKernels(99)
+    kernels = backend.CudaKernels(0)
+    with pytest.raises(DeviceError, match="out of memory"), kernels._stream.borrow(1 << 44):
+        pass
+    check(kernels, random((3, 1168)), PLAIN["fp8-row"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_machine_without_a_gpu_is_told_to_use_the_cpu():
+    with pytest.raises(DeviceError, match="use the CPU"):
+        backend.CudaKernels(0)

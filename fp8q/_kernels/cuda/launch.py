@@ -81,8 +81,9 @@ class Strips(NamedTuple):
 
 
 class Pages(NamedTuple):
+    """A page table's width, and how many entries its output holds."""
+
     width: int
-    row_stride: int
     capacity: int
 
 

@@ -178,6 +178,6 @@ def columns(matrices: Matrices, recipe: Recipe, pdl: bool = False) -> tuple[Laun
 
 
 @_cached
-def page_table(batches: int, pages: Pages, index_bits: tuple[int, int, int]) -> Launch:
+def page_table(batches: int, pages: Pages, index_bits: tuple[int, ...]) -> Launch:
     """Pointers: the table, the start of each row's output, and the output."""
     return _launch("page_table", tuple(f"i{bits}" for bits in index_bits), Spec(_PAGES), batches, False, pages)

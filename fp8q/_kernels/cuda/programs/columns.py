@@ -5,6 +5,8 @@ then makes the codes of the tile `lag` places earlier, whose strip is by now com
 A program only ever waits for programs with lower ids, which the GPU starts first.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,50 +16,61 @@ from fp8q._kernels.cuda.programs.scales import absmax_scale, reciprocal, stored_
 from fp8q._kernels.cuda.programs.tiles import await_inputs
 
 
-@triton.jit
-def _locate(tile: tl.tensor, strips: Strips, spec: Spec) -> tuple[tl.tensor, ...]:
-    """A tile's strip, batch, rows and columns."""
-    strip, down = tile // strips.tiles_down.to(tl.int32), tile % strips.tiles_down.to(tl.int32)
-    batch, across = strip // strips.strips_across.to(tl.int32), strip % strips.strips_across.to(tl.int32)
-    row = down.to(tl.int64) * spec.tile.high + tl.arange(0, spec.tile.high)
-    column = across.to(tl.int64) * spec.tile.wide + tl.arange(0, spec.tile.wide)
-    return strip.to(tl.int64), batch.to(tl.int64), row[:, None], column[None, :]
+class Place(NamedTuple):
+    """Where a tile lies."""
+
+    value_offsets: tl.tensor
+    code_offsets: tl.tensor
+    inside: tl.tensor
+    scale_offsets: tl.tensor
+    keeps_scale: tl.tensor
+    maxima: tl.tensor  # pointers to the bits of its strip's maxima
+    arrivals: tl.tensor  # a pointer to the count of tiles that have added to them
 
 
 @triton.jit
-def _record(board: tl.tensor, strip: tl.tensor, spec: Spec) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a strip's maxima, as bits, and to the count of tiles that have added to them."""
-    start = board + strip * 2 * spec.tile.wide
-    return start + tl.arange(0, spec.tile.wide)[None, :], start + spec.tile.wide
+def _locate(tile: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec) -> Place:
+    strip, down = tile // strips.tiles_down.to(tl.uint32), tile % strips.tiles_down.to(tl.uint32)
+    batch, across = strip // strips.strips_across.to(tl.uint32), strip % strips.strips_across.to(tl.uint32)
+    lane = tl.arange(0, spec.tile.wide)[None, :]
+    row = down.to(tl.int64) * spec.tile.high + tl.arange(0, spec.tile.high)[:, None]
+    column = across.to(tl.int64) * spec.tile.wide + lane
+    line = batch.to(tl.int64) * strips.columns + column
+    record = board + strip.to(tl.int64) * 2 * spec.tile.wide
+    return Place(
+        (batch.to(tl.int64) * strips.rows + row) * strips.columns + column,
+        line * strips.rows + row,
+        (row < strips.rows) & (column < strips.columns),
+        line,
+        (down == 0) & (column < strips.columns),
+        record + lane,
+        record + spec.tile.wide,
+    )
+
+
+@triton.jit
+def _add_maxima(values: tl.tensor, place: Place) -> None:
+    sizes = tl.abs(tl.load(values + place.value_offsets, place.inside, 0.0).to(tl.float32))
+    tl.atomic_max(place.maxima, as_bits(tl.reduce(sizes, 0, larger, keep_dims=True)) & SIGNLESS, sem="relaxed")
+    tl.debug_barrier()
+    tl.atomic_add(place.arrivals, 1, sem="release")
 
 
 @triton.jit
 def columns(
     values: tl.tensor, codes: tl.tensor, scales: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec
 ) -> None:
+    tile = tl.program_id(0).to(tl.uint32)
     await_inputs(spec)
-    if tl.program_id(0) < strips.tiles:
-        strip, batch, row, column = _locate(tl.program_id(0), strips, spec)
-        maxima, arrivals = _record(board, strip, spec)
-        inside = (row < strips.rows) & (column < strips.columns)
-        x = tl.load(values + (batch * strips.rows + row) * strips.columns + column, inside, 0.0).to(tl.float32)
-        tl.atomic_max(maxima, as_bits(tl.reduce(tl.abs(x), 0, larger, keep_dims=True)) & SIGNLESS, sem="relaxed")
-        tl.debug_barrier()
-        tl.atomic_add(arrivals, 1, sem="release")
-
-    if tl.program_id(0) >= strips.lag:
-        strip, batch, row, column = _locate(tl.program_id(0) - strips.lag.to(tl.int32), strips, spec)
-        maxima, arrivals = _record(board, strip, spec)
-        inside = (row < strips.rows) & (column < strips.columns)
-        offsets = (batch * strips.rows + row) * strips.columns + column
-        x = tl.load(values + offsets, inside, 0.0, eviction_policy="evict_first")
-        while tl.atomic_add(arrivals, 0, sem="acquire") < strips.tiles_down:
+    if tile < strips.tiles:
+        _add_maxima(values, _locate(tile, board, strips, spec))
+    if tile >= strips.lag:
+        place = _locate(tile - strips.lag.to(tl.uint32), board, strips, spec)
+        x = tl.load(values + place.value_offsets, place.inside, 0.0, eviction_policy="evict_first")
+        while tl.atomic_add(place.arrivals, 0, sem="acquire") < strips.tiles_down:
             pass
-        amax = as_floats(tl.load(maxima, cache_modifier=".cg"))
-        finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0), spec.recipe)
-        coded = encode(
-            tl.where(finite, x.to(tl.float32) * reciprocal(scale, spec.recipe), 0.0), spec.recipe.codes, spec.arch
-        )
-        line = batch * strips.columns + column
-        tl.store(codes + line * strips.rows + row, coded, inside)
-        tl.store(scales + line, stored_scale(scale, finite, spec), (column < strips.columns) & (tl.min(row) == 0))
+        amax = as_floats(tl.load(place.maxima, cache_modifier=".cg"))
+        finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.recipe)
+        scaled = tl.where(finite, x.to(tl.float32) * reciprocal(scale, spec.recipe), 0.0)
+        tl.store(codes + place.code_offsets, encode(scaled, spec.recipe.codes, spec.arch), place.inside)
+        tl.store(scales + place.scale_offsets, stored_scale(scale, finite, spec), place.keeps_scale)

@@ -12,7 +12,7 @@ def page_table(table: tl.tensor, starts: tl.tensor, indices: tl.tensor, pages: P
     cursor = tl.load(starts + row).to(tl.int64)
     for first in range(0, pages.width, spec.tile.wide):
         column = first + tl.arange(0, spec.tile.wide)
-        entries = tl.load(table + row * pages.row_stride + column, column < pages.width, -1)
+        entries = tl.load(table + row * pages.width + column, column < pages.width, -1)
         valid = (entries != -1).to(tl.int32)
         places = cursor + tl.cumsum(valid) - 1
         tl.store(indices + places, entries, (entries != -1) & (places >= 0) & (places < pages.capacity))

@@ -1,0 +1,62 @@
+"""The ops on CPU tensors. torch only moves data here; the arithmetic is the Numba back end's."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8q._elements import E8M0
+from fp8q._kernels.cpu.backend import CpuKernels
+from fp8q._kernels.cpu.page_table import compact_kernel
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense
+from fp8q._kernels.swizzle import swizzle, unswizzle
+from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
+from fp8q._schemes import WHOLE
+
+_KERNELS = CpuKernels()
+_E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).astype(np.float32)
+
+
+def _matrices(tensor: Tensor, options: Options) -> Bytes:
+    """The bytes as [batches, rows, row bytes]; a view of a contiguous tensor. Only tall blocks need batches."""
+    shape = tensor.shape or (1,)
+    rows = shape[-2] if options.high > 1 else count_rows(shape)
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().reshape(-1, rows, shape[-1] * tensor.element_size())
+
+
+def _unswizzled_shape(codes: Tensor, options: Options) -> tuple[int, ...]:
+    return scale_shape(codes.shape, options._replace(layout="row"))
+
+
+def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
+    if x.shape != codes.shape:
+        x = torch.nn.functional.pad(x.detach(), (0, codes.shape[-1] - x.shape[-1]))
+    grid = scales.new_empty(_unswizzled_shape(codes, options))
+    for values, coded, found in zip(*(_matrices(tensor, options) for tensor in (x, codes, grid)), strict=True):
+        dense = Dense(values, VALUE_TYPES[x.dtype])
+        context = Context(peak=_KERNELS.peak(dense) if options.high == WHOLE else 0.0, eps=options.eps)
+        _KERNELS.quantize(dense, options.recipe, context, coded, found)
+    if options.swizzled:
+        grid = torch.from_numpy(swizzle(_matrices(grid, options)[0]))
+    scales.copy_(grid.view(scales.shape))
+
+
+def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
+
+
+def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
+    if options.swizzled:
+        across = _unswizzled_shape(codes, options)[-1]
+        scales = torch.from_numpy(unswizzle(scales.numpy(), count_rows(codes.shape), across))
+    restored = values.new_empty(codes.shape) if transposed else values
+    recipe = options.recipe
+    for coded, grid, out in zip(*(_matrices(tensor, options) for tensor in (codes, scales, restored)), strict=True):
+        factors = _E8M0_VALUES[grid] if options.layout in E8M0_LAYOUTS else grid.view(np.float32)
+        _KERNELS.dequantize(Coded(coded, factors, recipe.codes, recipe.block), Dense(out, VALUE_TYPES[values.dtype]))
+    if transposed:
+        values.copy_(restored.mT)
+
+
+def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
+    compact_kernel()(table.numpy(), starts.numpy(), indices.numpy().reshape(-1))

@@ -1,0 +1,97 @@
+"""The ops on CUDA tensors: launches on torch's current stream, with no wait and no copy to the host."""
+
+import torch
+from torch import Tensor
+
+from fp8q._elements import F32, Element
+from fp8q._kernels.cuda import plans
+from fp8q._kernels.cuda.gpu import find_gpu
+from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
+from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options
+from fp8q._schemes import WHOLE
+
+
+def _pointers(launch: Launch, tensors: tuple[Tensor, ...]) -> list[int]:
+    """Those beyond the tensors are ones that this variant does not use."""
+    return [tensor.data_ptr() for tensor in tensors] + [0] * (len(launch.variant.pointers) - len(tensors))
+
+
+def _run(launch: Launch, *tensors: Tensor) -> None:
+    index = tensors[0].get_device()
+    gpu = find_gpu(index)
+    with gpu:
+        gpu.launch(launch, torch._C._cuda_getCurrentRawStream(index), _pointers(launch, tensors))
+
+
+def _aligned(*tensors: Tensor) -> bool:
+    return not any(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
+
+
+def _peak(values: Tensor, element: Element, pdl: bool) -> Tensor:
+    """The largest magnitude: that of each span, then that of those."""
+    launch = plans.peaks(element, values.numel(), _aligned(values), pdl)
+    found = values.new_empty(launch.programs, dtype=torch.float32)
+    _run(launch, values, found)
+    return found if launch.programs == 1 else _peak(found, F32, pdl)
+
+
+def _as_rows(x: Tensor) -> tuple[Tensor, int | None]:
+    """The values and the stride of their rows. They are copied only if no one stride describes them."""
+    if x.is_contiguous():
+        return x, None
+    rows = x.reshape(-1, x.shape[-1])
+    return (rows, rows.stride(0)) if rows.stride(1) == 1 else (rows.contiguous(), None)
+
+
+def _split(tensor: Tensor, batched: bool) -> tuple[int, int, int]:
+    """Rows, columns and batches. Unless `batched`, leading dimensions count as rows."""
+    columns = tensor.shape[-1] if tensor.dim() else 1
+    rows = tensor.shape[-2] if batched and tensor.dim() > 1 else tensor.numel() // columns
+    return rows, columns, tensor.numel() // (rows * columns)
+
+
+def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
+    element, peak = VALUE_TYPES[x.dtype], []
+    if options.high == WHOLE:
+        x = x.contiguous()
+        peak = [_peak(x, element, options.pdl)]
+    column_major = options.layout in COLUMN_ALIGNMENTS and x.dim() > 1
+    rows, columns, batches = _split(x, batched=column_major or options.high > 1)
+    strides = (scales.stride(-1) * scales.shape[-1], 1, scales.stride(-1)) if column_major else None
+    x, row_stride = _as_rows(x)
+    padding, aligned = -columns % options.alignment, _aligned(x, codes, scales)
+    matrices = plans.Matrices(
+        element, rows, columns, batches, row_stride, padding, strides, options.swizzled, aligned=aligned
+    )
+    _run(plans.quantize(matrices, options.recipe, Factors(options.eps), pdl=options.pdl), x, codes, scales, *peak)
+
+
+def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    if x.mT.is_contiguous():  # already laid out as the codes are
+        quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
+        return
+    x = x.contiguous()
+    matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x, batched=True), aligned=_aligned(x))
+    launch, words = plans.columns(matrices, COLUMNS, pdl=True)
+    _run(launch, x, codes, scales, x.new_zeros(words, dtype=torch.int32))
+
+
+def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
+    codes, scales = codes.contiguous(), scales.contiguous()
+    rows, columns, batches = _split(codes, batched=transposed or options.high > 1)
+    matrices = plans.Matrices(
+        VALUE_TYPES[values.dtype],
+        rows,
+        columns,
+        batches,
+        row_stride=rows if transposed else None,
+        swizzled=options.swizzled,
+        transposed=transposed,
+        aligned=_aligned(codes, scales),
+    )
+    _run(plans.dequantize(matrices, options.recipe), values, codes, scales)
+
+
+def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
+    bits = tuple(8 * tensor.element_size() for tensor in (table, starts, indices))
+    _run(plans.page_table(len(table), Pages(table.shape[1], indices.numel()), bits), table, starts, indices)

@@ -1,0 +1,77 @@
+"""The public inverses. Each returns codes * scale, computed in fp32 and rounded to `dtype` without overflow."""
+
+import torch
+from torch import Tensor
+
+from fp8q._ops import library
+from fp8q._ops.checks import check_block, check_companion, check_dtype, check_shape, check_size, check_tensor
+from fp8q._ops.options import CODE_TYPES, SCALE_BYTES, VALUE_TYPES, Options, count_rows, mxfp8_options, scale_shape
+from fp8q._schemes import WHOLE
+
+
+def _dequantize(
+    codes: Tensor, scales: Tensor, dtype: torch.dtype, options: Options, transposed: bool = False
+) -> Tensor:
+    check_dtype("dtype", dtype, VALUE_TYPES)
+    shape = scale_shape(codes.shape, options)
+    if options.high == WHOLE:
+        check_shape("scales", scales, shape, (1,), (1, 1))
+    elif options.wide == WHOLE:
+        check_shape("scales", scales, shape[:-1], shape)
+    elif scales.dtype == torch.uint8:  # matmul libraries pass these flat
+        check_shape("scales", scales, shape, (count_rows(shape) * shape[-1],))
+    else:
+        check_shape("scales", scales, shape)
+    return library.dequantize(
+        codes, scales.reshape(shape), dtype, transposed, options.high, options.wide, options.layout
+    )
+
+
+def _check(codes: Tensor, scales: Tensor, dimensions: int) -> None:
+    check_tensor("codes", codes, CODE_TYPES, dimensions)
+    check_companion("scales", scales, (torch.float32,), codes)
+
+
+def dequantize_rows(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inverse of `quantize_rows`. Scales are [..., 1] or [...]."""
+    _check(codes, scales, 1)
+    return _dequantize(codes, scales, dtype, Options(codes.dtype, 1, WHOLE))
+
+
+def dequantize_groups(
+    codes: Tensor, scales: Tensor, group_size: int = 128, *, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The inverse of `quantize_groups`, for scales in any layout."""
+    _check(codes, scales, 1)
+    check_size("group_size", group_size)
+    return _dequantize(codes, scales, dtype, Options(codes.dtype, 1, group_size))
+
+
+def dequantize_blocks(
+    codes: Tensor, scales: Tensor, block: tuple[int, int] = (128, 128), *, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The inverse of `quantize_blocks`."""
+    _check(codes, scales, 2)
+    check_block(block)
+    return _dequantize(codes, scales, dtype, Options(codes.dtype, block[0], block[1]))
+
+
+def dequantize_tensor(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inverse of `quantize_tensor`."""
+    _check(codes, scales, 0)
+    return _dequantize(codes, scales, dtype, Options(codes.dtype, WHOLE, WHOLE))
+
+
+def dequantize_mxfp8(
+    codes: Tensor, scales: Tensor, *, swizzled: bool = True, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The inverse of `quantize_mxfp8`. The result has the codes' shape, padding included. Scales may be flat."""
+    check_tensor("codes", codes, (torch.float8_e4m3fn,), 1)
+    check_companion("scales", scales, SCALE_BYTES, codes)
+    return _dequantize(codes, scales.view(torch.uint8), dtype, mxfp8_options(swizzled))
+
+
+def dequantize_columns_transposed(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inverse of `quantize_columns_transposed`: codes [..., N, M] and scales [..., N] give [..., M, N]."""
+    _check(codes, scales, 2)
+    return _dequantize(codes, scales, dtype, Options(codes.dtype, 1, WHOLE), transposed=True)

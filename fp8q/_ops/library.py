@@ -1,0 +1,112 @@
+"""The custom ops. Each allocates its results, which is all that its fake form does, and has a back end fill them."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8q._kernels.interface import SCALE_FLOOR
+from fp8q._kernels.swizzle import TILE_COLUMNS, TILE_ROWS, swizzled_shape
+from fp8q._ops.options import Options, empty_results
+from fp8q._schemes import WHOLE
+
+# Not torch.library.custom_op, whose wrappers cost more than a small kernel and import the compiler on first use.
+_LIBRARY = torch.library.Library("fp8q", "DEF")
+_OPTIONS = "ScalarType dtype, int high, int wide, str layout, bool pow2, float eps, int alignment, bool pdl"
+
+
+def _define(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Any]:
+    def register(real: Callable[..., Any]) -> Any:
+        name = _LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        for device in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, real, device)
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
+        torch.library.register_fake(f"fp8q::{name}", fake or real, lib=_LIBRARY)
+        return getattr(torch.ops.fp8q, name).default
+
+    return register
+
+
+@functools.cache
+def _backend(is_cuda: bool) -> ModuleType:
+    return importlib.import_module("fp8q._ops.cuda" if is_cuda else "fp8q._ops.cpu")
+
+
+def _fill(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
+    if x.numel():
+        _backend(x.is_cuda).quantize(x, codes, scales, options)
+    elif scales.numel():  # rows or tensors of no elements are scaled like zeros
+        scales.fill_(SCALE_FLOOR)
+
+
+@_define(f"(Tensor x, {_OPTIONS}) -> (Tensor, Tensor)", lambda x, *options: empty_results(x, Options(*options)))
+def quantize(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+    options = Options(*fields)
+    codes, scales = empty_results(x, options)
+    _fill(x, codes, scales, options)
+    return codes, scales
+
+
+@_define("(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()", lambda *_: None)
+def quantize_rows_into(x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    _fill(x, codes, scales, Options(codes.dtype, 1, WHOLE))
+    torch.autograd.graph.increment_version((codes, scales))
+
+
+def _empty_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    *leading, rows, columns = x.shape
+    codes = x.new_empty((*leading, columns, rows), dtype=torch.int8)
+    return codes, x.new_empty((*leading, columns), dtype=torch.float32)
+
+
+@_define("(Tensor x) -> (Tensor, Tensor)", _empty_columns)
+def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = _empty_columns(x)
+    if x.numel():
+        _backend(x.is_cuda).quantize_columns(x, codes, scales)
+    else:
+        scales.fill_(SCALE_FLOOR)
+    return codes, scales
+
+
+def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
+    return codes.new_empty(codes.mT.shape if transposed else codes.shape, dtype=dtype)
+
+
+@_define(
+    "(Tensor codes, Tensor scales, ScalarType dtype, bool transposed, int high, int wide, str layout) -> Tensor",
+    _empty_values,
+)
+def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
+    values = _empty_values(codes, scales, dtype, transposed)
+    if codes.numel():
+        _backend(codes.is_cuda).dequantize(codes, scales, values, Options(codes.dtype, *block), transposed)
+    return values
+
+
+@_define("(Tensor table, Tensor starts, Tensor(a!) indices) -> ()", lambda *_: None)
+def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
+    if table.numel():
+        _backend(table.is_cuda).compact_page_table(table.contiguous(), starts.contiguous(), indices)
+    torch.autograd.graph.increment_version(indices)
+
+
+@_define("(Tensor scales) -> Tensor")
+def swizzle(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    high, wide = swizzled_shape(rows, columns)
+    padded = scales.new_zeros((high, wide))
+    padded[:rows, :columns] = scales
+    tiles = padded.view(high // TILE_ROWS, TILE_ROWS // 32, 32, wide // TILE_COLUMNS, TILE_COLUMNS)
+    return tiles.transpose(1, 3).contiguous().view(high, wide)
+
+
+@_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor")
+def unswizzle(swizzled: Tensor, rows: int, columns: int) -> Tensor:
+    high, wide = swizzled_shape(rows, columns)
+    tiles = swizzled.reshape(high // TILE_ROWS, wide // TILE_COLUMNS, 32, TILE_ROWS // 32, TILE_COLUMNS)
+    return tiles.transpose(1, 3).reshape(high, wide)[:rows, :columns].clone(memory_format=torch.contiguous_format)

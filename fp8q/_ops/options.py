@@ -1,0 +1,74 @@
+"""What an op is asked to do, and the shapes that follow from it. All of it works on fake tensors too."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8q._elements import BYTE_CODES, E8M0, F32, FLOATS, INT8
+from fp8q._kernels.interface import Recipe
+from fp8q._kernels.swizzle import swizzled_shape
+from fp8q._schemes import MXFP8, WHOLE
+
+VALUE_TYPES = {getattr(torch, element.torch_name): element for element in FLOATS.values()}
+CODE_TYPES = {getattr(torch, element.torch_name): element for element in BYTE_CODES.values()}
+SCALE_BYTES = (torch.uint8, torch.float8_e8m0fnu)
+
+COLUMN_ALIGNMENTS = {"column": 1, "column_tma": 4}  # TMA wants each column of scales to start at a multiple of 16 bytes
+E8M0_LAYOUTS = ("mx", "mx_swizzled")
+COLUMNS = Recipe(INT8, (1, WHOLE))  # applied to the transpose
+
+
+class Options(NamedTuple):
+    dtype: torch.dtype  # of the codes
+    high: int  # the rows and columns that share one scale
+    wide: int
+    layout: str = "row"  # of the scales: "row", or one of COLUMN_ALIGNMENTS or E8M0_LAYOUTS
+    pow2: bool = False
+    eps: float = 0.0
+    alignment: int = 1  # rows of codes are padded to a multiple of this
+    pdl: bool = True
+
+    @property
+    def recipe(self) -> Recipe:
+        scales = E8M0 if self.layout in E8M0_LAYOUTS else F32
+        return Recipe(CODE_TYPES[self.dtype], (self.high, self.wide), scales, self.pow2)
+
+    @property
+    def swizzled(self) -> bool:
+        return self.layout == "mx_swizzled"
+
+
+def mxfp8_options(swizzled: bool, alignment: int = 1, pdl: bool = True) -> Options:
+    return Options(torch.float8_e4m3fn, *MXFP8.block, "mx_swizzled" if swizzled else "mx", alignment=alignment, pdl=pdl)
+
+
+def count_rows(shape: tuple[int, ...]) -> int:
+    rows = 1
+    for size in shape[:-1]:
+        rows *= size
+    return rows
+
+
+def scale_shape(codes: tuple[int, ...], options: Options) -> tuple[int, ...]:
+    if options.high == WHOLE:
+        return ()
+    across = (codes[-1] + options.wide - 1) // options.wide if options.wide else 1
+    if options.swizzled:
+        return swizzled_shape(count_rows(codes), across)
+    if options.high == 1:
+        return (*codes[:-1], across)
+    return (*codes[:-2], (codes[-2] + options.high - 1) // options.high, across)
+
+
+def empty_results(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    shape: tuple[int, ...] = x.shape
+    if options.alignment > 1:
+        shape = (*shape[:-1], (shape[-1] + options.alignment - 1) // options.alignment * options.alignment)
+    codes, grid = x.new_empty(shape, dtype=options.dtype), scale_shape(shape, options)
+    if options.layout not in COLUMN_ALIGNMENTS or len(grid) == 1:
+        return codes, x.new_empty(grid, dtype=torch.uint8 if options.layout in E8M0_LAYOUTS else torch.float32)
+    *leading, rows, across = grid
+    step = COLUMN_ALIGNMENTS[options.layout]
+    stored = x.new_empty((*leading, across, (rows + step - 1) // step * step), dtype=torch.float32)
+    return codes, stored.mT.narrow(-2, 0, rows)

@@ -1,0 +1,183 @@
+"""The ops' results against the reference, byte for byte."""
+
+import math
+
+import pytest
+import torch
+
+from fp8q import ops
+from fp8q._errors import UsageError
+from fp8q._kernels.interface import SCALE_FLOOR
+from tests import reference
+from tests.ops.cases import CASES, MAIN, as_bytes, assert_same, blocks, groups, random
+
+
+def check(case, x):
+    codes, scales = case.quantize(x)
+    values = case.dequantize(codes, scales)
+    assert codes.is_contiguous() and values.is_contiguous() and values.device == x.device
+    assert_same((codes, scales, values), case.expected(x))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("shape", [(144, 160), (2, 1, 5, 141)], ids=str)
+def test_equals_the_reference(device, name, shape):
+    x = random(shape)
+    x[..., 1, :], x[..., 3] = 0, 0
+    check(CASES[name], x.to(device))
+
+
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize(("dtype", "magnitude"), [(torch.float16, 1e-3), (torch.float32, 1e-37)], ids=str)
+def test_other_dtypes_and_tiny_values(device, name, dtype, magnitude):
+    check(MAIN[name], (random((16, 144), torch.float32) * magnitude).to(device, dtype))
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_views(device, name):
+    base = random((2, 6, 320)).to(device)
+    for x in (base[..., :160], base[:, 1:4, 1:161], base[0, :, ::2], base[0, :, :20].T, base[0, :1].expand(3, 320)):
+        check(MAIN[name], x)
+    check(MAIN[name], base.flatten()[1:641].view(2, 320))
+
+
+@pytest.mark.parametrize("case", [MAIN["rows"], MAIN["tensor"], groups(20000)], ids=["rows", "tensor", "groups"])
+def test_long_rows(device, case):
+    x = random((2, 40016))
+    x[1, -1] = 500
+    check(case, x.to(device))
+
+
+def test_blocks_larger_than_a_tile(device):
+    check(blocks((200, 144)), random((210, 160)).to(device))
+
+
+@pytest.mark.parametrize("name", ["rows", "groups-tma", "tensor", "mxfp8-swizzled"])
+def test_vectors(device, name):
+    x = random((1, 160)).to(device)
+    codes, scales = MAIN[name].quantize(x[0])
+    for got, want in zip((codes, scales, MAIN[name].dequantize(codes, scales)), MAIN[name].expected(x), strict=True):
+        assert torch.equal(as_bytes(got), as_bytes(want))
+
+
+def test_scalar(device):
+    x = torch.tensor(-3.5, device=device)
+    assert_same([ops.dequantize_tensor(*ops.quantize_tensor(x))], [x])
+
+
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("shape", [(0, 128), (3, 0), (0, 2, 128)], ids=str)
+def test_empty(device, name, shape):
+    codes, scales = MAIN[name].quantize(torch.empty(shape, device=device))
+    assert scales.numel() == 0 or (scales == SCALE_FLOOR).all()
+    assert MAIN[name].dequantize(codes, scales).shape == shape
+
+
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("poison", [math.nan, -math.inf])
+def test_a_non_finite_block_becomes_nan_and_spares_the_others(device, name, poison):
+    case, x = MAIN[name], random((16, 160))
+    clean = case.expected(x)[2]
+    x[5, 140] = poison
+    codes, scales = case.quantize(x.to(device))
+    values = case.dequantize(codes, scales).cpu()
+    marks = (x.mT if case.transposed else x).isfinite().logical_not()
+    hit = reference.spread(reference.blocks(marks, case.recipe.block).amax((1, 3)), case.recipe.block, marks.shape)
+    assert not as_bytes(codes)[hit.flatten()].any()
+    assert (255 in scales) if scales.dtype == torch.uint8 else (0x7FC00000 in scales.view(torch.int32))
+    hit = hit.mT if case.transposed else hit
+    assert torch.equal(values.isnan(), hit) and torch.equal(values[~hit], clean[~hit])
+
+
+def test_dequantize_saturates(device):
+    x = torch.tensor([[1e6, -1e6, 0.0]], device=device)
+    assert ops.dequantize_rows(*ops.quantize_rows(x), dtype=torch.float16).tolist() == [[65504, -65504, 0]]
+
+
+@pytest.mark.parametrize(
+    ("layout", "strides"), [("row", (15, 3, 1)), ("column", (15, 1, 5)), ("column_tma", (24, 1, 8))]
+)
+def test_scale_layouts(device, layout, strides):
+    assert ops.quantize_groups(random((2, 5, 384)).to(device), scale_layout=layout)[1].stride() == strides
+
+
+def test_own_buffers_are_filled_and_not_overrun(device):
+    x = random((3, 160)).to(device)
+    codes, scales = torch.full((500,), 7, dtype=torch.int8, device=device), torch.full((5,), 7.0, device=device)
+    out = codes[3:483].view(3, 160), scales[1:4]
+    assert all(a is b for a, b in zip(ops.quantize_rows(x, dtype=torch.int8, out=out), out, strict=True))
+    assert_same((out[0], out[1][:, None]), CASES["rows-int8"].expected(x)[:2])
+    assert {*codes[:3].tolist(), *codes[483:].tolist(), *scales[::4].tolist()} == {7}
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (128, 4), (130, 9), (0, 3)], ids=str)
+def test_swizzle(device, shape):
+    scales = torch.randint(1, 256, shape, dtype=torch.uint8)
+    swizzled = ops.swizzle_scales(scales.to(device))
+    assert_same((swizzled, ops.unswizzle_scales(swizzled.flatten(), *shape)), (reference.swizzle(scales), scales))
+
+
+X = torch.zeros(4, 256)
+CODES = X.to(torch.float8_e4m3fn)
+MISTAKES = {
+    "must be a torch.Tensor": lambda: ops.quantize_rows(X.numpy()),
+    "dtype of x must be": lambda: ops.quantize_rows(X.double()),
+    "dtype must be torch.float8": lambda: ops.quantize_tensor(X, dtype=torch.float16),
+    "2 or more dimensions": lambda: ops.quantize_blocks(X[0]),
+    "block must be a pair": lambda: ops.quantize_blocks(X, 128),
+    "side of block": lambda: ops.quantize_blocks(X, (0, 128)),
+    "group_size must be": lambda: ops.quantize_groups(X, 64.0),
+    "scale_layout must be": lambda: ops.quantize_groups(X, scale_layout="mx"),
+    "eps must be": lambda: ops.quantize_groups(X, eps=math.nan),
+    "alignment must be": lambda: ops.quantize_mxfp8(X, alignment=0),
+    "out must be a pair": lambda: ops.quantize_rows(X, out=CODES),
+    "codes buffer must have the shape": lambda: ops.quantize_rows(X, out=(CODES[1:], torch.empty(4))),
+    "scales buffer must have the shape": lambda: ops.quantize_rows(X, out=(CODES, torch.empty(3))),
+    "must be contiguous": lambda: ops.quantize_rows(X, out=(CODES, torch.empty(8)[::2])),
+    "is on meta": lambda: ops.dequantize_rows(CODES, torch.empty(4, device="meta")),
+    r"shape \[4, 2\], not \[4, 4\]": lambda: ops.dequantize_groups(CODES, torch.empty(4, 4)),
+    r"shape \[128, 8\]": lambda: ops.dequantize_mxfp8(CODES, torch.empty(4, 8, dtype=torch.uint8)),
+    "swizzled must have the shape": lambda: ops.unswizzle_scales(torch.empty(128, 4, dtype=torch.uint8), 129, 4),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_explained(message):
+    with pytest.raises(UsageError, match=message):
+        MISTAKES[message]()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_every_finite_bf16_value_under_several_maxima(name):
+    everything = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    for peak in torch.tensor([1e-38, 3e-20, 0.0371, 1.0, 448.0, 450.0, 7e19, 3.38e38]).bfloat16():
+        x = everything.where(everything.abs() <= peak, 0).view(-1, 16)
+        x = torch.cat([x, peak.expand_as(x)], 1).view(-1, 512)
+        check(CASES[name], (x.T.contiguous() if CASES[name].transposed else x).cuda())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("shape", [(3000, 7168), (1001, 2049), (70000, 48)], ids=str)
+def test_large_inputs_equal_the_cpu(name, shape):
+    case, x = MAIN[name], random(shape)
+    results = case.quantize(x.cuda())
+    expected = case.quantize(x)
+    assert_same((*results, case.dequantize(*results)), (*expected, case.dequantize(*expected)))
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_elements():
+    """Copies of one matrix give copies of its results, wherever they lie."""
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    part, copies = random((128, 4096)).cuda(), 4100
+    x = part.repeat(copies, 1)
+    for case in MAIN.values():
+        codes, scales = case.quantize(x)
+        values = case.dequantize(codes, scales, dtype=torch.bfloat16).view(copies, *part.shape)
+        assert (values == case.dequantize(*case.quantize(part), dtype=torch.bfloat16)).all()
+        del codes, scales, values
+    codes, scales = ops.quantize_groups(x.view(-1))
+    assert_same((codes[-4096:], scales[-32:]), ops.quantize_groups(part[-1]))

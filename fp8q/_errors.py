@@ -1,8 +1,13 @@
 """Everything that fp8q raises on purpose. A message names the file or tensor, the cause and the remedy."""
 
+from fp8q._text import printable
+
 
 class Error(Exception):
     """The job could not be done."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 class UsageError(Error, ValueError):

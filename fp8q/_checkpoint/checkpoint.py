@@ -1,0 +1,116 @@
+"""A checkpoint as its headers, index and config describe it. No tensor's data is read here."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fp8q._checkpoint import inventory, json_text
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.folder import MANIFEST, Folder, LocalFolder, check_inside, locate
+from fp8q._checkpoint.header import Shard, Tensor, read_shard
+from fp8q._errors import CheckpointError, UsageError
+from fp8q._text import counted, listed
+
+Location = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_REMOTE_READERS = 8
+
+
+@dataclass
+class Checkpoint:
+    folder: Folder
+    shards: list[Shard]
+    tensors: dict[str, Tensor]  # in file order
+    config: Config
+    index: str | None
+    extras: list[str]  # the other files, which an output gets copies of
+    notices: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    @property
+    def files(self) -> list[str]:
+        return [shard.name for shard in self.shards] + self.extras
+
+
+def open_folder(location: Location, revision: str | None = None) -> Folder:
+    """A path that exists wins over a Hub id."""
+    name = os.fspath(location)
+    if os.path.exists(path := os.path.expanduser(name)):
+        if revision:
+            raise UsageError(f"--revision is for a Hub id, but {name} is a path on this machine. Leave it out.")
+        return LocalFolder(Path(path))
+    if not isinstance(location, str) or not _HUB_ID.fullmatch(name) or name.endswith(".safetensors"):
+        raise CheckpointError(f"{name}: no such file or folder. Pass a model folder, a .safetensors file or a Hub id.")
+    return _open_hub(name, revision)
+
+
+def open_origin(output: Folder, origin: dict[str, str]) -> Folder:
+    """The source that a manifest in `output` names."""
+    if "hub_id" in origin and _HUB_ID.fullmatch(origin["hub_id"]):
+        return _open_hub(origin["hub_id"], origin["commit"])
+    if "path" not in origin or output.remote:
+        raise CheckpointError(f"{locate(output, MANIFEST)} names no source that can be reached from here.")
+    return open_folder(Path(os.path.normpath(output.path("").resolve() / origin["path"])))
+
+
+def _open_hub(repo_id: str, revision: str | None) -> Folder:
+    from fp8q._checkpoint.hub import HubFolder  # huggingface_hub is slow to import
+
+    return HubFolder(repo_id, revision)
+
+
+def read_document(folder: Folder, name: str, limit: int) -> dict[str, Any]:
+    json_text.check_size(folder.sizes[name], limit, locate(folder, name))
+    return json_text.parse_document(folder.read(name, 0, folder.sizes[name]), locate(folder, name))
+
+
+def read_checkpoint(folder: Folder) -> Checkpoint:
+    index = inventory.find_index(folder)
+    weight_map = _read_index(folder, index) if index else {}
+    names = sorted(set(weight_map.values())) or inventory.find_shards(folder)
+    if missing := [name for name in names if name not in folder.sizes]:
+        raise CheckpointError(f"{folder.label}: shard {listed(missing)} is missing. Download or copy it again.")
+    with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+        shards = list((pool.map if folder.remote else map)(partial(read_shard, folder), names))
+    tensors = _by_name(folder, shards)
+    if absent := [name for name, file in weight_map.items() if name not in tensors or tensors[name].file != file]:
+        raise CheckpointError(
+            f"{locate(folder, str(index))}: it names tensor {listed(absent)}, which {weight_map[absent[0]]} does not "
+            "hold. Download or copy the index and that shard again."
+        )
+    has_config = inventory.CONFIG in folder.sizes
+    config = Config(read_document(folder, inventory.CONFIG, json_text.MAX_CONFIG_BYTES) if has_config else None)
+    extras, left = inventory.sort_out(folder, {*names, str(index), inventory.CONFIG})
+    notices = [f"Not copied, as other forms of the weights: {listed(left, 5)}."] if left else []
+    if weight_map and (unlisted := [name for name in tensors if name not in weight_map]):
+        notices.append(f"The index omits {counted(len(unlisted), 'tensor')}, kept all the same: {listed(unlisted)}.")
+    return Checkpoint(folder, shards, tensors, config, index, extras, notices)
+
+
+def _read_index(folder: Folder, index: str) -> dict[str, str]:
+    where = locate(folder, index)
+    weight_map = read_document(folder, index, json_text.MAX_INDEX_BYTES).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+        raise CheckpointError(f"{where}: it has no weight_map from tensors to shards. Download or copy it again.")
+    files = {file: check_inside(file, where) for file in set(weight_map.values())}
+    return {name: files[file] for name, file in weight_map.items()}
+
+
+def _by_name(folder: Folder, shards: list[Shard]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        for tensor in shard.tensors:
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise CheckpointError(
+                    f"{folder.label}: tensor {tensor.name} is in both {first.file} and {shard.name}. "
+                    "Remove the stale shard, or pass the one file that you mean."
+                )
+    return tensors

@@ -1,0 +1,66 @@
+"""Questions to `config.json`. It comes from strangers, so a value of the wrong type counts as absent."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from fp8q._elements import FLOATS, Element
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
+
+
+class Config:
+    def __init__(self, document: dict[str, Any] | None) -> None:
+        self.present = document is not None
+        self.document = document or {}
+
+    @cached_property
+    def _text_sections(self) -> list[dict[str, Any]]:
+        """The top level, then the language model's own section."""
+        sections = [self.document]
+        for section in sections:
+            sections.extend(section[key] for key in _TEXT_KEYS if isinstance(section.get(key), dict))
+        return sections
+
+    def _values(self, *keys: str) -> Iterator[Any]:
+        return (section[key] for section in self._text_sections for key in keys if key in section)
+
+    def number(self, *keys: str) -> int | None:
+        """The language model's value for the first of these keys that is a positive integer."""
+        return next((value for value in self._values(*keys) if type(value) is int and value > 0), None)
+
+    @property
+    def model_type(self) -> str | None:
+        return next((value for value in self._values("model_type") if isinstance(value, str)), None)
+
+    @cached_property
+    def model_types(self) -> frozenset[str]:
+        """The model's type and those of all its parts."""
+        sections = [self.document]
+        for section in sections:
+            sections.extend(value for value in section.values() if isinstance(value, dict))
+        return frozenset(name for section in sections if isinstance(name := section.get("model_type"), str))
+
+    @property
+    def is_diffusers(self) -> bool:
+        return "_class_name" in self.document and self.model_type is None
+
+    @property
+    def dtype(self) -> Element | None:
+        named = [str(value).removeprefix("torch.") for value in self._values(*_DTYPE_KEYS)]
+        return next((element for name in named for element in FLOATS.values() if element.torch_name == name), None)
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        return next((value for value in self._values(*_QUANTIZATION_KEYS) if value and isinstance(value, dict)), None)
+
+    def rewritten(self, quantization: dict[str, Any] | None, dtype: Element | None = None) -> dict[str, Any]:
+        """The document with another `quantization_config`, or none, and optionally another dtype."""
+
+        def clean(section: dict[str, Any]) -> dict[str, Any]:
+            kept = {k: clean(v) if type(v) is dict else v for k, v in section.items() if k not in _QUANTIZATION_KEYS}
+            return kept | {key: dtype.torch_name for key in _DTYPE_KEYS if dtype and type(kept.get(key)) is str}
+
+        return clean(self.document) | ({"quantization_config": quantization} if quantization else {})

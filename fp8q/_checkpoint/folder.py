@@ -1,0 +1,132 @@
+"""Where a checkpoint's files are: a folder on this machine, or anything that behaves like one."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Protocol
+
+from fp8q._errors import CheckpointError
+
+MANIFEST = "fp8q-manifest.json"
+
+
+class Paths(Protocol):
+    def path(self, name: str) -> Path:
+        """Where the file is on this machine. It waits for a file that is still being fetched."""
+
+
+class Folder(Paths, Protocol):
+    """Files by their relative POSIX names. Nothing in a Folder is ever opened for writing."""
+
+    label: str  # how the user named it
+    remote: bool
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Every file, sorted by name."""
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        """Up to `size` bytes of a file, without fetching the rest of it."""
+
+    def fetching(self, names: Sequence[str]) -> AbstractContextManager[object]:
+        """While this is open, these files are brought to this machine in the background, in order."""
+
+    def stamp(self, name: str) -> str:
+        """Text that changes whenever the file does."""
+
+    def origin(self, output: Path) -> dict[str, str]:
+        """What a manifest in `output` says to find this folder again."""
+
+    def default_output(self, suffix: str) -> Path: ...
+
+
+class LocalFolder:
+    """A folder, or one file seen as a folder that holds nothing else."""
+
+    remote = False
+
+    def __init__(self, location: Path) -> None:
+        self.label = str(location)
+        self.location = Path(os.path.abspath(location))
+        self.single = not self.location.is_dir()
+        self.root = self.location.parent if self.single else self.location
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        try:
+            return dict(sorted(_sized(self.location) if self.single else _walk(self.root, "")))
+        except OSError as error:
+            raise unreadable(error.filename, error) from None
+
+    def path(self, name: str) -> Path:
+        return self.root / name
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        try:
+            with open(self.path(name), "rb") as file:
+                file.seek(start)
+                return file.read(size)
+        except OSError as error:
+            raise unreadable(self.path(name), error) from None
+
+    def fetching(self, names: Sequence[str]) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def stamp(self, name: str) -> str:
+        try:
+            status = self.path(name).stat()
+        except OSError as error:
+            raise unreadable(self.path(name), error) from None
+        # Unlike mtime, ctime cannot be set back.
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+    def origin(self, output: Path) -> dict[str, str]:
+        # A file keeps its own name, since a link's target in a Hub cache has none that means anything.
+        real = self.root.resolve() / self.location.name if self.single else self.root.resolve()
+        return {"path": Path(os.path.relpath(real, output)).as_posix()}
+
+    def default_output(self, suffix: str) -> Path:
+        name = self.location.name.removesuffix(".safetensors") if self.single else self.location.name
+        return self.location.parent / f"{name}-{suffix}"
+
+
+def _sized(path: Path, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Pipes and devices are passed over. A dangling link is listed, so that reading it fails by name."""
+    status = path.stat() if path.exists() else path.lstat()
+    if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+        yield prefix + path.name, status.st_size
+
+
+def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int]]:
+    for path in folder.iterdir():
+        if not path.is_dir():
+            yield from _sized(path, prefix)
+        elif _belongs_to_model(path):
+            yield from _walk(path, f"{prefix}{path.name}/")
+
+
+def _belongs_to_model(folder: Path) -> bool:
+    housekeeping = folder.name.startswith(".") or folder.name in ("__pycache__", "lost+found")
+    return not (housekeeping or folder.is_symlink() or (folder / MANIFEST).exists())
+
+
+def locate(folder: Folder, name: str) -> str:
+    """A file's name as a message should give it."""
+    return folder.label if folder.label.endswith(name) else f"{folder.label.rstrip('/')}/{name}"
+
+
+def unreadable(path: object, error: OSError) -> CheckpointError:
+    return CheckpointError(f"{path}: cannot be read ({error.strerror}). Check the file and its disk, then try again.")
+
+
+def check_inside(name: object, where: str) -> str:
+    """A file name taken from an index or a manifest, which must not lead out of their folder."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise CheckpointError(f"{where}: {name!r} is not a file name. Fetch the file again.")
+    path = PureWindowsPath(name)  # it knows both separators, and drives
+    if path.anchor or ".." in path.parts:
+        raise CheckpointError(f"{where}: it names {name}, which leaves the folder. Do not trust this checkpoint.")
+    return name.removeprefix("./")

@@ -1,0 +1,143 @@
+"""The safetensors header, read as strictly as the library reads it, and written for a plan."""
+
+import json
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NoReturn
+
+from fp8q._checkpoint import json_text
+from fp8q._checkpoint.folder import Folder, locate
+from fp8q._errors import CheckpointError
+
+_DTYPES_BY_BITS = {
+    4: "F4",
+    6: "F6_E2M3 F6_E3M2",
+    8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+    16: "I16 U16 F16 BF16",
+    32: "I32 U32 F32",
+    64: "I64 U64 F64 C64",
+}
+DTYPE_BITS = {dtype: bits for bits, dtypes in _DTYPES_BY_BITS.items() for dtype in dtypes.split()}
+MAX_RANK = 32
+
+_METADATA = "__metadata__"
+_LFS_POINTER = b"version https://git-lfs"
+_AGAIN = "Download or copy this shard again."
+
+
+@dataclass(slots=True)
+class Tensor:
+    """A tensor in a file. One that is only planned gets its place from `lay_out`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: str = ""
+    offset: int = 0  # from the start of the file
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+@dataclass
+class Shard:
+    name: str
+    tensors: list[Tensor]  # in file order
+    size: int
+    metadata: dict[str, str] = field(default_factory=dict)
+    header: bytes = b""  # kept only for a shard that is to be written
+
+
+def read_shard(folder: Folder, name: str) -> Shard:
+    where, size = locate(folder, name), folder.sizes[name]
+    raw = _read_header(folder, name, where)
+    entries = _parse(raw, where)
+    metadata = entries.pop(_METADATA, None)
+    if metadata is not None and not (type(metadata) is dict and all(type(v) is str for v in metadata.values())):
+        raise CheckpointError(f"{where}: the header's metadata is not a table of strings. {_AGAIN}")
+    end = start = 8 + len(raw)
+    placed = sorted((_entry(tensor, entry, where), tensor) for tensor, entry in entries.items())
+    tensors = []
+    for (first, last, dtype, shape), tensor in placed:
+        if start + first != end:
+            fault = "overlaps the tensor before it" if start + first < end else "is out of range, or follows a gap"
+            raise CheckpointError(f"{where}: tensor {tensor} {fault}. {_AGAIN}")
+        end = start + last
+        if end > size:
+            raise CheckpointError(
+                f"{where}: cut short at {size:,} of the {start + placed[-1][0][1]:,} bytes that its header describes, "
+                f"so tensor {tensor} is out of range. {_AGAIN}"
+            )
+        tensors.append(Tensor(tensor, dtype, shape, name, start + first))
+    if end < size:
+        raise CheckpointError(f"{where}: {size - end:,} bytes follow the last tensor. {_AGAIN}")
+    return Shard(name, tensors, size, metadata or {})
+
+
+def _read_header(folder: Folder, name: str, where: str) -> bytes:
+    opening = folder.read(name, 0, len(_LFS_POINTER))
+    if opening == _LFS_POINTER:
+        raise CheckpointError(f"{where}: a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
+    length = int.from_bytes(opening[:8], "little")
+    json_text.check_size(length, json_text.MAX_HEADER_BYTES, f"{where}: the safetensors header")
+    if 8 + length > folder.sizes[name]:
+        raise CheckpointError(f"{where}: cut short inside its header, at {folder.sizes[name]:,} bytes. {_AGAIN}")
+    return folder.read(name, 8, length)
+
+
+def _parse(raw: bytes, where: str) -> dict[str, Any]:
+    """Python's parser takes more than the library's does. Refuse the difference."""
+
+    def refuse(number: str) -> NoReturn:
+        raise ValueError(f"{number[:24]} is not a size")
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(table := dict(pairs)) < len(pairs):
+            raise ValueError(f"{next(key for key, _ in pairs if table.pop(key, unique) is unique)} appears twice")
+        return table
+
+    hooks: dict[str, Any] = {"parse_float": refuse, "parse_constant": refuse, "object_pairs_hook": unique}
+    if b"-" in raw:
+        hooks["parse_int"] = lambda digits: refuse(digits) if digits[0] == "-" else int(digits)
+    try:
+        entries = json_text.parse(raw.decode(), f"{where}: the header", **hooks)
+        if b"\\u" in raw:
+            json.dumps(entries, ensure_ascii=False).encode()  # fails on half a surrogate pair
+    except (UnicodeError, RecursionError):
+        raise CheckpointError(f"{where}: the header is not UTF-8 JSON. {_AGAIN}") from None
+    return entries
+
+
+def _entry(name: str, entry: Any, where: str) -> tuple[int, int, str, tuple[int, ...]]:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last], **rest} if (
+            len(shape) <= MAX_RANK
+            and all(type(number) is int for number in (first, last, *shape))
+            and prod(filter(None, shape)) < 2**57
+            and all(type(value) is str for value in rest.values())
+        ):
+            if dtype not in DTYPE_BITS:
+                raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
+            if prod(shape) * DTYPE_BITS[dtype] != 8 * (last - first):
+                raise CheckpointError(
+                    f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {shape}. {_AGAIN}"
+                )
+            return first, last, dtype, tuple(shape)
+    raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
+
+
+def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
+    """Give each tensor its place in a new shard. The format allows no gaps, so wide types go first to stay aligned."""
+    tensors = sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype])
+    entries: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
+    end = 0
+    for tensor in tensors:
+        tensor.file, tensor.offset = name, end
+        end += tensor.size
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (tensor.offset, end)}
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    for tensor in tensors:
+        tensor.offset += 8 + len(text)
+    return Shard(name, tensors, 8 + len(text) + end, metadata, len(text).to_bytes(8, "little") + text)

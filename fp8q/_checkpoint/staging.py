@@ -1,0 +1,226 @@
+"""Building an output out of sight, and publishing it whole.
+
+The staging folder lies beside OUTPUT, or inside it where OUTPUT cannot be renamed. It holds:
+
+    lock          held while a run is alive
+    fingerprint   of the source and options that the parts were made from
+    parts/        files being written, and their journals, under names that no loader takes
+    new/          the finished files under their real names, on their way to becoming OUTPUT
+    arriving/     what `new` is called while its files move into an OUTPUT that cannot be renamed
+    old/          the output being replaced
+"""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.inventory import CONFIG, INDEX_SUFFIX
+from fp8q._errors import OutputError
+from fp8q._text import format_size
+
+_SUFFIX = ".fp8q-staging"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The output's files while they are being written."""
+
+    folder: Path
+    durable: bool  # whether writes are synced to the disk
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(name))}.part"
+
+    def journal(self, name: str) -> Path:
+        return self.path(name).with_suffix(".journal")
+
+
+def unwritable(what: object, error: OSError) -> OutputError:
+    remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk and its permissions"
+    return OutputError(f"{what}: cannot be written ({error.strerror}). {remedy}, then run the same command again.")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):  # some cannot sync folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def check_apart(output: Path, sources: Iterable[Path]) -> None:
+    """Refuse an output whose replacement would take any of the source with it, by whatever link or mount."""
+    if not output.exists():
+        return
+    places = {place for source in sources for path in (source, source.resolve()) for place in (path, *path.parents)}
+    if any(place.exists() and place.samefile(output) for place in places):
+        raise OutputError(f"{output} is the source, or contains it: writing there would destroy it. Choose another -o.")
+
+
+def check_replaceable(output: Path, overwrite: bool) -> None:
+    if output.exists() and not output.is_dir():
+        raise OutputError(f"{output} exists and is not a folder. Choose another -o; --overwrite replaces no file.")
+    if not _entries(output):
+        return
+    if not (output / MANIFEST).is_file():
+        raise OutputError(
+            f"{output} is not empty, and is not an fp8q output, the only kind of folder that --overwrite replaces. "
+            "Choose another -o, or empty it yourself."
+        )
+    if not overwrite:
+        raise OutputError(
+            f"{output} already holds an fp8q output. Pass --overwrite to replace it, or choose another -o."
+        )
+
+
+class Staging:
+    def __init__(self, output: Path, overwrite: bool, durable: bool) -> None:
+        self.output, self._overwrite = output, overwrite
+        self._in_place = (output / _SUFFIX).is_dir() or (output.is_dir() and not _renameable(output))
+        self.root = output / _SUFFIX if self._in_place else output.with_name(f".{output.name}{_SUFFIX}")
+        self.parts = Parts(self.root / "parts", durable)
+        self._new, self._arriving, self._old = self.root / "new", self.root / "arriving", self.root / "old"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the output against other runs. Unfinished work stays behind afterwards, and nothing else does."""
+        try:
+            with self._lock():
+                self._recover()
+                try:
+                    check_replaceable(self.output, self._overwrite)
+                    yield
+                finally:
+                    if not any(map(_entries, (self.parts.folder, self._new, self._arriving, self._old))):
+                        shutil.rmtree(self.root, ignore_errors=True)
+        except OSError as error:
+            raise unwritable(self.output, error) from None
+
+    def begin(self, fingerprint: str, sizes: dict[str, int]) -> str | None:
+        """Get ready to write files of these sizes. Returns a notice if there was earlier work."""
+        record, notice = self.root / "fingerprint", None
+        if _entries(self.parts.folder):
+            notice = "Resuming an interrupted run. Its work is reused where its checksums still hold."
+            if not (record.exists() and record.read_bytes() == fingerprint.encode()):
+                notice = "Starting afresh: the source or the options have changed since the interrupted run."
+                self.discard()
+        self.parts.folder.mkdir(exist_ok=True)
+        staged = sum(path.stat().st_blocks * 512 for path in self.parts.folder.iterdir())
+        needed, free = sum(sizes.values()) - staged, shutil.disk_usage(self.root).free
+        if needed > free:
+            raise OutputError(
+                f"{self.output}: not enough space: it needs {needed:,} bytes ({format_size(needed)}) and "
+                f"{free:,} bytes ({format_size(free)}) are free. Free some space, or choose another -o."
+            )
+        self._write(record, fingerprint.encode())
+        return notice
+
+    def discard(self) -> None:
+        if self.parts.folder.exists():
+            shutil.rmtree(self.parts.folder)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._write(self.parts.path(name), content)
+
+    def publish(self, names: Iterable[str]) -> None:
+        """Turn the parts, all written and synced, into OUTPUT."""
+        for name in sorted(names, key=_loadability):
+            (self._new / name).parent.mkdir(parents=True, exist_ok=True)
+            os.rename(self.parts.path(name), self._new / name)
+        self._sync(*(Path(folder) for folder, _, _ in os.walk(self._new)))
+        check_replaceable(self.output, self._overwrite)  # hours may have passed
+        if self._in_place:
+            self._move(self.output, self._old, arriving=False)
+            os.rename(self._new, self._arriving)
+            self._sync(self.root)
+            self._move(self._arriving, self.output, arriving=True)
+            self._arriving.rmdir()
+        else:
+            if self.output.exists():
+                shutil.copymode(self.output, self._new)
+            if _entries(self.output):
+                os.rename(self.output, self._old)
+            os.rename(self._new, self.output)
+            self._sync(self.output.parent)
+        self._recover()
+
+    def _recover(self) -> None:
+        """Bring an interrupted `publish` back to its start, or tidy up after one that got through."""
+        if _entries(self._arriving):
+            self._move(self.output, self._arriving, arriving=False)
+            os.rename(self._arriving, self._new)
+        if self._old.exists() and not self._new.exists():
+            self.discard()
+            shutil.rmtree(self._old)
+        elif self._old.exists() and self._in_place:
+            self._move(self._old, self.output, arriving=True)
+            self._old.rmdir()
+        elif self._old.exists() and not _entries(self.output):
+            os.rename(self._old, self.output)
+        if self._new.exists():
+            for path in sorted(self._new.rglob("*"), key=lambda path: -_loadability(path.name)):
+                if path.is_file():
+                    os.rename(path, self.parts.path(path.relative_to(self._new).as_posix()))
+            shutil.rmtree(self._new)
+        if not any(self.parts.folder.glob("*.part")):
+            self.discard()
+
+    def _move(self, source: Path, target: Path, arriving: bool) -> None:
+        """Move a model file by file, so that it loads only while it is whole."""
+        target.mkdir(exist_ok=True)
+        for name in sorted(_entries(source), key=_loadability, reverse=not arriving):
+            self._sync(source, target)
+            os.rename(source / name, target / name)
+        self._sync(source, target)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        path = self.root / "lock"
+        with open(path, "ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = os.path.samestat(os.fstat(file.fileno()), path.stat())  # a finishing run removes it
+            except OSError as error:
+                held = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # a file system without locks
+            if not held:
+                raise OutputError(f"{self.output}: another fp8q is already running on it. Wait, or choose another -o.")
+            yield
+
+    def _write(self, path: Path, content: bytes) -> None:
+        path.write_bytes(content)
+        self._sync(path)
+
+    def _sync(self, *paths: Path) -> None:
+        for path in paths if self.parts.durable else ():
+            sync(path)
+
+
+def _entries(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if name not in (_SUFFIX, "lost+found")] if folder.is_dir() else []
+
+
+def _loadability(name: str) -> int:
+    """The order in which files arrive: the manifest claims the folder, and what a loader opens first comes last."""
+    return (name != MANIFEST) + name.endswith(".safetensors") + 2 * name.endswith(INDEX_SUFFIX) + 3 * (name == CONFIG)
+
+
+def _renameable(folder: Path) -> bool:
+    mounts: list[bytes] = []
+    with suppress(OSError):  # ismount() misses a bind mount within one file system
+        mounts = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+    escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(folder))
+    fixed = os.path.ismount(folder) or escaped in mounts or not os.access(folder.parent, os.W_OK)
+    return not fixed and folder != Path.cwd()  # renaming it would strand the user's shell

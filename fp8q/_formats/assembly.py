@@ -1,0 +1,51 @@
+"""Putting stored tensors together into a weight, with the checks that every format shares."""
+
+from math import prod
+
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Module, Quantized
+from fp8q._elements import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8, Element
+from fp8q._formats.format import Fault, scales_shape
+from fp8q._schemes import SCHEMES, WHOLE, Scheme
+
+_SCALE_DTYPES = {F32: tuple(FLOATS), E8M0: ("U8", E8M0.name), E4M3: (E4M3.name, "U8")}
+_BY_PARTS = {(s.codes, s.block, s.scales): s for s in SCHEMES.values() if not (s.swizzled or s.transposed)}
+
+
+def describe(codes: Element, block: tuple[int, int], scales: Element) -> Scheme:
+    """The scheme that another tool used, which need not be one that fp8q writes."""
+    if known := _BY_PARTS.get((codes, block, scales)):
+        return known
+    family = {INT8: "int8", E4M3: "fp8"}.get(codes, "fp4" if codes.bits == 4 else codes.torch_name)
+    reach = {(WHOLE, WHOLE): "tensor", (1, WHOLE): "row"}.get(block, "group" if block[0] == 1 else "block")
+    return Scheme(f"{family}-{reach}", codes, block, scales)
+
+
+def is_fp8(tensor: Tensor) -> bool:
+    return tensor.dtype in BYTE_CODES and tensor.dtype != INT8.name
+
+
+def companion(tensors: dict[str, Tensor], codes: Tensor, *names: str) -> Tensor:
+    found = next((tensors[name] for name in names if name in tensors), None)
+    if found is None:
+        raise Fault(f"{codes.name} holds {codes.dtype} codes, but its scale {names[0]} is missing")
+    return found
+
+
+def assemble(name: str, dtype: str, encoding: Encoding, module: Module, columns: int | None = None) -> Quantized:
+    scheme, codes, scales = encoding.scheme, module.codes, module.scales
+    if codes.dtype != scheme.codes.container or len(codes.shape) not in (2, 3) or 0 in codes.shape:
+        raise Fault(f"{codes.name} is {codes.dtype} {list(codes.shape)}, not a matrix of {scheme.name} codes")
+    shape = (*codes.shape[:-1], columns or codes.shape[-1] * 8 // scheme.codes.bits)
+    if scheme.codes.row_bytes(shape[-1]) != codes.shape[-1]:
+        raise Fault(f"{codes.name} has the shape {list(codes.shape)}, which does not hold {shape[-1]} columns")
+    expected = scales_shape(scheme, shape)
+    # Formats spell a lone scale as [], [1] or [1, 1], and a transposed scheme's as a flat list.
+    flat = scheme.block == (WHOLE, WHOLE) or scheme.transposed
+    if prod(scales.shape) != prod(expected) or (scales.shape != expected and not flat):
+        raise Fault(f"{scales.name} has the shape {list(scales.shape)}, but {scheme.name} needs {list(expected)}")
+    if scales.dtype not in _SCALE_DTYPES[scheme.scales]:
+        raise Fault(f"{scales.name} is {scales.dtype}, but {scheme.name} needs {scheme.scales.container}")
+    if (outer := module.global_scale) and (outer.dtype not in FLOATS or prod(outer.shape) != prod(shape[:-2])):
+        raise Fault(f"{outer.name} is {outer.dtype} {list(outer.shape)}, not one float for each matrix")
+    return Quantized(name, dtype, shape, encoding, [module])

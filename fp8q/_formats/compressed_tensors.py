@@ -1,0 +1,160 @@
+"""The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
+
+from collections import Counter
+from typing import Any
+
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
+from fp8q._elements import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
+from fp8q._errors import CheckpointError
+from fp8q._formats.assembly import assemble, companion, describe, is_fp8
+from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape, strings
+from fp8q._formats.module_names import Patterns, with_twins
+from fp8q._schemes import FP8_ROW, WHOLE, Scheme
+
+_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+# By scheme: the storage format, how weights are scaled, and how activations are (None leaves them alone).
+_GROUPS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    "fp8-row": ("float-quantized", {"strategy": "channel"}, {"strategy": "token"}),
+    "fp8-block": (
+        "float-quantized",
+        {"strategy": "block", "block_structure": [128, 128]},
+        {"strategy": "group", "group_size": 128},
+    ),
+    "fp8-tensor": ("float-quantized", {"strategy": "tensor"}, {"strategy": "tensor"}),
+    "mxfp8": ("mxfp8-quantized", _MX, _MX),
+    "int8-row": ("int-quantized", {"strategy": "channel"}, {"strategy": "token"}),
+    "nvfp4": ("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16}, None),
+    "mxfp4": ("mxfp4-pack-quantized", _MX, None),
+}
+_ELEMENTS = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1}
+_EVERY_LINEAR = "Linear"
+
+
+class CompressedTensors(Format):
+    name = "compressed-tensors"
+    schemes = tuple(_GROUPS)
+    fallback = FP8_ROW
+    needs_config = True
+    scales_in_model_dtype = True
+
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        scheme = encoding.scheme
+        codes = weight_name + ("_packed" if scheme.codes.bits == 4 else "")
+        grid = (1,) if scheme.block == (WHOLE, WHOLE) else scales_shape(scheme, shape)
+        return Module(
+            module_name(weight_name),
+            Tensor(codes, scheme.codes.container, codes_shape(scheme, shape)),
+            Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
+            Tensor(f"{weight_name}_global_scale", "F32", (1,)) if scheme.has_global_scale else None,
+        )
+
+    def quantization_config(self, layout: Layout) -> dict[str, Any]:
+        # transformers decodes every expert with the first group's scheme.
+        schemes = sorted(Counter(layout.quantized.values()).most_common(), key=lambda pair: pair[0] != layout.experts)
+        groups = [
+            _group(scheme, _targets(scheme, layout) if n else [_EVERY_LINEAR]) for n, (scheme, _) in enumerate(schemes)
+        ]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": self.name,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": with_twins(layout.dense, layout.quantized),
+        }
+
+    def reader(self, checkpoint: Checkpoint) -> Reader | None:
+        declared = checkpoint.config.quantization or {}
+        return _Reader(checkpoint, declared) if declared.get("quant_method") == self.name else None
+
+
+def _targets(scheme: Scheme, layout: Layout) -> list[str]:
+    members = [name for name, used in layout.quantized.items() if used == scheme]
+    # SGLang tries the class target before it splits a fused name, so it needs the fused name too.
+    fused = dict.fromkeys(layout.fused_names[name] for name in members if name in layout.fused_names)
+    others = [name for name, used in layout.quantized.items() if used != scheme]
+    return with_twins(members, others + layout.dense) + list(fused)
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    storage, weights, activations = _GROUPS[scheme.name]
+    number = {"num_bits": scheme.codes.bits, "type": "int" if scheme.codes == INT8 else "float", "symmetric": True}
+    return {
+        "targets": targets,
+        "format": storage,
+        "weights": number | weights | {"dynamic": False},
+        "input_activations": activations and number | activations | {"dynamic": True},
+    }
+
+
+class _Reader(Reader):
+    def __init__(self, checkpoint: Checkpoint, declared: dict[str, Any]) -> None:
+        super().__init__(checkpoint)
+        groups = declared.get("config_groups")
+        groups = [g for g in groups.values() if type(g) is dict and g.get("weights")] if type(groups) is dict else []
+        sparse = declared.get("sparsity_config")
+        try:
+            if declared.get("transform_config") or (type(sparse) is dict and sparse.get("format", "dense") != "dense"):
+                raise ValueError("rotated or sparse weights")
+            schemes = [
+                _declared_scheme(group["weights"], group.get("format") or declared.get("format")) for group in groups
+            ]
+        except ValueError as error:
+            raise CheckpointError(
+                f"{checkpoint.folder.label}: already quantized as compressed-tensors with {error}, which fp8q does "
+                "not read. Start from the unquantized model."
+            ) from None
+        targets = [strings(group.get("targets")) for group in groups]
+        self._named = [(Patterns(names), scheme) for names, scheme in zip(targets, schemes, strict=True)]
+        self._default = next((s for names, s in zip(targets, schemes, strict=True) if _EVERY_LINEAR in names), None)
+        self._ignored = Patterns(strings(declared.get("ignore")))
+        self._compressed = declared.get("quantization_status") == "compressed"
+
+    def _scheme(self, module: str) -> Scheme | None:
+        if self._ignored.match(module):
+            return None
+        return next((scheme for names, scheme in self._named if names.match(module)), self._default)
+
+    def expects_codes(self, module: str) -> bool:
+        return self._scheme(module) is not None
+
+    def weight(self, codes: Tensor) -> Quantized | None:
+        name = codes.name.removesuffix("_packed")
+        scaled = codes.dtype in BYTE_CODES and (is_fp8(codes) or f"{name}_scale" in self.tensors)
+        if not name.endswith("weight") or not (scaled or name != codes.name):
+            return None
+        module = module_name(name)
+        scheme = self._scheme(module)
+        if scheme is None:
+            raise Fault(f"{codes.name} is quantized, but config.json ignores it or does not target it")
+        if not self._compressed:
+            raise Fault(f'{codes.name} is quantized, but quantization_status in config.json is not "compressed"')
+        scales = companion(self.tensors, codes, f"{name}_scale")
+        outer = companion(self.tensors, codes, f"{name}_global_scale") if scheme.has_global_scale else None
+        if scales.dtype == E8M0.name:
+            raise Fault(f"{scales.name} is {scales.dtype}, which this format's loaders misread: it must be U8")
+        return assemble(name, self.dtype, Encoding(scheme), Module(module, codes, scales, outer))
+
+
+def _declared_scheme(weights: Any, storage: Any) -> Scheme:
+    match weights:
+        case {"strategy": "tensor"}:
+            block = (WHOLE, WHOLE)
+        case {"strategy": "channel"}:
+            block = (1, WHOLE)
+        case {"strategy": "group" | "tensor_group", "group_size": int(size)} if size > 0:
+            block = (1, size)
+        case {"strategy": "block", "block_structure": [int(high), int(wide)]} if min(high, wide) > 0:
+            block = (high, wide)
+        case _:
+            raise ValueError("an unknown strategy")
+    kind, bits = str(weights.get("type")), weights.get("num_bits")
+    codes = _ELEMENTS.get((kind, bits)) if type(bits) is int else None
+    if codes is None or storage == "pack-quantized" or (codes == E2M1 and block[1] % 2):
+        raise ValueError(f"{storage} {kind}{bits} weights")
+    if weights.get("symmetric") is False or weights.get("actorder") == "group":
+        raise ValueError("zero points or reordered groups")
+    microscaled = str(storage).startswith("mx") or weights.get("scale_dtype") == _MX["scale_dtype"]
+    return describe(codes, block, E4M3 if weights["strategy"] == "tensor_group" else E8M0 if microscaled else F32)

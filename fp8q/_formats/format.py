@@ -1,0 +1,96 @@
+"""What every on-disk format provides, for writing and for reading."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight
+from fp8q._kernels.swizzle import swizzled_shape
+from fp8q._schemes import Scheme
+
+
+class Fault(Exception):
+    """One weight is not stored as its format demands. The rest of the checkpoint can still be read."""
+
+
+@dataclass
+class Layout:
+    """What a format's config has to describe."""
+
+    config: Config
+    quantized: dict[str, Scheme]  # by module name
+    dense: list[str]  # modules that a loader may take for linears, and must leave alone
+    fused_names: dict[str, str] = field(default_factory=dict)  # what engines call the set that a module is in
+    experts: Scheme | None = None  # the routed experts' scheme
+    pow2: bool = False
+
+
+class Reader(ABC):
+    """One checkpoint, as its format reads it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tensors = checkpoint.tensors
+        floats = (t.dtype for t in checkpoint.tensors.values() if t.dtype in ("BF16", "F16") and len(t.shape) > 1)
+        self.dtype = checkpoint.config.dtype.name if checkpoint.config.dtype else next(floats, "BF16")
+
+    @abstractmethod
+    def weight(self, codes: Tensor) -> Quantized | None:
+        """The weight whose codes these are, or None for any other tensor. Raises Fault."""
+
+    def expects_codes(self, module: str) -> bool:
+        """Whether a loader would look for codes and scales in this module, if it is a linear."""
+        return False
+
+
+class Format(ABC):
+    name: str
+    schemes: tuple[str, ...]
+    fallback: Scheme | None = None  # for a fused set that its scheme does not fit; None leaves it dense
+    needs_config = False  # its loaders build the model from config.json, and quantize only its linears
+    single_file = False
+    mixes_schemes = True
+    holds_stacks = False
+    scales_in_model_dtype = False
+
+    def encoding(self, scheme: Scheme) -> Encoding:
+        return Encoding(scheme)
+
+    def multiples(self, scheme: Scheme) -> tuple[int, int]:
+        """What a weight's rows and columns must be multiples of."""
+        return scheme.block[0] or 1, scheme.block[1] or 1
+
+    @abstractmethod
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        """The tensors that hold a matrix of this stored shape."""
+
+    def marker(self, scheme: Scheme) -> bytes:
+        return b""
+
+    def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
+        """What the header of a shard with these weights must say."""
+        return {}
+
+    def quantization_config(self, layout: Layout) -> dict[str, Any] | None:
+        return None
+
+    @abstractmethod
+    def reader(self, checkpoint: Checkpoint) -> Reader | None:
+        """None if the checkpoint is not in this format."""
+
+
+def codes_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-1], scheme.codes.row_bytes(shape[-1]))
+
+
+def scales_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    grid = scheme.grid(*shape[-2:])
+    return (*shape[:-2], *(swizzled_shape(*grid) if scheme.swizzled else grid))
+
+
+def strings(value: Any) -> list[str]:
+    """A list of names from a config."""
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []

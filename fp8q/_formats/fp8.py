@@ -1,0 +1,70 @@
+"""The `fp8` dialect of DeepSeek's and Qwen's releases, and its `mxfp8` variant."""
+
+from math import prod
+from typing import Any
+
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
+from fp8q._elements import BYTE_CODES, E8M0, F32, FLOATS
+from fp8q._formats.assembly import assemble, companion, describe, is_fp8
+from fp8q._formats.format import Fault, Format, Layout, Reader, scales_shape, strings
+from fp8q._schemes import MXFP8, WHOLE
+
+# Loaders prefer different keys for the same list.
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
+
+
+class Fp8(Format):
+    name = "fp8"
+    schemes = ("fp8-block", "mxfp8")
+    needs_config = True
+    mixes_schemes = False
+
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        scheme = encoding.scheme
+        # Despite its name, the scale multiplies the codes.
+        scales = Tensor(f"{weight_name}_scale_inv", scheme.scales.container, scales_shape(scheme, shape))
+        return Module(module_name(weight_name), Tensor(weight_name, scheme.codes.container, shape), scales)
+
+    def quantization_config(self, layout: Layout) -> dict[str, Any]:
+        scheme = next(iter(layout.quantized.values()))
+        return {
+            "quant_method": "mxfp8" if scheme == MXFP8 else "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(scheme.block),
+            **({"scale_fmt": "ue8m0"} if layout.pow2 and scheme != MXFP8 else {}),
+            **dict.fromkeys(_SKIP_LISTS, layout.dense),
+        }
+
+    def reader(self, checkpoint: Checkpoint) -> Reader | None:
+        declared = checkpoint.config.quantization or {}
+        return _Reader(checkpoint, declared) if declared.get("quant_method") in ("fp8", "mxfp8") else None
+
+
+class _Reader(Reader):
+    def __init__(self, checkpoint: Checkpoint, declared: dict[str, Any]) -> None:
+        super().__init__(checkpoint)
+        self._block = MXFP8.block if declared["quant_method"] == "mxfp8" else None
+        match declared.get("weight_block_size"):
+            case [int(high), int(wide)] if min(high, wide) > 0:
+                self._block = (high, wide)
+        self._skipped = {name for key in _SKIP_LISTS for name in strings(declared.get(key))}
+
+    def expects_codes(self, module: str) -> bool:
+        """The most lenient loader's rule: an entry covers any run of whole segments."""
+        segments = module.split(".")
+        runs = (segments[start:stop] for stop in range(1, len(segments) + 1) for start in range(stop))
+        return module not in self._skipped and self._skipped.isdisjoint(map(".".join, runs))
+
+    def weight(self, codes: Tensor) -> Quantized | None:
+        if not is_fp8(codes) or len(codes.shape) < 2:
+            return None
+        module = module_name(codes.name)
+        scales = companion(self.tensors, codes, f"{codes.name}_scale_inv", f"{codes.name}_scale", f"{module}.scale")
+        if module in self._skipped:
+            raise Fault(f"{codes.name} is quantized, but config.json lists it as not converted")
+        block = self._block or ((WHOLE, WHOLE) if prod(scales.shape) == prod(codes.shape[:-2]) else (1, WHOLE))
+        scheme = describe(BYTE_CODES[codes.dtype], block, F32 if scales.dtype in FLOATS else E8M0)
+        return assemble(codes.name, self.dtype, Encoding(scheme), Module(module, codes, scales))

@@ -1,0 +1,101 @@
+"""fp8q's own format: every scheme and shape, described in each shard's header.
+
+Codes never carry the weight's own name, so no other loader can mistake them for it.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from fp8q._checkpoint import json_text
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight, module_name
+from fp8q._elements import FLOATS
+from fp8q._errors import CheckpointError
+from fp8q._formats.assembly import assemble, companion
+from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape
+from fp8q._schemes import SCHEMES, WHOLE, Scheme, find_scheme
+
+HEADER_KEY = "fp8q"
+
+_VERSION = 1
+_CODES = "_codes"
+
+
+class Native(Format):
+    name = "native"
+    schemes = tuple(SCHEMES)
+    holds_stacks = True
+
+    def multiples(self, scheme: Scheme) -> tuple[int, int]:
+        return 1, 1
+
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        scheme, each = encoding.scheme, shape[:-2] or (1,)
+        grid = (
+            each if scheme.block == (WHOLE, WHOLE) else shape[:-1] if scheme.transposed else scales_shape(scheme, shape)
+        )
+        return Module(
+            module_name(weight_name),
+            Tensor(weight_name + _CODES, scheme.codes.container, codes_shape(scheme, shape)),
+            Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
+            Tensor(f"{weight_name}_global_scale", "F32", each) if scheme.has_global_scale else None,
+        )
+
+    def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
+        described = {
+            weight.name: {
+                "scheme": weight.encoding.scheme.name,
+                "block": weight.encoding.scheme.block,
+                "dtype": weight.dtype,
+                "shape": weight.shape,
+                "transposed": weight.transposed,
+            }
+            for weight in weights
+            if isinstance(weight, Quantized)
+        }
+        text = json.dumps({"format_version": _VERSION, "weights": described}, separators=(",", ":"))
+        return {HEADER_KEY: text} if described else {}
+
+    def quantization_config(self, layout: Layout) -> dict[str, Any]:
+        """An unknown method, so that an engine stops instead of running with missing weights."""
+        return {"quant_method": "fp8q"}
+
+    def reader(self, checkpoint: Checkpoint) -> Reader | None:
+        return _Reader(checkpoint) if any(HEADER_KEY in shard.metadata for shard in checkpoint.shards) else None
+
+
+class _Reader(Reader):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._described: dict[str, Any] = {}
+        for shard in (shard for shard in checkpoint.shards if HEADER_KEY in shard.metadata):
+            table = json_text.parse(shard.metadata[HEADER_KEY], f"{shard.name}: the header's {HEADER_KEY} entry")
+            if table.get("format_version") != _VERSION or not isinstance(table.get("weights"), dict):
+                raise CheckpointError(f"{shard.name}: damaged, or from a newer fp8q. Fetch it again, or upgrade fp8q.")
+            self._described |= table["weights"]
+
+    def weight(self, codes: Tensor) -> Quantized | None:
+        name = codes.name.removesuffix(_CODES)
+        if name == codes.name or name not in self._described:
+            return None
+        match self._described[name]:
+            case {
+                "scheme": str(kind),
+                "block": [int(), int(wide)],
+                "dtype": str(dtype),
+                "shape": [*stack, int(rows), int(columns)],
+                "transposed": bool(transposed),
+            } if kind in SCHEMES and dtype in FLOATS and wide >= 0:
+                scheme = find_scheme(kind, wide)
+            case _:
+                raise Fault(f"{codes.name} has no valid description in its shard's header")
+        scales = companion(self.tensors, codes, f"{name}_scale")
+        outer = companion(self.tensors, codes, f"{name}_global_scale") if scheme.has_global_scale else None
+        stored = (*stack, columns, rows) if transposed else (*stack, rows, columns)
+        weight = assemble(name, dtype, Encoding(scheme), Module(module_name(name), codes, scales, outer), stored[-1])
+        if weight.shape != stored:
+            raise Fault(f"{codes.name} has the shape {list(codes.shape)}, which is not what its header describes")
+        weight.shape, weight.transposed = (*weight.shape[:-2], rows, columns), transposed
+        return weight

@@ -1,0 +1,22 @@
+"""The formats, by name."""
+
+from fp8q._errors import UsageError
+from fp8q._formats.comfyui import LAYER_TABLE, ComfyUI
+from fp8q._formats.compressed_tensors import CompressedTensors
+from fp8q._formats.format import Format
+from fp8q._formats.fp8 import Fp8
+from fp8q._formats.native import HEADER_KEY, Native
+from fp8q._schemes import canonical
+
+COMPRESSED_TENSORS, FP8, COMFYUI, NATIVE = CompressedTensors(), Fp8(), ComfyUI(), Native()
+FORMATS = {format.name: format for format in (COMPRESSED_TENSORS, FP8, COMFYUI, NATIVE)}
+
+# Header keys that describe how a shard is quantized, and so must not be carried over into another.
+HEADER_KEYS = (LAYER_TABLE, HEADER_KEY)
+
+
+def find_format(name: str) -> Format:
+    format = FORMATS.get(canonical(name))
+    if format is None:
+        raise UsageError(f"There is no format {name!r}. Choose auto, or one of: {', '.join(FORMATS)}.")
+    return format

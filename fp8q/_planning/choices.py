@@ -1,0 +1,95 @@
+"""The options that decide an output's bytes, checked and spelled one way."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fp8q._checkpoint.weights import module_name
+from fp8q._errors import UsageError
+from fp8q._formats.format import Format
+from fp8q._formats.registry import find_format
+from fp8q._planning.selection import layer_pattern
+from fp8q._schemes import FP8_GROUP, FP8_ROW, Scheme, canonical, find_scheme
+
+SCALE_CHOICES = ("absmax", "pow2", "search")
+MAX_GROUP_SIZE = 2**20
+
+
+@dataclass(frozen=True)
+class Choices:
+    scheme: Scheme
+    format: Format | None  # None leaves it to the planner
+    skip: tuple[str, ...]
+    rules: tuple[tuple[str, Scheme], ...]
+    scales: str
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys([self.scheme, *(scheme for _, scheme in self.rules)]))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "scheme": self.scheme.name,
+            "group_size": next((scheme.block[1] for scheme in self.schemes if scheme.name == FP8_GROUP.name), None),
+            "skip": list(self.skip),
+            "rules": [f"{glob}={scheme.name}" for glob, scheme in self.rules],
+            "scales": self.scales,
+        }
+
+
+def parse_choices(options: Mapping[str, Any]) -> Choices:
+    size, format = options.get("group_size"), options.get("format") or "auto"
+    if size is not None and not (type(size) is int and 0 < size <= MAX_GROUP_SIZE):
+        raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
+    rules = options.get("rules") or ()
+    pairs = rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules))
+    choices = Choices(
+        scheme=find_scheme(options.get("scheme") or FP8_ROW.name, size),
+        format=None if canonical(format) == "auto" else find_format(format),
+        skip=tuple(_several(options.get("skip") or ())),
+        rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
+        scales=canonical(options.get("scales") or ("search" if options.get("importance") else "absmax")),
+    )
+    if choices.scales not in SCALE_CHOICES:
+        raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
+    if options.get("importance") and choices.scales != "search":
+        raise UsageError(f"--importance weights the scale search, so it cannot go with --scales {choices.scales}.")
+    if size is not None and all(scheme.name != FP8_GROUP.name for scheme in choices.schemes):
+        raise UsageError(f"--group-size applies only to fp8-group, not {choices.scheme.name}. Add -s fp8-group.")
+    if choices.scales == "pow2" and any(scheme.has_global_scale for scheme in choices.schemes):
+        raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
+    return choices
+
+
+def _several(value: str | Iterable[str]) -> Iterable[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _split_rule(rule: str) -> tuple[str, str]:
+    glob, _, scheme = rule.rpartition("=")
+    if not glob:
+        raise UsageError(f"--rule takes GLOB=SCHEME, such as '*.down_proj=int8-row', not {rule!r}.")
+    return glob, scheme
+
+
+def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
+    """The names that a glob matches, with or without `.weight`. To match none is an error."""
+    match = re.compile(fnmatch.translate(glob)).match
+    if found := [name for name in names if match(name) or match(module_name(name)) or name == glob]:
+        return found
+    raise UsageError(f"{flag} {glob!r} matches no tensor. The nearest names: {', '.join(_nearest(glob, names))}.")
+
+
+def _nearest(glob: str, names: Collection[str]) -> list[str]:
+    wanted = module_name(glob).strip("*.")
+    depth = wanted.count(".") + 1
+
+    def likeness(pattern: str) -> float:
+        tail = ".".join(module_name(pattern).split(".")[-depth:])
+        return max(difflib.SequenceMatcher(None, wanted, text).ratio() for text in (pattern, tail))
+
+    examples = {layer_pattern(name): name for name in reversed(list(names))}
+    return [examples[pattern] for pattern in sorted(list(examples)[:2000], key=likeness, reverse=True)[:3]]

@@ -1,0 +1,167 @@
+"""Each weight's scheme, or why it is kept: the built-in rules, then the user's, then what the format can hold."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.weights import Weight
+from fp8q._errors import UsageError
+from fp8q._formats.format import Format
+from fp8q._planning import selection
+from fp8q._planning.choices import Choices, matching
+from fp8q._planning.experts import find_split, find_stacks, split_names
+from fp8q._planning.selection import Keep, Selector, layer_pattern
+from fp8q._planning.sets import scheme_set
+from fp8q._schemes import Scheme
+from fp8q._text import counted, listed
+
+SKIPPED = "--skip"
+STACKED = "stacked experts, which this format's loaders do not read"
+
+# Within a set the highest rank decides: --skip, then the last --rule, then a built-in reason to keep.
+_DEFAULT, _BUILT_IN, _FIRST_RULE, _SKIP = 0, 1, 2, 2**31
+
+
+@dataclass(slots=True)
+class Decision:
+    weight: Weight
+    keep: Keep | None  # what the built-in rules say
+    stack: bool
+    inputs_first: bool  # its matrices are [inputs, outputs]
+    scheme: Scheme | None = None
+    reason: str | None = None
+    rank: int = _DEFAULT
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        rows, columns = self.weight.shape[-2:]
+        return (columns, rows) if self.inputs_first else (rows, columns)
+
+    def settle(self, scheme: Scheme | None, reason: str | None, rank: int) -> None:
+        self.scheme, self.reason, self.rank = scheme, reason, rank
+
+
+def survey(weights: list[Weight], config: Config) -> list[Decision]:
+    """What the built-in rules make of each weight."""
+    stacks = find_stacks(weights)
+    keeps: list[Keep | None] = []
+    for towers in (False, True):
+        selector = Selector(config, towers)
+        keeps = [selector.keep(weight, weight.name in stacks) for weight in weights]
+        if None in keeps or selection.CONV1D in keeps:
+            break
+    return [
+        Decision(weight, keep, weight.name in stacks, stacks.get(weight.name, keep is selection.CONV1D))
+        for weight, keep in zip(weights, keeps, strict=True)
+    ]
+
+
+def decide(decisions: list[Decision], config: Config, choices: Choices, format: Format) -> list[str]:
+    """Settle every decision, and return the notices."""
+    for decision in decisions:
+        if decision.keep is None or (decision.keep is selection.CONV1D and format.holds_stacks):
+            decision.settle(choices.scheme, None, _DEFAULT)
+        else:
+            decision.settle(None, decision.keep.reason, _BUILT_IN)
+    by_name = {decision.weight.name: decision for decision in decisions}
+    notices = []
+    for rank, (glob, scheme) in enumerate(choices.rules, _FIRST_RULE):
+        chosen, warnings = _reach(glob, [by_name[name] for name in matching("--rule", glob, by_name)], format)
+        notices += warnings
+        for decision in chosen:
+            decision.settle(scheme, None, rank)
+    for glob in choices.skip:
+        for name in matching("--skip", glob, by_name):
+            by_name[name].settle(None, by_name[name].reason or SKIPPED, _SKIP)
+    sets = defaultdict(list)
+    for decision in decisions:
+        if decision.keep is None or decision.keep.matrix:
+            sets[scheme_set(decision.weight.name, decision.stack)].append(decision)
+    drawn = [member for members in sets.values() for member in _unify(members)]
+    if drawn:
+        notices.append(
+            f"Engines load each fused set, and each layer's experts, as one. So {counted(len(drawn), 'tensor')} "
+            f"followed a sibling: {listed(member.weight.name for member in drawn)}."
+        )
+    misfits = [member for members in sets.values() for member in _fit(members, config, format)]
+    for reason, count in Counter(f"{member.reason}" for member in misfits if member.reason != STACKED).items():
+        names = dict.fromkeys(layer_pattern(member.weight.name) for member in misfits if member.reason == reason)
+        outcome = f"use {format.fallback.name} instead" if format.fallback else "stay unquantized"
+        notices.append(f"{counted(count, 'tensor')} {outcome}, since {reason}: {listed(names)}.")
+    if not any(decision.scheme for decision in decisions):
+        raise UsageError(_explain_nothing(decisions, format))
+    return notices
+
+
+def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[str]]:
+    """Which of its matches a rule selects. It takes a weight that loaders would misread only if it names no other."""
+    barred = () if format.holds_stacks else (selection.CONV1D, selection.PARAMETER)
+    possible = [d for d in matched if d.keep is None or (d.keep.matrix and d.keep not in barred)]
+    if not possible:
+        first = matched[0]
+        way_on = "Try --format native." if first.keep in barred else "Change the pattern."
+        raise UsageError(
+            f"--rule {glob!r} matches nothing that {format.name} can quantize: {first.weight.name} is "
+            f"{first.keep and first.keep.reason}. {way_on}"
+        )
+    safe = [d for d in possible if d.keep is None or d.keep.linear or format.holds_stacks]
+    if len(safe) == len(possible):
+        return safe, []
+    names = listed(d.weight.name for d in possible if d.keep and not d.keep.linear)
+    if safe:
+        return safe, [f"--rule {glob!r} passes over what may not be a linear; name it in a rule of its own: {names}."]
+    return possible, [
+        f"Warning: --rule {glob!r} quantizes {names}. Unless that is an nn.Linear, a loader may drop its scale and "
+        "compute garbage. Check the model's answers."
+    ]
+
+
+def _unify(members: list[Decision]) -> list[Decision]:
+    """Give a set one scheme, and return the members that this changed."""
+    if len(members) == 1:
+        return []
+    leader = max(members, key=lambda member: member.rank)
+    drawn = [member for member in members if member.scheme != leader.scheme]
+    for member in drawn:
+        member.settle(
+            leader.scheme, None if leader.scheme else f"fused with a kept tensor ({leader.reason})", leader.rank
+        )
+    return drawn
+
+
+def _fit(members: list[Decision], config: Config, format: Format) -> list[Decision]:
+    """Move a set that the format cannot hold to its fallback, and return the members that this changed."""
+    if (scheme := members[0].scheme) is None:
+        return []
+    high, wide = format.multiples(scheme)
+    for member in members:
+        outputs, inputs = member.sides
+        if member.stack and not format.holds_stacks:
+            split = find_split(config)
+            slices = len(split_names(member.weight, split)) // member.weight.shape[0] if split else 0
+            if not (split and slices and format.name in split.formats):
+                return _settle_all(members, None, STACKED)
+            outputs //= slices
+        if outputs % high or inputs % wide:
+            return _settle_all(
+                members, format.fallback, f"{scheme.name} in {format.name} needs whole {high}×{wide} blocks"
+            )
+    return []
+
+
+def _settle_all(members: list[Decision], scheme: Scheme | None, reason: str) -> list[Decision]:
+    for member in members:
+        member.settle(scheme, reason, member.rank)
+    return members
+
+
+def _explain_nothing(decisions: list[Decision], format: Format) -> str:
+    if any(decision.reason == selection.CONV1D.reason for decision in decisions):
+        return (
+            f"This model's layers are Conv1D, stored [inputs, outputs], not nn.Linear. Loaders of {format.name} would "
+            "drop their scales and compute garbage. Use --format native, and read the result with fp8q.load()."
+        )
+    examples = {d.reason: d.weight.name for d in decisions if d.keep is None or d.keep.matrix}
+    kept = listed((f"{name} ({reason})" for reason, name in examples.items()), 4) or "it has no weight matrix"
+    return f"Nothing is selected to quantize: {kept}. Select tensors with --rule GLOB=SCHEME, or change --skip or -s."

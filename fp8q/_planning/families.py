@@ -1,0 +1,77 @@
+"""What is known about model families. Supporting another one is a row here."""
+
+from typing import NamedTuple
+
+# Types whose output was reloaded and compared. Any other gets the general rules and a notice.
+KNOWN_TYPES = frozenset((
+    "bert", "deepseek_v3", "falcon", "gemma3", "gemma3_text", "glm4_moe", "gpt2", "gpt_neox", "gpt_oss", "llama",
+    "llama4", "llama4_text", "mamba", "mistral", "mixtral", "opt", "phi3", "qwen2", "qwen2_5_vl", "qwen3",
+    "qwen3_moe", "qwen3_next", "qwen3_vl_moe", "t5", "vit", "whisper",
+))  # fmt: skip
+
+# Siblings that engines concatenate, and the name of the result.
+FUSED_SETS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value", "wq", "wk", "wv", "to_q", "to_k", "to_v"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_wqa_wkv": ("wq_a", "wkv", "wgate"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+
+TOWER_WORDS = (
+    "vision", "visual", "image", "video", "audio", "speech", "sound", "projector", "connector", "merger", "aligner",
+    "resampler", "perceiver", "qformer", "adapter", "vqmodel", "codec", "tokenizer", "token2wav", "talker",
+)  # fmt: skip
+TOWER_SEGMENTS = ("vit", "mlp1", "sam_model")
+
+# Small gates, and weights that model code reads without calling their layer.
+READ_DIRECTLY = ("dt_proj", "x_proj", "in_proj_ba", "indexer", "wo_a")
+
+# These store some layers as Conv1D, [inputs, outputs]. Elsewhere the same names are true linears.
+CONV1D_TYPES = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
+CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
+# These use a layer class of their own throughout.
+NO_LINEAR_TYPES = frozenset({"ibert"})
+
+MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+# Linears that a loader builds although no tensor on disk has their name: tied heads, and renamed ones.
+UNSEEN_LINEARS: dict[str, tuple[str, ...]] = {
+    "": ("lm_head",),
+    "whisper": ("proj_out",),
+    "bert": ("cls.predictions.decoder",),
+}
+
+# Tensor parallelism cuts these along their inputs, and replicates these. Every other linear is cut along its outputs.
+CUT_ALONG_INPUTS = frozenset(
+    {"o_proj", "down_proj", "out_proj", "w2", "wo", "fc2", "dense", "dense_4h_to_h", "c_proj", "output_linear"}
+)
+REPLICATED = frozenset({"q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv"})
+# How many projections a weight on disk already joins, each of which is cut on its own.
+JOINED = {"gate_up_proj": 2, "input_linear": 2, "w13_weight": 2}
+
+# 3-D expert stacks: the end of the up projection's name, and of the down projection's beside it.
+STACK_PAIRS = {
+    "experts.gate_up_proj": "experts.down_proj",
+    "experts.up_proj": "experts.down_proj",
+    "experts.gate_proj": "experts.down_proj",
+    "input_linear.weight": "output_linear.weight",
+    "experts.fc1.weight": "experts.fc2.weight",
+    "experts.w13_weight": "experts.w2_weight",
+    "moe.gate_proj.weight": "moe.down_proj.weight",
+    "moe.up_proj.weight": "moe.down_proj.weight",
+}
+
+
+class Split(NamedTuple):
+    """How a type's loader reads quantized experts that the original holds in stacks: one 2-D module for each."""
+
+    modules: dict[str, tuple[str, ...]]  # a stack's last name, and the modules that one expert's outputs divide into
+    stacked_transposed: bool
+    formats: tuple[str, ...]
+
+
+_GATE_THEN_UP = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+SPLITS = {"llama4_text": Split(_GATE_THEN_UP, stacked_transposed=True, formats=("compressed-tensors",))}

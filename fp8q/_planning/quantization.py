@@ -1,0 +1,146 @@
+"""The plan that quantizes a model: a pure function of its headers, its config and the options."""
+
+from collections import Counter
+from functools import cache
+
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.weights import Encoding, Quantized, module_name
+from fp8q._elements import F32, FLOATS, INT8, Element
+from fp8q._errors import CheckpointError, UsageError
+from fp8q._formats.format import Format, Layout
+from fp8q._formats.reading import Model
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
+from fp8q._kernels.interface import Recipe
+from fp8q._planning import advice, families, serving
+from fp8q._planning.choices import Choices
+from fp8q._planning.decisions import Decision, decide, survey
+from fp8q._planning.dequantization import dense_target
+from fp8q._planning.experts import expert_layer, find_split, restack, split_names
+from fp8q._planning.plan import Plan, Step, place
+from fp8q._planning.sets import fused_name
+from fp8q._schemes import FP8_BLOCK, NO_SEARCH, Scheme
+
+
+def plan_quantization(model: Model, choices: Choices) -> Plan:
+    model.require_sound()
+    config = model.checkpoint.config
+    decisions = survey(restack(model.weights, config), config)
+    experts = [d for d in decisions if d.stack or expert_layer(d.weight.name)]
+    format = _choose_format(choices, config, bool(experts))
+    _check_requantizable(model, choices, format)
+    notices = decide(decisions, config, choices, format)
+    expert_schemes = {d.scheme for d in experts if d.scheme}
+    if format.needs_config and len(expert_schemes) > 1:
+        raise UsageError(
+            f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
+            f"{' and '.join(sorted(s.name for s in expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
+        )
+    held_as = _model_dtype(decisions, config) if format.scales_in_model_dtype else F32
+    steps = [_step(decision, format, config, choices.scales, held_as) for decision in decisions]
+    quantized = [step.target for step in steps if isinstance(step.target, Quantized)]
+    layout = _layout(decisions, quantized, config)
+    layout.experts, layout.pow2 = next(iter(expert_schemes), None), choices.scales == "pow2"
+    document = config.rewritten(format.quantization_config(layout)) if config.present else None
+    plan = place(model.checkpoint, format, steps, document)
+    schemes = {weight.encoding.scheme.name for weight in quantized}
+    plan.engines = serving.engines(format.name, schemes, {scheme.name for scheme in expert_schemes}, config)
+    plan.tensor_parallel = serving.tensor_parallel(quantized, config)
+    plan.notices += notices + advice.notices(plan, model, choices, bool(expert_schemes))
+    return plan
+
+
+def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Format:
+    format = choices.format or _default_format(choices, config, has_experts)
+    for scheme in choices.schemes:
+        if scheme.name not in format.schemes:
+            homes = [name for name, other in FORMATS.items() if scheme.name in other.schemes]
+            raise UsageError(
+                f"The format {format.name} cannot hold {scheme.name}. It holds {', '.join(format.schemes)}; "
+                f"{scheme.name} works with --format {' or '.join(homes)}."
+            )
+    if len(choices.schemes) > 1 and not format.mixes_schemes:
+        raise UsageError(
+            f"The format {format.name} has one scheme for a whole model. Use compressed-tensors or native."
+        )
+    if format.needs_config and not config.present:
+        raise UsageError(
+            f"The format {format.name} is described in config.json, and the source has none. "
+            "Pass the model's folder, or use --format native or comfyui."
+        )
+    return format
+
+
+def _default_format(choices: Choices, config: Config, has_experts: bool) -> Format:
+    if not config.present or config.is_diffusers or choices.scheme.name not in COMPRESSED_TENSORS.schemes:
+        return NATIVE
+    return FP8 if has_experts and choices.schemes == [FP8_BLOCK] else COMPRESSED_TENSORS
+
+
+def _check_requantizable(model: Model, choices: Choices, format: Format) -> None:
+    schemes = {weight.encoding.scheme for weight in model.quantized}
+    if not (model.format and schemes):
+        return
+    found = f"{model.checkpoint.folder.label}: already quantized ({', '.join(sorted(s.name for s in schemes))}"
+    found += f" in {model.format.name})"
+    if not model.format.needs_config or any(scheme.codes.bits != 8 or scheme.codes == INT8 for scheme in schemes):
+        raise CheckpointError(f"{found}. Start from the unquantized model, or run `fp8q dequantize` on this one first.")
+    same = schemes == set(choices.schemes) or schemes == {*choices.schemes, format.fallback}
+    if same and (choices.format or model.format) is model.format and choices.scales != "pow2":
+        raise CheckpointError(f"{found}. Use it as it is, or requantize it to another scheme with -s.")
+
+
+def _model_dtype(decisions: list[Decision], config: Config) -> Element:
+    """What transformers loads the model as, and casts its scales to."""
+    return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
+
+
+def _step(decision: Decision, format: Format, config: Config, scales: str, held_as: Element) -> Step:
+    weight, scheme = decision.weight, decision.scheme
+    if scheme is None:
+        return Step(weight, dense_target(weight), decision.reason)
+    encoding = format.encoding(scheme)
+    transposed = decision.inputs_first != scheme.transposed
+    *stack, rows, columns = weight.shape
+    rows, columns = (columns, rows) if transposed else (rows, columns)
+    if decision.stack and not format.holds_stacks and (split := find_split(config)):
+        names = split_names(weight, split)
+        modules = [format.module(name, encoding, (rows * stack[0] // len(names), columns)) for name in names]
+    else:
+        modules = [format.module(weight.name, encoding, (*stack, rows, columns))]
+    target = Quantized(weight.name, weight.dtype, weight.shape, encoding, modules, transposed)
+    recipe = _recipe(encoding, scales, held_as, weight.dtype)
+    return Step(weight, target, decision.reason, recipe, not scheme.transposed, format.marker(scheme))
+
+
+@cache
+def _recipe(encoding: Encoding, scales: str, held_as: Element, dtype: str) -> Recipe:
+    scheme: Scheme = encoding.scheme
+    floats = scheme.scales == F32
+    return Recipe(
+        codes=scheme.codes,
+        block=scheme.block,
+        scales=scheme.scales,
+        pow2=floats and scales == "pow2",
+        held_as=held_as if floats else F32,
+        ceiling=min(held_as.ceiling, FLOATS[dtype].ceiling),
+        ladder=scheme.ladder if scales == "search" else NO_SEARCH,
+        high_nibble_first=encoding.high_nibble_first,
+    )
+
+
+def _layout(decisions: list[Decision], weights: list[Quantized], config: Config) -> Layout:
+    quantized = {module.name: weight.encoding.scheme for weight in weights for module in weight.modules}
+    dense = [name for kind in ("", *sorted(config.model_types)) for name in families.UNSEEN_LINEARS.get(kind, ())]
+    for decision in (decision for decision in decisions if decision.scheme is None):
+        weight = decision.weight
+        if decision.stack:
+            split = find_split(config)
+            dense += [
+                module_name(weight.name).rpartition(".")[0],
+                *map(module_name, split_names(weight, split) if split else ()),
+            ]
+        elif len(weight.shape) == 2 and weight.name.endswith(".weight"):
+            dense.append(module_name(weight.name))
+    mixed = len(set(quantized.values())) > 1
+    fused = {name: fused for name in (quantized if mixed else ()) if (fused := fused_name(name)) != name}
+    return Layout(config, quantized, [name for name in dict.fromkeys(dense) if name not in quantized], fused)

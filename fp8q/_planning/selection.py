@@ -1,0 +1,101 @@
+"""Which weights are linears worth quantizing, from names, shapes and the config alone.
+
+The two mistakes are unequal. A linear left dense costs a few bytes, while a quantized non-linear loads without an
+error and computes garbage. So when in doubt a weight is kept, with the reason.
+"""
+
+import re
+from typing import NamedTuple
+
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.weights import Weight, module_name
+from fp8q._elements import FLOATS
+from fp8q._planning import families
+
+SMALLEST_SIDE = 64
+
+
+class Keep(NamedTuple):
+    reason: str
+    matrix: bool = True  # it could be quantized, given a --rule
+    linear: bool = False  # and loaders would read it right
+
+
+NOT_FLOAT = Keep("not bf16, fp16 or fp32", matrix=False)
+NOT_MATRIX = Keep("not a weight matrix", matrix=False)
+PARAMETER = Keep("not a layer's weight")
+TABLE = Keep("embedding, norm or convolution")
+ROUTER = Keep("router")
+OUTSIDE = Keep("outside the repeated layers")
+HEAD = Keep("output head", linear=True)
+MTP = Keep("multi-token prediction", linear=True)
+TOWER = Keep("vision or audio tower", linear=True)
+CONV1D = Keep("Conv1D, which loaders do not quantize")
+OWN_CLASS = Keep("not an nn.Linear")
+READ_DIRECTLY = Keep("read directly by model code")
+SMALL = Keep(f"a side under {SMALLEST_SIDE}", linear=True)
+
+
+def _segments(*words: str) -> str:
+    return rf"(^|\.)({'|'.join(words)})(\.|$)"
+
+
+_INTEGER = re.compile(_segments(r"\d+"), re.ASCII)
+_TABLE = re.compile("emb|norm|conv|codebook|relative_attention_bias")
+_ROUTER = re.compile("router|" + _segments("gate", "shared_expert_gate"))
+_HEAD = re.compile(_segments(r"(\w*_)?heads?", "embed_out"))
+_MTP = re.compile(_segments(r"mtp\w*"))
+_TOWER = re.compile("|".join((*families.TOWER_WORDS, _segments(*families.TOWER_SEGMENTS))))
+_READ_DIRECTLY = re.compile(_segments(*families.READ_DIRECTLY))
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.", re.ASCII)
+
+
+class Selector:
+    def __init__(self, config: Config, towers: bool = False) -> None:
+        """With `towers`, they are quantized: for a model that is nothing else."""
+        self._towers = towers
+        self._conv1d = not families.CONV1D_TYPES.isdisjoint(config.model_types)
+        self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
+        self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
+        self._by_pattern: dict[str, Keep | None] = {}
+
+    def keep(self, weight: Weight, stack: bool = False) -> Keep | None:
+        """Why this weight stays as it is, or None if it should be quantized."""
+        if weight.dtype not in FLOATS:
+            return NOT_FLOAT
+        if (len(weight.shape) != 2 and not stack) or 0 in weight.shape:
+            return NOT_MATRIX
+        if not (weight.name.endswith(".weight") or stack):
+            return PARAMETER
+        pattern = layer_pattern(module_name(weight.name), "0")
+        if pattern not in self._by_pattern:
+            self._by_pattern[pattern] = self._by_name(pattern.lower())
+        if keep := self._by_pattern[pattern]:
+            return keep
+        if self._first_mtp and (layer := _LAYER.search(weight.name)) and int(layer[1]) >= self._first_mtp:
+            return MTP
+        return SMALL if min(weight.shape[-2:]) < SMALLEST_SIDE else None
+
+    def _by_name(self, module: str) -> Keep | None:
+        leaf = module.rpartition(".")[2]
+        integer = _INTEGER.search(module)
+        if integer is None:
+            return HEAD if _HEAD.search(leaf) else TABLE if _TABLE.search(leaf) else OUTSIDE
+        # The prefix is left out so that "rembert." does not hide a whole model, except for lists: "embed_tokens.0".
+        if _TABLE.search(module if leaf.isdigit() else module[integer.end() :]):
+            return TABLE
+        rules = (
+            (ROUTER, _ROUTER.search(module)),
+            (CONV1D, self._conv1d and leaf in families.CONV1D_LEAVES),
+            (OWN_CLASS, self._own_class),
+            (READ_DIRECTLY, _READ_DIRECTLY.search(module)),
+            (HEAD, _HEAD.search(module)),
+            (MTP, _MTP.search(module)),
+            (TOWER, not self._towers and _TOWER.search(module)),
+        )
+        return next((keep for keep, applies in rules if applies), None)
+
+
+def layer_pattern(name: str, placeholder: str = "*") -> str:
+    """A name without its layer and expert numbers."""
+    return ".".join([placeholder if segment.isdigit() else segment for segment in name.split(".")])

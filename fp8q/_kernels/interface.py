@@ -20,6 +20,10 @@ Floats = NDArray[np.float32]
 SCALE_FLOOR = 2.0**-128 + 2.0**-149
 # A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
 SEARCH_MARGIN = 1 - 2.0**-12
+# Rounding leaves a large code close to its value, so one that is not betrays a wrong scale, however few it touches.
+# A code is a stray if |code| >= top * STRAY_FROM and |w − ŵ| > STRAY_BY * max(|w|, |ŵ|), unless it is the top code
+# and w was merely clipped (|w| > |ŵ| > 0).
+STRAY_FROM, STRAY_BY = 0.25, 0.35
 
 
 class Dense(NamedTuple):
@@ -72,6 +76,7 @@ class Deviation(NamedTuple):
     signal: float = 0.0  # Σw²
     noise: float = 0.0  # Σ(w − ŵ)²
     worst: float = 0.0  # max|w − ŵ|
+    strays: int = 0  # counted only by `compare`
 
     @property
     def finite(self) -> bool:
@@ -87,8 +92,8 @@ class Deviation(NamedTuple):
     @staticmethod
     def total(parts: Iterable["Deviation"]) -> "Deviation":
         """The parts' sum, which does not depend on their order."""
-        signal, noise, worst = zip(Deviation(), *parts, strict=True)
-        return Deviation(fsum(signal), fsum(noise), nan if any(map(isnan, worst)) else max(worst))
+        signal, noise, worst, strays = zip(Deviation(), *parts, strict=True)
+        return Deviation(fsum(signal), fsum(noise), nan if any(map(isnan, worst)) else max(worst), sum(strays))
 
 
 class Kernels(Protocol):

@@ -4,17 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 from fp8q._elements import Element
-from fp8q._kernels.cpu.codec import Grid, decode, narrow
+from fp8q._kernels.cpu.codec import Grid, absolute, decode, narrow
 from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, load, store, swap_pairs
-from fp8q._kernels.cpu.measure import Sums, add_to, peak_bits, start_tally, tally, unit_for
-from fp8q._kernels.interface import Bytes, Floats
+from fp8q._kernels.cpu.lanes import LANES, Vector, full, load, maximum, store, swap_pairs, total, where
+from fp8q._kernels.cpu.measure import add_to, peak_bits, start_tally, tally, unit_for
+from fp8q._kernels.interface import STRAY_BY, STRAY_FROM, Bytes, Floats
 
 
 @inline
-def _restore(codes: Bytes, at: int, stop: int, scale: float, grid: Grid, swap: bool) -> Vector:
+def _codes(codes: Bytes, at: int, stop: int, grid: Grid, swap: bool) -> Vector:
     code = load(codes, at, stop, grid.bits)
-    return decode(swap_pairs(code) if swap else code, grid) * scale
+    return decode(swap_pairs(code) if swap else code, grid)
+
+
+@inline
+def _strays(original: Vector, code: Vector, restored: Vector, grid: Grid) -> Vector:
+    """1.0 in each lane that holds a stray."""
+    size, held = absolute(original), absolute(restored)
+    far = absolute(original - restored) > maximum(size, held) * STRAY_BY
+    kept = (absolute(code) < grid.top) | (size < held) | (held == 0)
+    return where(far & kept & (absolute(code) >= grid.top * STRAY_FROM), 1.0, full(0.0))
 
 
 @specialised
@@ -28,7 +37,7 @@ def dequantize_kernel(element: Element, coded_as: Element, wide: int, swap: bool
             for block, scale in enumerate(scales[row // height]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
-                    restored = _restore(codes[row], at, stop, scale, code_grid, swap)
+                    restored = _codes(codes[row], at, stop, code_grid, swap) * scale
                     store(values[row], at, stop, value_grid.bits, narrow(restored, value_grid))
 
     return dequantize
@@ -38,18 +47,21 @@ def dequantize_kernel(element: Element, coded_as: Element, wide: int, swap: bool
 def compare_kernel(element: Element, coded_as: Element, wide: int, swap: bool) -> Callable[..., Any]:
     value_grid, code_grid = Grid.of(element), Grid.of(coded_as)
 
-    def compare(values: Bytes, codes: Bytes, scales: Floats, height: int) -> Sums:
+    def compare(values: Bytes, codes: Bytes, scales: Floats, height: int) -> Any:
         columns = values.shape[1] * 8 // value_grid.bits
         width = wide or columns
-        deviation = (0.0, 0.0, 0.0)
+        deviation, strays = (0.0, 0.0, 0.0), 0
         for row in range(len(values)):
-            sums, unit = start_tally(), unit_for(peak_bits(values[row], 0, columns, value_grid))
+            sums, counts, unit = start_tally(), full(0.0), unit_for(peak_bits(values[row], 0, columns, value_grid))
             for block, scale in enumerate(scales[row // height]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
                     original = decode(load(values[row], at, stop, value_grid.bits), value_grid)
-                    sums = tally(sums, original, _restore(codes[row], at, stop, scale, code_grid, swap), unit)
+                    code = _codes(codes[row], at, stop, code_grid, swap)
+                    sums = tally(sums, original, code * scale, unit)
+                    counts = counts + _strays(original, code, code * scale, code_grid)
             deviation = add_to(deviation, sums, unit)
-        return deviation
+            strays += int(total(counts))
+        return (*deviation, strays)
 
     return compare

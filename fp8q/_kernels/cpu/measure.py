@@ -25,7 +25,7 @@ def peak_bits(row: Bytes, start: int, stop: int, grid: Grid) -> int:
 
 
 @inline
-def from_bits(bits: int) -> float:
+def from_bits(bits: int) -> Any:
     return np.int32(bits).view(np.float32)
 
 

@@ -1,0 +1,80 @@
+"""One quantized matrix between its stored form and the form that kernels take."""
+
+from functools import cache
+
+import numpy as np
+
+from fp8q._checkpoint.folder import Paths
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.weights import Encoding, Part
+from fp8q._elements import E4M3, E8M0, Element
+from fp8q._engine.tracks import Track
+from fp8q._kernels.interface import Bytes, Coded, Context, Floats
+from fp8q._kernels.swizzle import TILE_ROWS, swizzled_shape, unswizzle
+from fp8q._schemes import WHOLE
+
+# With a larger global scale, the least E4M3 scale would have no finite reciprocal.
+_MOST_GLOBAL = np.float32(2.0**118)
+
+
+def row_multiple(encoding: Encoding) -> int:
+    """Where the matrix may be cut."""
+    return TILE_ROWS if encoding.scheme.swizzled else encoding.scheme.block[0] or 1
+
+
+def part_tracks(paths: Paths, part: Part, encoding: Encoding) -> list[Track]:
+    """The codes, the scales, and the global scale if there is one."""
+    module, scheme = part.module, encoding.scheme
+    grid = scheme.grid(part.rows, part.columns)
+    scale_rows, tile = (swizzled_shape(*grid)[0], TILE_ROWS) if scheme.swizzled else (grid[0], 1)
+
+    def track(tensor: Tensor, rows: int, share: int, tile: int = 1) -> Track:
+        size = tensor.size // part.slots
+        return Track(paths, tensor, part.slot * size, rows, size // rows, share, 0, tile)
+
+    tracks = [track(module.codes, module.codes.shape[-2], 1), track(module.scales, scale_rows, scheme.block[0], tile)]
+    return [*tracks, track(module.global_scale, 1, WHOLE)] if module.global_scale else tracks
+
+
+def to_coded(stored: list[Bytes], part: Part, encoding: Encoding, rows: int) -> Coded:
+    """The kernels' view of `rows` rows, read along `part_tracks`."""
+    scheme, module = encoding.scheme, part.module
+    codes, raw = stored[:2]
+    if scheme.swizzled:
+        raw = unswizzle(raw, *scheme.grid(rows, part.columns))
+    with np.errstate(all="ignore"):  # a damaged scale shows up as error, not as a warning
+        scales = _byte_values(scheme.scales)[raw] if scheme.scales.bits == 8 else _floats(raw, module.scales.dtype)
+        if module.global_scale:
+            outer = _floats(stored[2], module.global_scale.dtype)
+            scales = scales / outer if encoding.global_scale_divides else scales * outer
+    if codes.shape[1] > scheme.codes.row_bytes(part.columns):  # ComfyUI pads
+        codes = np.ascontiguousarray(codes[:, : scheme.codes.row_bytes(part.columns)])
+    return Coded(codes, scales, scheme.codes, scheme.block, encoding.high_nibble_first)
+
+
+def shared_context(encoding: Encoding, peak: float) -> Context:
+    """What follows from the largest magnitude in a fused set."""
+    if not encoding.scheme.has_global_scale:
+        return Context(peak)
+    amax, reach = np.float32(peak), np.float32(E4M3.top * encoding.scheme.codes.top)
+    amax = max(amax, reach / _MOST_GLOBAL) if amax else reach
+    if encoding.global_scale_divides:
+        return Context(peak, divisor=float(reach / amax))
+    return Context(peak, multiplier=float(amax / reach))
+
+
+def _floats(raw: Bytes, dtype: str) -> Floats:
+    if dtype == "BF16":
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return raw.view(np.float16).astype(np.float32) if dtype == "F16" else raw.view(np.float32)
+
+
+@cache
+def _byte_values(element: Element) -> Floats:
+    """What each byte of an E8M0 or E4M3 scale stands for."""
+    byte = np.arange(256)
+    if element == E8M0:
+        return np.where(byte == 255, np.nan, 2.0 ** (byte - element.bias)).astype(np.float32)
+    exponent, mantissa = np.divmod(byte & 127, 2**element.mantissa_bits)
+    size = (mantissa / 2**element.mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - element.bias)
+    return (np.where(size > element.top, np.nan, size) * np.where(byte > 127, -1, 1)).astype(np.float32)

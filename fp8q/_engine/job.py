@@ -1,0 +1,84 @@
+"""The one shape of all work: rows come from a source, and meet stored tensors that are written or only read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fp8q._checkpoint.checksum import combine
+from fp8q._checkpoint.manifest import Extent
+from fp8q._engine.rows import Rows
+from fp8q._engine.tracks import Track
+from fp8q._kernels.interface import Bytes, Dense, Deviation, Kernels
+
+# Given the kernels, the chunk's first row, the source's rows and an array for each stored track.
+Work = Callable[[Kernels, int, Dense, list[Bytes]], Deviation]
+
+
+class Done(NamedTuple):
+    """A finished chunk of a job."""
+
+    first: int
+    last: int
+    source_checksum: int
+    checksums: list[int]  # one for each stored track
+    deviation: Deviation
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    name: str  # of the weight or file
+    rows: int
+    piece_rows: int  # chunks are whole pieces
+    source: Rows | None
+    stored: list[Track]
+    work: Work | None = None  # without it, a job that writes is a copy
+    writes: bool = False
+    kernels: bool = False  # whether `work` uses them
+    number: int = 0  # among its weight's jobs
+    size: int = 0  # its share of the progress bar
+    done: list[Done] = field(default_factory=list)
+
+    @property
+    def computes(self) -> bool:
+        return self.kernels or (self.source is not None and self.source.computed)
+
+    def progress(self, first: int, last: int) -> int:
+        return self.size * last // self.rows - self.size * first // self.rows
+
+    def footprint(self, rows: int) -> int:
+        """The most bytes of an arena that a chunk of this many rows takes."""
+        own = () if self.writes and not self.work else self.stored
+        return sum(track.footprint(rows) for track in own) + (self.source.footprint(rows) if self.source else 0)
+
+    def gaps(self) -> list[tuple[int, int]]:
+        """The rows that are still to do."""
+        edges = [0, *(edge for done in sorted(self.done) for edge in done[:2]), self.rows]
+        return [(first, last) for first, last in zip(edges[::2], edges[1::2], strict=True) if first < last]
+
+
+class Outcome(NamedTuple):
+    """All of one weight's jobs, added up."""
+
+    deviation: Deviation
+    source_checksum: int
+    extents: list[Extent]
+
+
+def outcomes(jobs: Iterable[Job]) -> dict[str, Outcome]:
+    by_name: dict[str, list[Job]] = {}
+    for job in jobs:
+        by_name.setdefault(job.name, []).append(job)
+    return {name: _outcome(members) for name, members in by_name.items()}
+
+
+def _outcome(jobs: list[Job]) -> Outcome:
+    extents: dict[str, Extent] = {}
+    for job in jobs:
+        for number, track in enumerate(job.stored):
+            tensor, earlier = track.tensor, extents.get(track.tensor.name)
+            checksum = combine([earlier.checksum if earlier else 0, *(done.checksums[number] for done in job.done)])
+            pieces = track.piece_bytes(job.piece_rows), earlier.matrices + 1 if earlier else 1
+            extents[tensor.name] = Extent(tensor.name, tensor.file, tensor.offset, tensor.size, *pieces, checksum)
+    chunks = [done for job in jobs for done in job.done]
+    deviation = chunks[0].deviation if len(chunks) == 1 else Deviation.total(done.deviation for done in chunks)
+    return Outcome(deviation, combine(done.source_checksum for done in chunks), list(extents.values()))

@@ -1,0 +1,51 @@
+"""Syncing staged files as they are written, so that the last sync is short and a power cut costs little."""
+
+import threading
+from collections import Counter, deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from fp8q._checkpoint.staging import Parts, sync, unwritable
+
+_EVERY_BYTES = 64 * 2**20
+_MOST_PENDING = 6  # beyond this the writers wait, which bounds what is not yet on the disk
+
+
+class Writeback:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._pool = ThreadPoolExecutor(_MOST_PENDING)
+        self._lock = threading.Lock()
+        self._unsynced: Counter[str] = Counter()
+        self._pending: deque[Future[None]] = deque()
+
+    def wrote(self, name: str, size: int) -> None:
+        with self._lock:
+            self._unsynced[name] += size
+            if self._unsynced[name] >= _EVERY_BYTES:
+                self._start(name, self._parts.path(name), self._parts.journal(name))
+
+    def finished(self, name: str) -> None:
+        with self._lock:
+            self._start(name, self._parts.path(name))
+
+    def wait(self, most: int = 0) -> None:
+        while len(self._pending) > most:
+            self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _start(self, name: str, *paths: Path) -> None:
+        del self._unsynced[name]
+        if self._parts.durable:
+            self.wait(_MOST_PENDING - 1)
+            self._pending.append(self._pool.submit(_sync, name, paths))
+
+
+def _sync(name: str, paths: tuple[Path, ...]) -> None:
+    try:
+        for path in paths:
+            sync(path)
+    except OSError as error:
+        raise unwritable(name, error) from None

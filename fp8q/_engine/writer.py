@@ -1,0 +1,163 @@
+"""Carrying out a plan: filling its staged files, all of them or only some."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+
+from fp8q._checkpoint.checksum import PIECE_BYTES, checksum
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.importance import Importance
+from fp8q._checkpoint.manifest import Extent
+from fp8q._checkpoint.staging import Parts, unwritable
+from fp8q._checkpoint.weights import Quantized
+from fp8q._engine import journal
+from fp8q._engine.batches import Batch
+from fp8q._engine.coded import shared_context
+from fp8q._engine.engine import FILES_AT_ONCE, Engine, waves
+from fp8q._engine.job import Done, Job, Outcome, outcomes
+from fp8q._engine.jobs import copy_jobs, peak_jobs, quantize_jobs
+from fp8q._engine.writeback import Writeback
+from fp8q._kernels.interface import Context
+from fp8q._planning.plan import Plan, Step
+from fp8q._planning.sets import fused_name
+from fp8q._schemes import NO_SEARCH
+
+
+@dataclass
+class Written:
+    weights: dict[str, Outcome] = field(default_factory=dict)
+    files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
+    resumed: int = 0  # bytes of progress that an earlier run had made
+
+
+def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
+    return Extent(name, file, offset, len(content), PIECE_BYTES, 1, checksum(memoryview(content)))
+
+
+class Writer:
+    """It holds no open file or thread between calls, so it can be sent to another machine."""
+
+    def __init__(self, plan: Plan, parts: Parts, importance: Importance | None = None) -> None:
+        self.plan, self.parts, self._importance = plan, parts, importance
+        self._origin, self._sizes = plan.source.folder, plan.sizes
+        self._headers = {shard.name: shard.header for shard in plan.shards}
+        self._steps: dict[str, list[Step]] = defaultdict(list)
+        self._sharing: dict[str, list[Step]] = defaultdict(list)  # by fused set, the steps that need its peak
+        for step in plan.steps:
+            self._steps[step.target.file].append(step)
+            if _needs_peak(step):
+                self._sharing[fused_name(step.target.name)].append(step)
+        for name in plan.source.extras:
+            whole = Tensor(name, "U8", (self._sizes[name],), name)
+            self._steps[name].append(Step(whole, whole))
+
+    @property
+    def files(self) -> list[str]:
+        return list(self._steps)
+
+    def progress_bytes(self, names: Iterable[str]) -> int:
+        steps = (step for name in names for step in self._steps[name] + self._peak_steps(name))
+        return sum(step.source.size for step in steps)
+
+    def announce(self, names: Iterable[str], engine: Engine) -> None:
+        """Tell the engine what is coming, and refuse at once what it could not do."""
+        steps = [step for name in names for step in self._steps[name]]
+        unlike = {(s.source.shape, s.source.dtype, type(s.source), s.recipe, s.inputs_last): s for s in steps}
+        engine.require(job for step in unlike.values() for job in self._jobs(step, {}))
+        ladders = [(step.source.shape, step.recipe.ladder) for step in steps if step.recipe]
+        tries = sum(prod(shape) * (ladder.last - ladder.first + 1) for shape, ladder in ladders)
+        engine.expect(tries, searching=any(ladder != NO_SEARCH for _, ladder in ladders))
+
+    def write(self, names: Sequence[str], engine: Engine) -> Written:
+        written = Written()
+        with closing(Writeback(self.parts)) as writeback:
+            # A shard that is still being downloaded would hold up every other in its wave.
+            for wave in waves(names, 1 if self._origin.remote else FILES_AT_ONCE):
+                for name in wave:
+                    self._create(name)
+                run = partial(self._run, wave, engine, writeback, written)
+                scans = [
+                    [j for s in self._peak_steps(name) for j in peak_jobs(self._origin, s.source)] for name in wave
+                ]
+                peaks = _peaks(run(scans))
+                done = outcomes(
+                    run([[j for step in self._steps[name] for j in self._jobs(step, peaks)] for name in wave])
+                )
+                for name in wave:
+                    self._seal(name, done, written)
+                    writeback.finished(name)
+            writeback.wait()
+        return written
+
+    def _peak_steps(self, name: str) -> list[Step]:
+        """Every member of the fused sets that this file has a part of."""
+        sets = dict.fromkeys(fused_name(step.target.name) for step in self._steps[name] if _needs_peak(step))
+        return [step for key in sets for step in self._sharing[key]]
+
+    def _jobs(self, step: Step, peaks: dict[tuple[str, int], float]) -> Iterable[Job]:
+        if isinstance(step.target, Tensor) or step.recipe is None:
+            assert isinstance(step.target, Tensor)
+            return copy_jobs(self._origin, step.source, self.parts, step.target)
+        how = step.recipe, partial(self._context, step, step.target, peaks)
+        return quantize_jobs(self._origin, step.source, self.parts, step.target, how)
+
+    def _context(self, step: Step, target: Quantized, peaks: dict[tuple[str, int], float], expert: int) -> Context:
+        context = (
+            shared_context(target.encoding, peaks[fused_name(target.name), expert]) if _needs_peak(step) else Context()
+        )
+        if self._importance and step.inputs_last:
+            return context._replace(importance=self._importance.columns(target.name, expert))
+        return context
+
+    def _run(
+        self, wave: Sequence[str], engine: Engine, writeback: Writeback, written: Written, queues: list[list[Job]]
+    ) -> list[Job]:
+        def record(queue: int, batch: Batch, results: list[Done], size: int) -> None:
+            try:
+                journal.append(self.parts, wave[queue], batch, results)
+            except OSError as error:
+                raise unwritable(wave[queue], error) from None
+            writeback.wrote(wave[queue], size)
+
+        for name, jobs in zip(wave, queues, strict=True):
+            restored = journal.restore(self.parts, name, jobs, engine) if jobs else 0
+            written.resumed += restored
+            engine.advance(restored)
+        engine.run(queues, record)
+        return [job for jobs in queues for job in jobs]
+
+    def _create(self, name: str) -> None:
+        with open(self.parts.path(name), "ab") as file:
+            os.ftruncate(file.fileno(), self._sizes[name])
+
+    def _seal(self, name: str, done: dict[str, Outcome], written: Written) -> None:
+        """Write a shard's markers and, last of all, its header: until then it is no safetensors file."""
+        if name not in self._headers:
+            written.files[name] = done[name].extents[0]
+            return
+        with open(self.parts.path(name), "r+b") as file:
+            for step in self._steps[name]:
+                written.weights[step.target.name] = outcome = done[step.target.name]
+                if isinstance(step.target, Quantized) and (marker := step.target.modules[0].marker):
+                    file.seek(marker.offset)
+                    file.write(step.marker)
+                    outcome.extents.append(constant_extent(marker.name, name, marker.offset, step.marker))
+            file.seek(0)
+            file.write(self._headers[name])
+        written.files[name] = constant_extent(name, name, 0, self._headers[name])
+
+
+def _needs_peak(step: Step) -> bool:
+    return isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_peak
+
+
+def _peaks(scans: list[Job]) -> dict[tuple[str, int], float]:
+    peaks: dict[tuple[str, int], float] = defaultdict(float)
+    for job in scans:
+        key = fused_name(job.name), job.number
+        peaks[key] = max(peaks[key], *(done.deviation.worst for done in job.done))
+    return peaks

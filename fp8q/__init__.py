@@ -1,0 +1,48 @@
+"""Quantize safetensors checkpoints, and verify the result.
+
+The public interface is the names here, `fp8q.ops` and `fp8q.compat`. Everything under an underscore is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
+from fp8q._results import Conversion, Inspection, TensorReport, Verification
+from fp8q._version import VERSION as __version__
+
+__all__ = [
+    "CheckpointError",
+    "Conversion",
+    "DeviceError",
+    "Error",
+    "Inspection",
+    "OutputError",
+    "TensorReport",
+    "UsageError",
+    "Verification",
+    "__version__",
+    "dequantize",
+    "inspect",
+    "load",
+    "quantize",
+    "verify",
+]
+
+if _TYPE_CHECKING:
+    from fp8q._commands.dequantize import dequantize
+    from fp8q._commands.inspect import inspect
+    from fp8q._commands.load import load
+    from fp8q._commands.quantize import quantize
+    from fp8q._commands.verify import verify
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that `--help` waits for no numpy and a CPU run for no torch."""
+        if name in ("ops", "compat"):
+            return _import_module(f"fp8q.{name}")
+        if name in __all__:
+            return getattr(_import_module(f"fp8q._commands.{name}"), name)
+        raise AttributeError(f"module 'fp8q' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "compat", "ops"]

@@ -1,0 +1,3 @@
+from fp8q._cli.main import run
+
+run()

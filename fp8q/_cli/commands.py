@@ -1,0 +1,132 @@
+"""Each command parses its flags, calls the function of the same name, and prints the result."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+import fp8q
+from fp8q._cli import summaries
+from fp8q._schemes import SCHEMES
+from fp8q._text import printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
+
+_PATH = click.Path()
+_FORMATS = ("auto", "compressed-tensors", "fp8", "comfyui", "native")
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _offering(*names: str) -> dict[str, Any]:
+    """Complete these in a shell, and leave it to the library to read what was typed."""
+    return {"shell_complete": lambda context, option, typed: [name for name in names if name.startswith(typed)]}
+
+
+_revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
+_device = click.option(
+    "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N.", **_offering("auto", "cpu", "cuda")
+)
+_running = _together(
+    _device, click.option("--max-memory", metavar="SIZE", help="Limit on the buffers, such as 256MB. [default: 512MiB]")
+)
+_writing = _together(
+    click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
+    click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output."),
+    click.option("--no-fsync", "fsync", flag_value=False, default=True, help="Do not wait for the disk."),
+    _revision,
+)
+_printing = _together(
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document."),
+    click.option("-q", "--quiet", is_flag=True, help="No progress or summary; only notices and problems."),
+)
+
+
+def _show(result: R, summary: Callable[[R], Iterable[str]], as_json: bool, quiet: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(result, default=vars, allow_nan=False))
+    elif lines := list(getattr(result, "problems", ()) if quiet else summary(result)):
+        click.echo("\n".join(map(printable, lines)))
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="\b\nExample:\n  fp8q quantize ./model && fp8q verify ./model-fp8-row",
+)
+@click.version_option(fp8q.__version__, message="fp8q %(version)s")
+def cli() -> None:
+    """Quantize safetensors checkpoints to FP8, MXFP8, int8 or FP4, and verify the result."""
+    if not (log := logging.getLogger("fp8q")).handlers:
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("fp8q: %(message)s"))
+        log.propagate = False
+
+
+@cli.command(
+    epilog="\b\nExamples:\n  fp8q quantize HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  fp8q quantize ./model -s nvfp4 --scales search --rule '*.down_proj=fp8-row'"
+)
+@click.argument("source", type=_PATH)
+@click.option("-o", "--output", type=_PATH, help="The folder to write. [default: SOURCE-SCHEME]")
+@click.option(
+    "-s", "--scheme", default="fp8-row", show_default=True, help=f"{', '.join(SCHEMES)}.", **_offering(*SCHEMES)
+)
+@click.option("--group-size", type=int, metavar="N", help="Columns that share a scale in fp8-group. [default: 128]")
+@click.option("--format", default="auto", show_default=True, help=f"{', '.join(_FORMATS)}.", **_offering(*_FORMATS))
+@click.option("--skip", multiple=True, metavar="GLOB", help="Keep matching tensors as they are. Repeatable.")
+@click.option("--rule", "rules", multiple=True, metavar="GLOB=SCHEME", help="Another scheme for these. Repeatable.")
+@click.option("--scales", help="absmax (the default), pow2 or search.", **_offering("absmax", "pow2", "search"))
+@click.option("--importance", type=_PATH, help="A file from `fp8q calibrate`, to weight the search.")
+@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
+@_together(_writing, _running, _printing)
+def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Quantize a model folder, a .safetensors file or a Hub model."""
+    _show(fp8q.quantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)
+
+
+@cli.command(
+    epilog="\b\nExamples:\n  fp8q verify ./model-fp8-row\n  fp8q verify ./their-fp8 --source ./model --html report.html"
+)
+@click.argument("output", type=_PATH, default=".")
+@click.option("--source", type=_PATH, help="The unquantized model. [default: the one in the manifest]")
+@click.option("--min-sqnr", type=float, metavar="DB", help="Least SQNR of any tensor. [default: 20, or 12 for FP4]")
+@click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
+@click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
+@_together(_running, _printing)
+def verify(as_json: bool, quiet: bool, **options: Any) -> int:
+    """Check a quantized checkpoint against its source. Exits 1 on a problem."""
+    result = fp8q.verify(**options, progress=not quiet)
+    _show(result, summaries.verification, as_json, quiet)
+    return 0 if result.ok else 1
+
+
+@cli.command(epilog="\b\nExample:\n  fp8q dequantize ./model-fp8-row -o ./model-bf16 --dtype bfloat16")
+@click.argument("source", type=_PATH)
+@click.option("-o", "--output", type=_PATH, required=True, help="The folder to write.")
+@click.option(
+    "--dtype",
+    help="bfloat16, float16 or float32. [default: the model's]",
+    **_offering("bfloat16", "float16", "float32"),
+)
+@_together(_writing, _running, _printing)
+def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Turn a quantized checkpoint back into plain floats."""
+    _show(fp8q.dequantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)
+
+
+@cli.command(epilog="\b\nExample:\n  fp8q inspect ./model-fp8-row")
+@click.argument("source", type=_PATH)
+@_together(_revision, _printing)
+def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Describe a checkpoint, and the faults that its headers show."""
+    _show(fp8q.inspect(**options), summaries.inspection, as_json, quiet)

@@ -1,0 +1,132 @@
+"""Results as a few lines for a terminal."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from fp8q._results import Conversion, Inspection, TensorReport, Verification
+from fp8q._text import counted, format_size
+
+_MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def conversion(result: Conversion) -> Iterator[str]:
+    if result.dry_run:
+        yield from _groups(result.tensors)
+        yield ""
+    yield f"{'Would write' if result.dry_run else 'Wrote'} {result.output} ({result.format or 'unquantized'})"
+    yield _field("tensors", _counts(result.tensors))
+    share = f"{result.output_bytes / max(1, result.input_bytes):.0%}"
+    yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
+    if result.format:
+        yield _field("serving", _serving(result.engines, result.tensor_parallel))
+    if result.dry_run:
+        return
+    if result.format:
+        worst = min((t for t in result.tensors if t.sqnr_db is not None), key=lambda t: t.sqnr_db or 0, default=None)
+        lowest = f"; lowest {_decibels(worst.sqnr_db)} in {worst.name}" if worst else ""
+        yield _field("error", f"SQNR {_decibels(result.sqnr_db)}{lowest}")
+    shares = [f"{device} ({format_size(size)})" for device, size in sorted(result.devices.items())]
+    resumed = [f"resumed ({format_size(result.resumed_bytes)})"] if result.resumed_bytes else []
+    yield _field("device", ", ".join(shares + resumed))
+    yield _field("time", f"{result.seconds:.1f} s, {format_size(result.input_bytes / result.seconds)}/s")
+    for number, command in enumerate(_load_commands(result)):
+        yield _field("" if number else "load", command)
+
+
+def verification(result: Verification) -> Iterator[str]:
+    yield f"{'OK' if result.ok else 'FAILED'}: {result.output} ({result.format or 'unquantized or unreadable'})"
+    yield _field("checksums", f"{result.checksums:,} checked" if result.checksums else "none to check")
+    if result.source:
+        yield _field("source", result.source)
+        yield _field("tensors", _counts(result.tensors + result.kept))
+    if result.tensors:
+        yield _field("error", f"SQNR {_decibels(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
+    for number, tensor in enumerate(result.tensors[:_MOST_WORST]):
+        figures = f"{_decibels(tensor.sqnr_db)}, max error {tensor.max_abs_error:<9.3g}"
+        yield _field("" if number else "worst", f"{figures} {tensor.name}")
+    yield _field("time", f"{result.seconds:.1f} s")
+    yield from _problems(result.problems)
+
+
+def inspection(result: Inspection) -> Iterator[str]:
+    yield from _groups(result.tensors)
+    yield ""
+    yield f"{result.source} ({result.format or 'unquantized'})"
+    yield _field("tensors", _counts(result.tensors))
+    yield _field(
+        "size", f"{format_size(result.bytes)}, {result.weights:,} weights, {result.bits_per_weight:.2f} bits per weight"
+    )
+    yield _field("serving", _serving(result.engines, result.tensor_parallel))
+    yield from _problems(result.problems) if result.problems else [_field("faults", "none that headers show")]
+
+
+def _field(label: str, text: str) -> str:
+    return f"  {label:<10} {text}"
+
+
+def _decibels(sqnr_db: float | None) -> str:
+    return "exact" if sqnr_db is None else f"{sqnr_db:.2f} dB"
+
+
+def _counts(tensors: Sequence[TensorReport]) -> str:
+    schemes = Counter(tensor.scheme for tensor in tensors)
+    restored = sum(tensor.reason == "dequantized" for tensor in tensors)
+    kept = schemes.pop(None, 0) - restored
+    done = [f"{count:,} quantized as {scheme}" for scheme, count in schemes.most_common()]
+    return ", ".join([*done, *([f"{restored:,} dequantized"] if restored else []), f"{kept:,} kept"])
+
+
+def _serving(engines: list[str], sizes: list[int]) -> str:
+    return "; ".join(filter(None, [", ".join(engines), f"tensor parallel {', '.join(map(str, sizes))}"]))
+
+
+def _problems(problems: list[str]) -> Iterator[str]:
+    if problems:
+        yield f"{counted(len(problems), 'problem')}:"
+    yield from (f"  - {problem}" for problem in problems[:_MOST_PROBLEMS])
+    if len(problems) > _MOST_PROBLEMS:
+        yield f"  and {len(problems) - _MOST_PROBLEMS:,} more, which --json lists"
+
+
+def _load_commands(result: Conversion) -> Iterator[str]:
+    path = result.output
+    commands = {
+        "vLLM": f"vllm serve {shlex.quote(path)}",
+        "SGLang": f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
+        "transformers": f"transformers.pipeline(model={path!r})",
+        "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/diffusion_models/",
+    }
+    server = next((engine for engine in commands if engine in result.engines), None)
+    engines = dict.fromkeys(engine for engine in (server, "transformers") if engine in result.engines)
+    yield from [commands[engine] for engine in engines if engine] or [f"fp8q.load({path!r})"]
+
+
+def _groups(tensors: Sequence[TensorReport]) -> Iterator[str]:
+    """One line for all the layers and experts that are treated alike, and no more lines than fit a screen."""
+    groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
+    for tensor in tensors:
+        fate = f"{tensor.scheme or 'kept'}{f': {tensor.reason}' if tensor.reason else ''}"
+        groups[_NUMBER.sub("*", tensor.name), fate.replace("kept: dequantized", "dequantized")].append(tensor)
+    ranked = sorted(groups, key=lambda key: -sum(tensor.input_bytes for tensor in groups[key]))
+    for pattern, fate in ranked[_MOST_GROUPS:] if len(ranked) > _MOST_GROUPS + 4 else ():
+        groups["(others)", fate] += groups.pop((pattern, fate))
+    rows = [("tensors", "count", "before", "after", "scheme")]
+    for (pattern, fate), members in sorted(
+        groups.items(), key=lambda item: (item[1][0].scheme is None, item[0][0][0] == "(", item[0])
+    ):
+        before, after = (sum(sizes) for sizes in zip(*((t.input_bytes, t.output_bytes) for t in members), strict=True))
+        rows.append(
+            (
+                members[0].name if len(members) == 1 else pattern,
+                f"{len(members):,}",
+                format_size(before),
+                format_size(after),
+                fate,
+            )
+        )
+    width = min(72, max(len(row[0]) for row in rows))
+    for name, count, before_text, after_text, fate in rows:
+        yield f"{name:<{width}} {count:>6} {before_text:>9} {after_text:>9}  {fate}"

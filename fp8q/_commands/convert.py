@@ -1,0 +1,145 @@
+"""From a plan to a published output: what `quantize` and `dequantize` share."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.importance import Importance
+from fp8q._checkpoint.inventory import CONFIG
+from fp8q._checkpoint.manifest import Entry, Manifest
+from fp8q._checkpoint.staging import Staging, check_apart
+from fp8q._checkpoint.weights import scheme_name
+from fp8q._commands.feedback import announce, progress_bar
+from fp8q._commands.options import WriteOptions
+from fp8q._engine.engine import Engine
+from fp8q._engine.jobs import NotFiniteError
+from fp8q._engine.writer import Writer, Written, constant_extent
+from fp8q._errors import CheckpointError
+from fp8q._kernels.interface import Deviation
+from fp8q._planning.plan import Plan, Step
+from fp8q._quality.figures import figures, report
+from fp8q._results import Conversion
+from fp8q._version import VERSION
+
+
+@dataclass
+class Request:
+    plan: Plan
+    output: Path
+    recorded: dict[str, Any]  # the options that decide the bytes
+    options: WriteOptions
+    started: float
+    importance: Importance | None = None
+
+
+def convert(request: Request, engine: Engine) -> Conversion:
+    plan, dry_run = request.plan, request.options.get("dry_run", False)
+    written = Written()
+    if dry_run:
+        notices = announce(plan.notices)
+    else:
+        written, notices = _produce(request, engine)
+    measured = {name: outcome.deviation for name, outcome in written.weights.items()}
+    return Conversion(
+        output=str(request.output),
+        format=plan.format.name if plan.format else None,
+        dry_run=dry_run,
+        input_bytes=plan.source.size,
+        output_bytes=plan.size,
+        sqnr_db=figures(Deviation.total(measured.values()))[0],
+        tensor_parallel=plan.tensor_parallel,
+        engines=plan.engines,
+        devices=dict(engine.used),
+        resumed_bytes=written.resumed,
+        seconds=time.monotonic() - request.started,
+        notices=notices,
+        tensors=[report(step.source, step.target, step.reason, measured.get(step.target.name)) for step in plan.steps],
+    )
+
+
+def _produce(request: Request, engine: Engine) -> tuple[Written, list[str]]:
+    plan, options, source = request.plan, request.options, request.plan.source
+    output = request.output.resolve()
+    if not source.folder.remote:
+        check_apart(output, map(source.folder.path, source.files))
+    staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
+    writer = Writer(plan, staging.parts, request.importance)
+    writer.announce(writer.files, engine)
+    with staging.locked():
+        stamps = _stamps(source)
+        earlier = staging.begin(_fingerprint(request, stamps), plan.sizes)
+        notices = announce([*plan.notices, *([earlier] if earlier else [])])
+        label = "Quantizing" if plan.format else "Dequantizing"
+        try:
+            with (
+                progress_bar(
+                    label, writer.progress_bytes(writer.files), options.get("progress", False)
+                ) as engine.advance,
+                source.folder.fetching(source.files),
+            ):
+                written = writer.write(writer.files, engine)
+        except NotFiniteError:
+            staging.discard()
+            raise
+        if changed := [name for name, stamp in _stamps(source).items() if stamp != stamps[name]]:
+            staging.discard()
+            raise CheckpointError(f"{source.folder.label}: {changed[0]} changed during the run. Run fp8q again.")
+        documents = plan.documents | {MANIFEST: _manifest(request, written, output).render()}
+        for name, content in documents.items():
+            staging.write(name, content)
+        staging.publish([*writer.files, *documents])
+    if why := engine.devices.unused_gpu:
+        notices += announce([f"The GPU was not used. {why}"])
+    return written, notices
+
+
+def _stamps(source: Checkpoint) -> dict[str, str]:
+    names = source.files + [name for name in (source.index, CONFIG) if name in source.folder.sizes]
+    return {name: source.folder.stamp(name) for name in names}
+
+
+def _fingerprint(request: Request, stamps: dict[str, str]) -> str:
+    plan = request.plan
+    digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, stamps]).encode())
+    for content in (*plan.documents.values(), *(shard.header for shard in plan.shards)):
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _manifest(request: Request, written: Written, output: Path) -> Manifest:
+    plan = request.plan
+    files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
+    return Manifest(
+        format=plan.format.name if plan.format else None,
+        options=request.recorded,
+        source=plan.source.folder.origin(output),
+        sizes=plan.sizes,
+        files=[files[name] for name in sorted(files)],
+        tensors=[_entry(step, written) for step in plan.steps],
+    )
+
+
+def _entry(step: Step, written: Written) -> Entry:
+    deviation, source_checksum, extents = written.weights[step.target.name]
+    source, scheme = step.source, scheme_name(step.target)
+    sqnr_db, worst = figures(deviation) if scheme else (None, None)
+    # Devices sum in different orders. Rounded, their manifests agree.
+    rounded = sqnr_db and round(sqnr_db, 2)
+    return Entry(
+        source.name,
+        step.target.file,
+        source.shape,
+        source.dtype,
+        scheme,
+        step.reason,
+        rounded,
+        worst,
+        source_checksum,
+        extents,
+    )

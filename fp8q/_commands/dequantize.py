@@ -1,0 +1,47 @@
+"""`fp8q dequantize`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._commands.convert import Request, convert
+from fp8q._commands.options import WriteOptions, check_names, start_engine
+from fp8q._elements import FLOATS, Element
+from fp8q._errors import UsageError
+from fp8q._formats.reading import read_model
+from fp8q._planning.dequantization import plan_dequantization
+from fp8q._results import Conversion
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def dequantize(
+    source: Location, output: Location, *, dtype: object = None, **options: Unpack[WriteOptions]
+) -> Conversion:
+    """Write a quantized checkpoint's weights as plain floats, with a clean config.
+
+    `dtype` is "bfloat16", "float16" or "float32", or the torch dtype; by default, the model's own.
+    The options: dry_run, overwrite, fsync, max_memory, revision, device and progress.
+    """
+    started = time.monotonic()
+    check_names(options, WriteOptions)
+    element = find_float(dtype)
+    engine = start_engine(options)
+    model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
+    plan = plan_dequantization(model, element)
+    recorded = {"dtype": element and element.torch_name, "source_format": model.format_name}
+    return convert(Request(plan, Path(output).expanduser(), recorded, options, started), engine)
+
+
+def find_float(dtype: object) -> Element | None:
+    name = str(dtype).lower().removeprefix("torch.")
+    for element in FLOATS.values():
+        if name in (element.torch_name, element.name.lower(), element.name.lower().replace("f", "fp", 1)):
+            return element
+    if dtype is not None:
+        raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
+    return None

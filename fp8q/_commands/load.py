@@ -1,0 +1,21 @@
+"""`fp8q.load`."""
+
+import torch
+
+from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._commands.dequantize import find_float
+from fp8q._engine.engine import Engine
+from fp8q._formats.reading import read_model
+from fp8q._quality.state_dict import dequantized_tensors
+
+
+def load(
+    path: Location, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
+) -> dict[str, torch.Tensor]:
+    """A dequantized state dict from a checkpoint in any format that fp8q reads, under the original names and shapes.
+
+    Every bf16, fp16 and fp32 tensor comes back as `dtype`; by default, as it was before it was quantized.
+    """
+    element = find_float(dtype)
+    model = read_model(read_checkpoint(open_folder(path)))
+    return {name: tensor.to(device) for name, tensor in dequantized_tensors(model, element, Engine("cpu"))}

@@ -1,0 +1,53 @@
+"""The keyword options of the public functions. Each has a flag of the same name."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from fp8q._checkpoint.checkpoint import Location
+from fp8q._engine.devices import check_device
+from fp8q._engine.engine import Engine
+from fp8q._errors import UsageError
+from fp8q._text import parse_size
+
+
+class RunOptions(TypedDict, total=False):
+    device: str  # "auto"
+    max_memory: int | str | None
+    progress: bool  # False: no bar on stderr
+
+
+class WriteOptions(RunOptions, total=False):
+    revision: str | None
+    overwrite: bool  # False
+    fsync: bool  # True
+    dry_run: bool  # False
+
+
+class QuantizeOptions(WriteOptions, total=False):
+    scheme: str  # "fp8-row"
+    group_size: int | None
+    format: str  # "auto"
+    skip: Iterable[str]
+    rules: Iterable[str] | Mapping[str, str]  # "GLOB=SCHEME", or {glob: scheme}
+    scales: str | None
+    importance: Location | None
+    ray: str | None
+
+
+def check_names(options: Mapping[str, Any], allowed: Any) -> None:
+    if unknown := sorted(set(options) - allowed.__optional_keys__):
+        raise UsageError(
+            f"There is no option {unknown[0]!r}. The options: {', '.join(sorted(allowed.__optional_keys__))}."
+        )
+
+
+def device_and_memory(options: RunOptions) -> tuple[str, int | None]:
+    given = options.get("max_memory")
+    size = None if given is None else parse_size(str(given))
+    if given is not None and not size:
+        raise UsageError(f"--max-memory takes a size such as 512MB or 2GiB, not {given!r}.")
+    return check_device(options.get("device") or "auto"), size
+
+
+def start_engine(options: RunOptions) -> Engine:
+    return Engine(*device_and_memory(options))

@@ -1,0 +1,58 @@
+"""`fp8q quantize`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._checkpoint.importance import Importance, read_importance
+from fp8q._checkpoint.weights import Quantized
+from fp8q._commands.convert import Request, convert
+from fp8q._commands.options import QuantizeOptions, check_names, start_engine
+from fp8q._formats.reading import read_model
+from fp8q._planning.choices import parse_choices
+from fp8q._planning.plan import Plan
+from fp8q._planning.quantization import plan_quantization
+from fp8q._results import Conversion
+from fp8q._text import counted, listed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
+    """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
+
+    The options are those of the command line: scheme, group_size, format, skip, rules, scales, importance, dry_run,
+    overwrite, fsync, max_memory, revision, ray, device and progress.
+    """
+    started = time.monotonic()
+    check_names(options, QuantizeOptions)
+    choices = parse_choices(options)
+    engine = start_engine(options)
+    model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
+    plan = plan_quantization(model, choices)
+    importance = _read_importance(file, plan) if (file := options.get("importance")) else None
+    recorded = choices.as_json() | {
+        "importance": importance and importance.digest,
+        "source_format": model.format_name,
+    }
+    path = Path(output).expanduser() if output else model.checkpoint.folder.default_output(choices.scheme.name)
+    return convert(Request(plan, path, recorded, options, started, importance), engine)
+
+
+def _read_importance(file: Location, plan: Plan) -> Importance:
+    shapes = {
+        target.name: (*target.shape[:-2], target.shape[-2 if target.transposed == step.inputs_last else -1])
+        for step in plan.steps
+        if isinstance(target := step.target, Quantized)
+    }
+    importance = read_importance(file, plan.source, shapes)
+    if bare := [name for name in shapes if name not in importance.tensors or name in importance.unvisited]:
+        plan.notices.append(
+            f"The importance file does not cover all of {counted(len(bare), 'tensor')}; "
+            f"there the plain search is used: {listed(bare)}."
+        )
+    return importance

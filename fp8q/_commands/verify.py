@@ -1,0 +1,110 @@
+"""`fp8q verify`."""
+
+from __future__ import annotations
+
+import time
+from math import isfinite
+from typing import TYPE_CHECKING
+
+from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
+from fp8q._checkpoint.folder import MANIFEST, Folder
+from fp8q._checkpoint.manifest import Manifest, read_manifest
+from fp8q._commands.feedback import announce, progress_bar
+from fp8q._commands.options import RunOptions, check_names, start_engine
+from fp8q._errors import CheckpointError, UsageError
+from fp8q._formats.reading import Model, read_model
+from fp8q._kernels.interface import Deviation
+from fp8q._planning.faults import find_faults
+from fp8q._quality.comparison import Comparison
+from fp8q._quality.figures import figures
+from fp8q._quality.integrity import Integrity
+from fp8q._results import Verification
+from fp8q._text import printable
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def verify(
+    output: Location = ".",
+    source: Location | None = None,
+    *,
+    min_sqnr: float | None = None,
+    checksums_only: bool = False,
+    html: Location | None = None,
+    **options: Unpack[RunOptions],
+) -> Verification:
+    """Read a quantized checkpoint back, and compare it with its checksums and its source.
+
+    What is wrong with the checkpoint is in the result's `problems`. An Error means that it could not be checked.
+    The options: device, max_memory and progress.
+    """
+    started = time.monotonic()
+    check_names(options, RunOptions)
+    if checksums_only and (source or min_sqnr is not None):
+        raise UsageError("--checksums-only reads no source, so it cannot go with --source or --min-sqnr.")
+    if min_sqnr is not None and not isfinite(min_sqnr):
+        raise UsageError(f"--min-sqnr takes a number of decibels, not {min_sqnr}.")
+    engine = start_engine(options)
+    folder = open_folder(output)
+    manifest = read_manifest(folder) if MANIFEST in folder.sizes else None
+    original = None if checksums_only and manifest else read_source(folder, manifest, source)
+    model, problems = _read_output(folder, manifest)
+    integrity, comparison = Integrity(folder, manifest), Comparison(original, model)
+    total = comparison.size or integrity.size
+    with progress_bar("Verifying", total, options.get("progress", False)) as advance, folder.fetching(integrity.files):
+        engine.advance = advance
+        comparison.measure(engine)
+        engine.advance = (lambda size: None) if comparison.size else advance
+        damaged = integrity.check(engine, comparison.extents)
+    problems = integrity.problems + problems + comparison.judge(min_sqnr, manifest, damaged)
+    quantized, kept = comparison.reports(manifest)
+    sqnr_db, worst = figures(Deviation.total(comparison.deviations)) if quantized else (None, None)
+    return Verification(
+        ok=not problems,
+        problems=[printable(problem) for problem in problems],
+        output=folder.label,
+        source=original.checkpoint.folder.label if original else None,
+        format=model.format_name if model else None,
+        checksums=integrity.checked,
+        sqnr_db=sqnr_db,
+        max_abs_error=worst,
+        input_bytes=original.checkpoint.size if original else 0,
+        output_bytes=model.checkpoint.size if model else 0,
+        seconds=time.monotonic() - started,
+        notices=announce(comparison.notices),
+        tensors=quantized,
+        kept=kept,
+    )
+
+
+def read_source(output: Folder, manifest: Manifest | None, source: Location | None) -> Model:
+    """The model that an output was made from: the one given, or else the one that its manifest names."""
+    if source:
+        model = read_model(read_checkpoint(open_folder(source)))
+    elif manifest is None:
+        raise UsageError(
+            f"{output.label} has no {MANIFEST} with checksums or a source. Pass the original with --source."
+        )
+    else:
+        try:
+            model = read_model(read_checkpoint(open_origin(output, manifest.source)))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"The source of {output.label} has moved or changed, which says nothing against the output. Pass it "
+                f"with --source, or run `fp8q verify --checksums-only`. ({error})"
+            ) from None
+    model.require_sound()
+    return model
+
+
+def _read_output(folder: Folder, manifest: Manifest | None) -> tuple[Model | None, list[str]]:
+    """Damage is a finding. An empty folder, or a format that fp8q does not read, is an error."""
+    checkpoint = None
+    try:
+        model = read_model(checkpoint := read_checkpoint(folder))
+    except CheckpointError as error:
+        if manifest is None and (checkpoint or not any(".safetensors" in name for name in folder.sizes)):
+            raise
+        return None, [str(error)]
+    return model, find_faults(model)

@@ -1,0 +1,161 @@
+"""An output's weights against its source's, as both are on disk."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from math import inf, prod
+
+from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.manifest import Extent, Manifest
+from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
+from fp8q._elements import FLOATS
+from fp8q._engine.engine import Engine, waves
+from fp8q._engine.job import Job, Outcome, outcomes
+from fp8q._engine.jobs import compare_jobs, equality_jobs
+from fp8q._formats.reading import Model
+from fp8q._formats.registry import COMFYUI
+from fp8q._kernels.interface import Deviation
+from fp8q._planning.experts import restack
+from fp8q._quality.figures import report
+from fp8q._results import TensorReport
+from fp8q._text import counted, listed
+
+MIN_SQNR_DB = {8: 20.0, 4: 12.0}  # by the bits in a code
+
+# Tools that go through a model class drop buffers that it rebuilds, and may write out a tied head.
+_HARMLESS = re.compile(r"(\.inv_freq|\.position_ids|^lm_head\.weight)$")
+
+
+class Comparison:
+    """With no source or no readable output, it compares nothing."""
+
+    def __init__(self, source: Model | None, output: Model | None) -> None:
+        self._source, self._output = source, output
+        self._pairs: list[tuple[Weight, Weight]] = []
+        self._outcomes: dict[str, Outcome] = {}
+        self._mismatches: list[str] = []
+        self.notices: list[str] = []
+        if source and output:
+            self._pair(source, output)
+        self.size = sum(original.size for original, _ in self._pairs)
+
+    @property
+    def extents(self) -> set[Extent]:
+        return {extent for outcome in self._outcomes.values() for extent in outcome.extents}
+
+    @property
+    def deviations(self) -> Iterator[Deviation]:
+        return (self._outcomes[weight.name].deviation for _, weight in self._pairs if isinstance(weight, Quantized))
+
+    def measure(self, engine: Engine) -> None:
+        by_file = defaultdict(list)
+        for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
+            by_file[original.file].append((original, weight))
+        engine.expect(sum(prod(weight.shape) for _, weight in self._pairs if isinstance(weight, Quantized)))
+        with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
+            for wave in waves(sorted(by_file)):
+                queues = [[job for pair in by_file[name] for job in self._jobs(*pair)] for name in wave]
+                engine.run(queues)
+                self._outcomes |= outcomes(job for queue in queues for job in queue)
+
+    def judge(self, min_sqnr: float | None, manifest: Manifest | None, damaged: set[str]) -> list[str]:
+        changed = self._changed_in_source(manifest)
+        problems = [] if changed else list(self._mismatches)
+        if changed:
+            problems.append(
+                f"The source has changed since this output was made from it, in {counted(len(changed), 'tensor')}: "
+                f"{listed(changed)}. Those were not judged; pass the original with --source."
+            )
+        for _, weight in self._pairs:
+            deviation = self._outcomes[weight.name].deviation
+            if weight.name in changed:
+                continue
+            if isinstance(weight, Quantized):
+                problems += _judge(weight, deviation, min_sqnr)
+            elif deviation.strays and weight.name not in damaged:
+                problems.append(f"{weight.name} is not quantized, yet differs from the source's.")
+        return problems
+
+    def reports(self, manifest: Manifest | None) -> tuple[list[TensorReport], list[TensorReport]]:
+        """The quantized weights, worst first, and the kept ones."""
+        reasons = {entry.name: entry.reason for entry in manifest.tensors} if manifest else {}
+        every = [report(a, b, reasons.get(a.name), self._outcomes[b.name].deviation) for a, b in self._pairs]
+        quantized = sorted((r for r in every if r.scheme), key=lambda r: inf if r.sqnr_db is None else r.sqnr_db)
+        return quantized, [r for r in every if not r.scheme]
+
+    def _pair(self, source: Model, output: Model) -> None:
+        originals = {weight.name: weight for weight in restack(source.weights, source.checkpoint.config)}
+        weights = output.weights
+        if any(weight.name not in originals for weight in weights):
+            weights = restack(weights, output.checkpoint.config)
+        for weight in weights:
+            if (original := originals.pop(weight.name, None)) is None:
+                self._unpaired(weight.name, "is in the output, but not in the source")
+                continue
+            weight = _unpadded(weight, original) if output.format is COMFYUI else weight
+            plain = isinstance(weight, Tensor) and isinstance(original, Tensor)
+            comparable = weight.dtype == original.dtype if plain else {weight.dtype, original.dtype} <= set(FLOATS)
+            if comparable and weight.shape == original.shape:
+                self._pairs.append((original, weight))
+            else:
+                self._mismatches.append(
+                    f"{weight.name} is {weight.dtype} {list(weight.shape)}, "
+                    f"but {original.dtype} {list(original.shape)} in the source."
+                )
+        faulty = {name.rpartition(".")[0] for name in output.faults}
+        for name in (name for name in originals if name.rpartition(".")[0] not in faulty):
+            self._unpaired(name, "is in the source, but missing from the output")
+        if not (source.quantized or output.quantized or output.faults):
+            self._mismatches.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
+
+    def _unpaired(self, name: str, how: str) -> None:
+        tied = self._source and self._source.checkpoint.config.document.get("tie_word_embeddings")
+        harmless = _HARMLESS.search(name) and (tied or name != "lm_head.weight")
+        (self.notices if harmless else self._mismatches).append(f"{name} {how}.")
+
+    def _jobs(self, original: Weight, weight: Weight) -> Iterable[Job]:
+        assert self._source and self._output
+        origin, paths = self._source.checkpoint.folder, self._output.checkpoint.folder
+        if isinstance(weight, Quantized):
+            return compare_jobs(origin, original, paths, weight)
+        return equality_jobs(origin, original, paths, weight)
+
+    def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
+        if not (manifest and self._source and self._output):
+            return {}
+        # A model that was requantized may be compared with the unquantized one, which it was not made from.
+        if manifest.options.get("source_format") != self._source.format_name:
+            return {}
+        now = {w.name: (w.dtype, w.shape) for w in restack(self._source.weights, self._source.checkpoint.config)}
+        then = {entry.name: (entry.dtype, entry.shape) for entry in manifest.tensors}
+        changed = [name for name in now | then if now.get(name) != then.get(name)]
+        for entry in manifest.tensors:
+            # The source's pieces follow the output's layout, so its checksum says nothing if that is not as recorded.
+            if (outcome := self._outcomes.get(entry.name)) and outcome.source_checksum != entry.source_checksum:
+                changed += [entry.name] * ({e[:-1] for e in outcome.extents} <= {e[:-1] for e in entry.stored})
+        return dict.fromkeys(changed)
+
+
+def _unpadded(weight: Weight, original: Weight) -> Weight:
+    """ComfyUI pads both sides to whole blocks."""
+    if isinstance(weight, Tensor) or not (block := weight.encoding.scheme.block[1]):
+        return weight
+    padded = tuple(side + -side % block for side in original.shape)
+    return replace(weight, shape=original.shape) if weight.shape == padded else weight
+
+
+def _judge(weight: Quantized, deviation: Deviation, min_sqnr: float | None) -> list[str]:
+    usual = MIN_SQNR_DB[weight.encoding.scheme.codes.bits]
+    least = usual if min_sqnr is None else min_sqnr
+    if not deviation.finite:
+        return [f"{weight.name} holds NaN or Inf, once dequantized or in the source."]
+    if deviation.sqnr_db is not None and deviation.sqnr_db < least:
+        return [f"{weight.name} has an SQNR of {deviation.sqnr_db:.2f} dB, below the least allowed, {least:g} dB."]
+    if deviation.strays and least >= usual:
+        return [
+            f"{weight.name} has {counted(deviation.strays, 'value')} further off than rounding can explain: "
+            "a scale or a code is wrong."
+        ]
+    return []

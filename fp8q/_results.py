@@ -1,0 +1,69 @@
+"""What the commands return. `--json` prints these same fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """One weight, under the name and shape that the unquantized model gives it."""
+
+    name: str
+    shape: tuple[int, ...]
+    scheme: str | None  # None if it is not quantized
+    reason: str | None  # why it is kept, or why its scheme is not the one asked for
+    input_bytes: int  # unquantized, or as the source holds it
+    output_bytes: int
+    sqnr_db: float | None = None  # None if the error is zero, or was not measured
+    max_abs_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `quantize` or `dequantize` wrote, or would write."""
+
+    output: str
+    format: str | None  # None for dequantized weights
+    dry_run: bool
+    input_bytes: int  # of the safetensors files
+    output_bytes: int
+    sqnr_db: float | None
+    tensor_parallel: list[int]
+    engines: list[str]
+    devices: dict[str, int]  # the source's bytes that the kernels of each device took
+    resumed_bytes: int
+    seconds: float
+    notices: list[str]
+    tensors: list[TensorReport]
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    problems: list[str]
+    output: str
+    source: str | None  # None if only checksums were checked
+    format: str | None
+    checksums: int  # how many were checked
+    sqnr_db: float | None
+    max_abs_error: float | None
+    input_bytes: int
+    output_bytes: int
+    seconds: float
+    notices: list[str]
+    tensors: list[TensorReport]  # the quantized ones, worst first
+    kept: list[TensorReport]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    format: str | None  # None if it is not quantized
+    schemes: dict[str, int]  # how many tensors use each
+    bytes: int
+    weights: int
+    bits_per_weight: float
+    tensor_parallel: list[int]
+    engines: list[str]
+    problems: list[str]
+    notices: list[str]
+    tensors: list[TensorReport]

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A two-layer Llama in two shards."""
+    from tests.models import llama, save
+
+    return save(tmp_path / "model", llama(), shards=2)

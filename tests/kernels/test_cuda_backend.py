@@ -76,7 +76,7 @@ def quantize(kernels, weight, recipe, context):
 
 def deviation_of(weight, restored):
     miss = weight.double() - restored.double()
-    return Deviation(weight.double().square().sum().item(), miss.square().sum().item(), miss.abs().max().item())
+    return weight.double().square().sum().item(), miss.square().sum().item(), miss.abs().max().item(), 0
 
 
 def check(kernels, weight, recipe):
@@ -86,7 +86,7 @@ def check(kernels, weight, recipe):
     assert torch.equal(scales, expected_scales)
     assert torch.equal(codes, expected_codes)
     restored = reference.dequantize(codes, scales, recipe, weight.shape[1], context)
-    assert deviation == pytest.approx(deviation_of(weight, restored), rel=1e-6, abs=0)
+    assert tuple(deviation) == pytest.approx(deviation_of(weight, restored), rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -191,9 +191,18 @@ def test_dequantize_and_compare_find_each_scale(kernels, name):
     restored = torch.empty_like(weight)
     kernels.dequantize(coded, dense(restored))
     assert torch.equal(restored, reference.dequantize(codes, scales, recipe, weight.shape[1], context))
-    assert kernels.compare(dense(weight), coded) == pytest.approx(deviation_of(weight, restored), rel=1e-6)
+    assert tuple(kernels.compare(dense(weight), coded)) == pytest.approx(deviation_of(weight, restored), rel=1e-6)
     values[-1, -1] = math.nan
     assert not kernels.compare(dense(weight), coded).finite
+
+
+@pytest.mark.parametrize("name", ["fp8-group", "int8-row", "mxfp4"])
+def test_compare_counts_the_strays_of_wrong_scales(kernels, name):
+    weight, recipe = random((4, 300)), RECIPES[name]
+    codes, scales = reference.quantize(weight, recipe)
+    wrong = reference.scale_values(scales, recipe) * torch.tensor([[1], [0.5], [2], [0]])
+    coded = Coded(codes.numpy(), wrong.numpy(), recipe.codes, recipe.block)
+    assert kernels.compare(dense(weight), coded).strays == CpuKernels().compare(dense(weight), coded).strays > 0
 
 
 def test_empty_chunks(kernels):
@@ -215,7 +224,7 @@ def test_threads_with_full_chunks_in_pinned_memory(name):
             context = context_for(weight, recipe)
             got, want = (quantize(each, weight, recipe, context) for each in (kernels, CpuKernels()))
             assert torch.equal(got[0], want[0]) and torch.equal(got[1], want[1])
-            assert got[2] == pytest.approx(want[2], rel=1e-4)
+            assert tuple(got[2]) == pytest.approx(tuple(want[2]), rel=1e-4)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))

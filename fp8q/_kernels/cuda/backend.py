@@ -75,9 +75,10 @@ class CudaKernels:
         return self._results[:size].view(dtype)
 
     def _measure(self, launch: Launch, *buffers: _Buffer) -> Deviation:
-        sums = self._borrow_results(3 * launch.programs, np.float64)
+        sums = self._borrow_results(len(Deviation._fields) * launch.programs, np.float64)
         self._run(launch, *buffers, _Buffer(sums, written=True))
-        return Deviation(float(sums[0::3].sum()), float(sums[1::3].sum()), float(sums[2::3].max()))
+        signal, noise, worst, strays = sums.reshape(launch.programs, -1).T
+        return Deviation(float(signal.sum()), float(noise.sum()), float(worst.max()), int(strays.sum()))
 
     def _run(self, launch: Launch, *buffers: _Buffer) -> None:
         *offsets, size = accumulate((array.nbytes + -array.nbytes % _SPACING for array, _ in buffers), initial=0)

@@ -122,7 +122,7 @@ def _cover(matrices: Matrices, recipe: Recipe, tile: Tile, **options: bool) -> t
 
 @_cached
 def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool = False, pdl: bool = False) -> Launch:
-    """Pointers: values, codes, scales, then, where they apply, the peak, the importance and [programs, 3] sums."""
+    """Pointers: values, codes, scales, then, where they apply, the peak, the importance and [programs, 4] sums."""
     shared_peak = recipe.block == (WHOLE, WHOLE)
     if shared_peak:  # with the amax known, any cut of the contiguous values will do
         count = matrices.batches * matrices.rows * matrices.columns
@@ -142,7 +142,7 @@ def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool
 
 @_cached
 def dequantize(matrices: Matrices, recipe: Recipe, measure: bool = False) -> Launch:
-    """Pointers: values, codes, scales and, with `measure`, which only reads the values, [programs, 3] sums."""
+    """Pointers: values, codes, scales and, with `measure`, which only reads the values, [programs, 4] sums."""
     high, wide = recipe.block
     across = ceil_div(matrices.columns, wide) if wide else 1
     down = ceil_div(matrices.rows, high) if high else 1

@@ -45,8 +45,12 @@ def nearest(size: tl.tensor, element: Element) -> tl.tensor:
 
 
 @triton.jit
-def encode(x: tl.tensor, element: Element, arch: int) -> tl.tensor:
-    """The nearest code to each value, as uint8. Values beyond the top saturate."""
+def encode(x: tl.tensor, element: Element, arch: tl.constexpr = 0) -> tl.tensor:
+    """The nearest code to each value, as uint8. Values beyond the top saturate.
+
+    Pass `arch` only for codes that are stored and not otherwise used: ptxas 12.8 merges the hardware's conversions
+    into the stored word, and then hands any other use a stale register.
+    """
     # Before sm_90 Triton's cast is missing, or goes through fp16 and so rounds twice.
     if arch >= 90 and element.name == "F8_E4M3":
         codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)

@@ -73,4 +73,4 @@ def columns(
         finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.recipe)
         scaled = tl.where(finite, x.to(tl.float32) * reciprocal(scale, spec.recipe), 0.0)
         tl.store(codes + place.code_offsets, encode(scaled, spec.recipe.codes, spec.arch), place.inside)
-        tl.store(scales + place.scale_offsets, stored_scale(scale, finite, spec), place.keeps_scale)
+        tl.store(scales + place.scale_offsets, stored_scale(scale, finite, spec.recipe), place.keeps_scale)

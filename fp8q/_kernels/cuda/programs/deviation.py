@@ -9,7 +9,7 @@ from fp8q._kernels.cuda.programs.codec import larger
 
 
 class Tally(NamedTuple):
-    """The fields of a Deviation, for each of a program's blocks."""
+    """The sums of a Deviation, for each of a program's blocks."""
 
     signal: tl.tensor
     noise: tl.tensor
@@ -35,10 +35,11 @@ def add_to_tally(tally: Tally, original: tl.tensor, restored: tl.tensor) -> Tall
 
 
 @triton.jit
-def store_tally(sums: tl.tensor, tally: Tally) -> None:
-    """Each program has its own three sums, so the total does not depend on the order in which they ran."""
+def store_tally(sums: tl.tensor, tally: Tally, strays: tl.tensor) -> None:
+    """Each program has its own four sums, so the total does not depend on the order in which they ran."""
     signal, noise, worst = tally
-    sums += tl.program_id(0).to(tl.int64) * 3
+    sums += tl.program_id(0).to(tl.int64) * 4
     tl.store(sums, tl.sum(signal))
     tl.store(sums + 1, tl.sum(noise))
     tl.store(sums + 2, tl.reduce(worst, None, larger).to(tl.float64))
+    tl.store(sums + 3, strays)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
-from fp8q._kernels.cuda.programs.codec import decode, encode, is_finite, larger
+from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest
 from fp8q._kernels.cuda.programs.deviation import add_to_tally, start_tally, store_tally
 from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.search import Subject, search
@@ -80,12 +80,12 @@ def quantize(
         x = load_values(values, cells, shape, spec)
         scaled = tl.where(finite, x * inverse, 0.0)
         if recipe.ceiling < float("inf"):
-            limit = code_limit(scale, spec)
+            limit = code_limit(scale, recipe)
             scaled = tl.clamp(scaled, -limit, limit)
-        coded = encode(scaled, recipe.codes, spec.arch)
-        _store_codes(codes, coded, cells, shape, spec)
+        _store_codes(codes, encode(scaled, recipe.codes, spec.arch), cells, shape, spec)
         if spec.measure:
-            tally = add_to_tally(tally, x, decode(coded, recipe.codes) * scale)
-    tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, spec), keeps_scale)
+            size = nearest(tl.minimum(tl.abs(scaled), recipe.codes.top), recipe.codes)
+            tally = add_to_tally(tally, tl.abs(x), size * scale)
+    tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, recipe), keeps_scale)
     if spec.measure:
-        store_tally(sums, tally)
+        store_tally(sums, tally, 0)

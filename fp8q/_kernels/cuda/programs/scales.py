@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fp8q import _elements
 from fp8q._kernels.cuda.compiler import constant
-from fp8q._kernels.cuda.launch import Factors, Spec
+from fp8q._kernels.cuda.launch import Factors
 from fp8q._kernels.cuda.programs.codec import EXPONENT, NAN, as_bits, as_floats, decode, encode, larger, nearest
 from fp8q._kernels.interface import Recipe
 
@@ -61,18 +61,17 @@ def reciprocal(scale: tl.tensor, recipe: Recipe) -> tl.tensor:
 
 
 @triton.jit
-def code_limit(scale: tl.tensor, spec: Spec) -> tl.tensor:
+def code_limit(scale: tl.tensor, recipe: Recipe) -> tl.tensor:
     """The largest code whose product with the scale stays within the recipe's ceiling."""
-    element: tl.constexpr = spec.recipe.codes
-    code = encode(tl.div_rn(spec.recipe.ceiling, scale), element, spec.arch)
-    return decode(code - (decode(code, element) * scale > spec.recipe.ceiling).to(tl.uint8), element)
+    code = encode(tl.div_rn(recipe.ceiling, scale), recipe.codes)
+    return decode(code - (decode(code, recipe.codes) * scale > recipe.ceiling).to(tl.uint8), recipe.codes)
 
 
 @triton.jit
-def stored_scale(held: tl.tensor, finite: tl.tensor, spec: Spec) -> tl.tensor:
-    if spec.recipe.scales.name == "F8_E4M3":
-        stored = tl.where(finite, encode(held, _E4M3, spec.arch), 0x7F)
-    elif spec.recipe.scales.name == "F8_E8M0":
+def stored_scale(held: tl.tensor, finite: tl.tensor, recipe: Recipe) -> tl.tensor:
+    if recipe.scales.name == "F8_E4M3":
+        stored = tl.where(finite, encode(held, _E4M3), 0x7F)
+    elif recipe.scales.name == "F8_E8M0":
         stored = tl.where(finite, as_bits(held) >> 23, 0xFF).to(tl.uint8)
     else:
         stored = as_floats(tl.where(finite, as_bits(held), NAN))

@@ -27,7 +27,7 @@ class Subject(NamedTuple):
 def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
     values, importance, blocks, shape = subject
     inverse = reciprocal(scale, spec.recipe)
-    limit = code_limit(scale, spec) if spec.recipe.ceiling < float("inf") else spec.recipe.codes.top
+    limit = code_limit(scale, spec.recipe) if spec.recipe.ceiling < float("inf") else spec.recipe.codes.top
     errors = tl.zeros((scale.shape[0], spec.tile.high * spec.tile.wide), tl.float32)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)

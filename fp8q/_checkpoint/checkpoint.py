@@ -2,13 +2,13 @@
 
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fp8q._checkpoint import inventory, json_text
+from fp8q._checkpoint.background import map_requests
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.folder import MANIFEST, Folder, LocalFolder, check_inside, locate
 from fp8q._checkpoint.header import Shard, Tensor, read_shard
@@ -18,7 +18,6 @@ from fp8q._text import counted, listed
 Location = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_REMOTE_READERS = 8
 
 
 @dataclass
@@ -55,7 +54,7 @@ def open_folder(location: Location, revision: str | None = None) -> Folder:
 def open_origin(output: Folder, origin: dict[str, str]) -> Folder:
     """The source that a manifest in `output` names."""
     if "hub_id" in origin and _HUB_ID.fullmatch(origin["hub_id"]):
-        return _open_hub(origin["hub_id"], origin["commit"])
+        return _open_hub(origin["hub_id"], origin.get("commit"))
     if "path" not in origin or output.remote:
         raise CheckpointError(f"{locate(output, MANIFEST)} names no source that can be reached from here.")
     return open_folder(Path(os.path.normpath(output.path("").resolve() / origin["path"])))
@@ -78,8 +77,8 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     names = sorted(set(weight_map.values())) or inventory.find_shards(folder)
     if missing := [name for name in names if name not in folder.sizes]:
         raise CheckpointError(f"{folder.label}: shard {listed(missing)} is missing. Download or copy it again.")
-    with ThreadPoolExecutor(_REMOTE_READERS) as pool:
-        shards = list((pool.map if folder.remote else map)(partial(read_shard, folder), names))
+    read = partial(read_shard, folder)
+    shards = map_requests(read, names) if folder.remote else list(map(read, names))
     tensors = _by_name(folder, shards)
     if absent := [name for name, file in weight_map.items() if name not in tensors or tensors[name].file != file]:
         raise CheckpointError(

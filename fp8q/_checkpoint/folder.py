@@ -25,6 +25,10 @@ class Folder(Paths, Protocol):
     remote: bool
 
     @property
+    def root(self) -> Path:
+        """Where the files are on this machine, or will be once they are fetched."""
+
+    @property
     def sizes(self) -> dict[str, int]:
         """Every file, sorted by name."""
 
@@ -108,9 +112,12 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int]]:
             yield from _walk(path, f"{prefix}{path.name}/")
 
 
+def is_housekeeping(folder_name: str) -> bool:
+    return folder_name.startswith(".") or folder_name in ("__pycache__", "lost+found")
+
+
 def _belongs_to_model(folder: Path) -> bool:
-    housekeeping = folder.name.startswith(".") or folder.name in ("__pycache__", "lost+found")
-    return not (housekeeping or folder.is_symlink() or (folder / MANIFEST).exists())
+    return not (is_housekeeping(folder.name) or folder.is_symlink() or (folder / MANIFEST).exists())
 
 
 def locate(folder: Folder, name: str) -> str:

@@ -49,6 +49,14 @@ def unwritable(what: object, error: OSError) -> OutputError:
     return OutputError(f"{what}: cannot be written ({error.strerror}). {remedy}, then run the same command again.")
 
 
+def check_space(what: object, needed: int, free: int, alternative: str) -> None:
+    if needed > free:
+        raise OutputError(
+            f"{what}: not enough space: it needs {needed:,} bytes ({format_size(needed)}) and "
+            f"{free:,} bytes ({format_size(free)}) are free. Free some space, or {alternative}."
+        )
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -74,7 +82,7 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
         raise OutputError(f"{output} exists and is not a folder. Choose another -o; --overwrite replaces no file.")
     if not _entries(output):
         return
-    if not (output / MANIFEST).is_file():
+    if not _has_manifest(output):
         raise OutputError(
             f"{output} is not empty, and is not an fp8q output, the only kind of folder that --overwrite replaces. "
             "Choose another -o, or empty it yourself."
@@ -119,11 +127,7 @@ class Staging:
         self.parts.folder.mkdir(exist_ok=True)
         staged = sum(path.stat().st_blocks * 512 for path in self.parts.folder.iterdir())
         needed, free = sum(sizes.values()) - staged, shutil.disk_usage(self.root).free
-        if needed > free:
-            raise OutputError(
-                f"{self.output}: not enough space: it needs {needed:,} bytes ({format_size(needed)}) and "
-                f"{free:,} bytes ({format_size(free)}) are free. Free some space, or choose another -o."
-            )
+        check_space(self.output, needed, free, "choose another -o")
         self._write(record, fingerprint.encode())
         return notice
 
@@ -206,6 +210,13 @@ class Staging:
     def _sync(self, *paths: Path) -> None:
         for path in paths if self.parts.durable else ():
             sync(path)
+
+
+def _has_manifest(folder: Path) -> bool:
+    if not (folder / MANIFEST).is_file():
+        return False
+    with open(folder / MANIFEST, "rb") as file:
+        return b'"fp8q_version"' in file.read(2**24)
 
 
 def _entries(folder: Path) -> list[str]:

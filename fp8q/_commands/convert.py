@@ -66,8 +66,7 @@ def convert(request: Request, engine: Engine) -> Conversion:
 def _produce(request: Request, engine: Engine) -> tuple[Written, list[str]]:
     plan, options, source = request.plan, request.options, request.plan.source
     output = request.output.resolve()
-    if not source.folder.remote:
-        check_apart(output, map(source.folder.path, source.files))
+    check_apart(output, (source.folder.root / name for name in source.files))
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
     writer = Writer(plan, staging.parts, request.importance)
     writer.announce(writer.files, engine)

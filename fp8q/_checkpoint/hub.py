@@ -1,0 +1,147 @@
+"""A model on the Hugging Face Hub as a Folder: pinned to one commit, and kept in the user's own cache."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import constants, utils
+
+from fp8q._checkpoint.background import in_background, map_requests, result
+from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
+from fp8q._checkpoint.hub_client import COMMIT, HubClient, UnreachableError
+from fp8q._checkpoint.staging import check_space, unwritable
+from fp8q._errors import CheckpointError
+
+_DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard that is needed next
+
+
+class HubFolder:
+    remote = True
+
+    def __init__(self, repo_id: str, revision: str | None = None) -> None:
+        self.label = repo_id
+        self._revision = check_inside(revision or constants.DEFAULT_REVISION, "The revision")
+        self._client = HubClient(repo_id)
+        self._cache = Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo_id.split("/")])
+        self._downloads: dict[str, Future[Path]] = {}
+        self._documents: set[str] = set()  # files that were read whole, which an offline run will need too
+        try:
+            self._commit, listed = self._client.listing(self._revision)
+        except UnreachableError:
+            self._commit = self._cached_commit()
+            if not (self._commit and any(self.root.glob("*.safetensors"))):
+                raise
+            self.sizes = LocalFolder(self.root).sizes
+            logging.getLogger("fp8q").warning("Offline: using the cached files of %s at %.12s.", repo_id, self._commit)
+        else:
+            names = _model_files([check_inside(name, repo_id) for name in listed])
+            sizes = map_requests(lambda name: listed.get(name) or self._size(name), names)
+            self.sizes = dict(zip(names, sizes, strict=True))
+
+    @property
+    def root(self) -> Path:
+        return self._cache / "snapshots" / self._commit
+
+    def path(self, name: str) -> Path:
+        if download := self._downloads.get(name):
+            return result(download)
+        with _quiet():
+            return self._download(name)
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        end = min(start + size, self.sizes[name])
+        if end - start == self.sizes[name]:
+            self._documents.add(name)
+        if self._is_cached(name):
+            return LocalFolder(self._download(name)).read(PurePosixPath(name).name, start, size)
+        return self._client.read(self._commit, name, start, end) if start < end else b""
+
+    @contextmanager
+    def fetching(self, names: Sequence[str]) -> Iterator[None]:
+        # Weights come last, so that a cache which has them all lacks nothing else.
+        wanted = dict.fromkeys([*sorted(self._documents), *sorted(names, key=lambda n: n.endswith(".safetensors"))])
+        missing = [name for name in wanted if not self._is_cached(name)]
+        self._check_space(missing)
+        with _quiet(), in_background(self._download, missing, _DOWNLOADS_AT_ONCE) as self._downloads:
+            try:
+                yield
+                for name in self._documents:
+                    self.path(name)
+            finally:
+                self._downloads = {}
+        self._remember_revision()
+
+    def stamp(self, name: str) -> str:
+        return self._commit
+
+    def origin(self, output: Path) -> dict[str, str]:
+        return {"hub_id": self.label, "commit": self._commit}
+
+    def default_output(self, suffix: str) -> Path:
+        return Path.cwd() / f"{self.label.rpartition('/')[2]}-{suffix}"
+
+    def _is_cached(self, name: str) -> bool:
+        return (self.root / name).is_file()
+
+    def _size(self, name: str) -> int:
+        return (self.root / name).stat().st_size if self._is_cached(name) else self._client.size(self._commit, name)
+
+    def _download(self, name: str) -> Path:
+        path = self.root / name
+        if not self._is_cached(name):
+            path = self._client.download(self._commit, name)
+            # huggingface_hub 2 neither resumes nor removes what a killed download of this file left.
+            with suppress(OSError):
+                for leftover in (self._cache / "blobs").glob(f"{path.readlink().name}.*.incomplete"):
+                    leftover.unlink()
+        if (size := path.stat().st_size) != self.sizes[name]:
+            raise CheckpointError(
+                f"{locate(self, name)}: the cached copy has {size:,} bytes, not {self.sizes[name]:,}. "
+                f"Delete {path.resolve()}, then run the same command again."
+            )
+        return path
+
+    def _check_space(self, names: list[str]) -> None:
+        if names:
+            try:
+                self._cache.mkdir(parents=True, exist_ok=True)
+                free = shutil.disk_usage(self._cache).free
+            except OSError as error:
+                raise unwritable(f"The Hub cache {self._cache.parent}", error) from None
+            needed = sum(self.sizes[name] for name in names)
+            check_space(f"The Hub cache {self._cache.parent}", needed, free, "set HF_HUB_CACHE to another folder")
+
+    def _cached_commit(self) -> str:
+        commit = self._revision
+        with suppress(OSError, ValueError):
+            commit = (self._cache / "refs" / self._revision).read_text().strip()
+        return commit if COMMIT.fullmatch(commit) else ""
+
+    def _remember_revision(self) -> None:
+        """Files are fetched by commit, which leaves the cache no record of the branch to find them by offline."""
+        if self._cached_commit() != self._commit:
+            with suppress(OSError):  # a read-only cache
+                ref = self._cache / "refs" / self._revision
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self._commit)
+
+
+def _model_files(names: list[str]) -> list[str]:
+    """The files that a LocalFolder would list in a copy of the repository."""
+    outputs = tuple(name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}"))
+    return sorted({n for n in names if not n.startswith(outputs) and not any(map(is_housekeeping, n.split("/")[:-1]))})
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back huggingface_hub's bars, which would tear fp8q's, and its warnings, which quote signed addresses."""
+    with ExitStack() as restore:
+        restore.callback(utils.logging.set_verbosity, utils.logging.get_verbosity())
+        utils.logging.set_verbosity(logging.CRITICAL)
+        if constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled():
+            utils.disable_progress_bars()
+            restore.callback(utils.enable_progress_bars)
+        yield

@@ -25,7 +25,7 @@ class HubFolder:
         self.label = repo_id
         self._revision = check_inside(revision or constants.DEFAULT_REVISION, "The revision")
         self._client = HubClient(repo_id)
-        self._cache = Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo_id.split("/")])
+        self._cache = _cache_folder(repo_id)
         self._downloads: dict[str, Future[Path]] = {}
         self._documents: set[str] = set()  # files that were read whole, which an offline run will need too
         try:
@@ -40,6 +40,15 @@ class HubFolder:
             names = _model_files([check_inside(name, repo_id) for name in listed])
             sizes = map_requests(lambda name: listed.get(name) or self._size(name), names)
             self.sizes = dict(zip(names, sizes, strict=True))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_downloads": {}, "_documents": set()}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """On another machine, the sender's cache is used only if the two share it."""
+        vars(self).update(state)
+        if not self._cache.is_dir():
+            self._cache = _cache_folder(self.label)
 
     @property
     def root(self) -> Path:
@@ -92,7 +101,7 @@ class HubFolder:
     def _download(self, name: str) -> Path:
         path = self.root / name
         if not self._is_cached(name):
-            path = self._client.download(self._commit, name)
+            path = self._client.download(self._commit, name, self._cache.parent)
             # huggingface_hub 2 neither resumes nor removes what a killed download of this file left.
             with suppress(OSError):
                 for leftover in (self._cache / "blobs").glob(f"{path.readlink().name}.*.incomplete"):
@@ -127,6 +136,10 @@ class HubFolder:
                 ref = self._cache / "refs" / self._revision
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(self._commit)
+
+
+def _cache_folder(repo_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo_id.split("/")])
 
 
 def _model_files(names: list[str]) -> list[str]:

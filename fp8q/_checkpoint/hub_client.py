@@ -87,8 +87,8 @@ class HubClient:
 
         return self._persist(ask, commit, name, PAUSES)
 
-    def download(self, commit: str, name: str) -> Path:
-        fetch = partial(hf_hub_download, self.repo_id, name, revision=commit, endpoint=self._endpoint)
+    def download(self, commit: str, name: str, cache: Path) -> Path:
+        fetch = partial(hf_hub_download, self.repo_id, name, revision=commit, cache_dir=cache, endpoint=self._endpoint)
         return Path(self._persist(fetch, commit, name, PAUSES))
 
     def _file(self, method: str, commit: str, name: str, headers: dict[str, str]) -> Any:

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from fp8q._checkpoint.manifest import Entry, Manifest
 from fp8q._checkpoint.staging import Staging, check_apart
 from fp8q._checkpoint.weights import scheme_name
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import WriteOptions
-from fp8q._engine.engine import Engine
+from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
 from fp8q._engine.jobs import NotFiniteError
+from fp8q._engine.runner import LocalRunner, Runner
 from fp8q._engine.writer import Writer, Written, constant_extent
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, UsageError
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.plan import Plan, Step
 from fp8q._quality.figures import figures, report
@@ -38,13 +39,23 @@ class Request:
     importance: Importance | None = None
 
 
-def convert(request: Request, engine: Engine) -> Conversion:
+def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
+    if ray is None:
+        return LocalRunner(start_engine(options))
+    if not find_spec("ray"):
+        raise UsageError("--ray needs Ray, which is not installed. Run `pip install 'fp8q[ray]'`.")
+    from fp8q._engine.cluster import Cluster
+
+    return Cluster(ray, *device_and_memory(options))
+
+
+def convert(request: Request, runner: Runner) -> Conversion:
     plan, dry_run = request.plan, request.options.get("dry_run", False)
     written = Written()
     if dry_run:
         notices = announce(plan.notices)
     else:
-        written, notices = _produce(request, engine)
+        written, notices = _produce(request, runner)
     measured = {name: outcome.deviation for name, outcome in written.weights.items()}
     return Conversion(
         output=str(request.output),
@@ -55,7 +66,7 @@ def convert(request: Request, engine: Engine) -> Conversion:
         sqnr_db=figures(Deviation.total(measured.values()))[0],
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
-        devices=dict(engine.used),
+        devices=dict(written.devices),
         resumed_bytes=written.resumed,
         seconds=time.monotonic() - request.started,
         notices=notices,
@@ -63,26 +74,21 @@ def convert(request: Request, engine: Engine) -> Conversion:
     )
 
 
-def _produce(request: Request, engine: Engine) -> tuple[Written, list[str]]:
+def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
     plan, options, source = request.plan, request.options, request.plan.source
     output = request.output.resolve()
     check_apart(output, (source.folder.root / name for name in source.files))
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
     writer = Writer(plan, staging.parts, request.importance)
-    writer.announce(writer.files, engine)
+    runner.prepare(writer)
     with staging.locked():
         stamps = _stamps(source)
         earlier = staging.begin(_fingerprint(request, stamps), plan.sizes)
         notices = announce([*plan.notices, *([earlier] if earlier else [])])
         label = "Quantizing" if plan.format else "Dequantizing"
         try:
-            with (
-                progress_bar(
-                    label, writer.progress_bytes(writer.files), options.get("progress", False)
-                ) as engine.advance,
-                source.folder.fetching(source.files),
-            ):
-                written = writer.write(writer.files, engine)
+            with progress_bar(label, writer.progress_bytes(writer.files), options.get("progress", False)) as advance:
+                written = runner.run(writer, writer.files, advance)
         except NotFiniteError:
             staging.discard()
             raise
@@ -93,9 +99,7 @@ def _produce(request: Request, engine: Engine) -> tuple[Written, list[str]]:
         for name, content in documents.items():
             staging.write(name, content)
         staging.publish([*writer.files, *documents])
-    if why := engine.devices.unused_gpu:
-        notices += announce([f"The GPU was not used. {why}"])
-    return written, notices
+    return written, notices + announce(written.notices)
 
 
 def _stamps(source: Checkpoint) -> dict[str, str]:

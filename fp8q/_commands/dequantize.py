@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._commands.convert import Request, convert
-from fp8q._commands.options import WriteOptions, check_names, start_engine
+from fp8q._commands.convert import Request, convert, start_runner
+from fp8q._commands.options import WriteOptions, check_names
 from fp8q._elements import FLOATS, Element
 from fp8q._errors import UsageError
 from fp8q._formats.reading import read_model
@@ -30,11 +30,11 @@ def dequantize(
     started = time.monotonic()
     check_names(options, WriteOptions)
     element = find_float(dtype)
-    engine = start_engine(options)
+    runner = start_runner(options)
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
     plan = plan_dequantization(model, element)
     recorded = {"dtype": element and element.torch_name, "source_format": model.format_name}
-    return convert(Request(plan, Path(output).expanduser(), recorded, options, started), engine)
+    return convert(Request(plan, Path(output).expanduser(), recorded, options, started), runner)
 
 
 def find_float(dtype: object) -> Element | None:

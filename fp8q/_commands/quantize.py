@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.weights import Quantized
-from fp8q._commands.convert import Request, convert
-from fp8q._commands.options import QuantizeOptions, check_names, start_engine
+from fp8q._commands.convert import Request, convert, start_runner
+from fp8q._commands.options import QuantizeOptions, check_names
 from fp8q._formats.reading import read_model
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.plan import Plan
@@ -31,7 +31,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     started = time.monotonic()
     check_names(options, QuantizeOptions)
     choices = parse_choices(options)
-    engine = start_engine(options)
+    runner = start_runner(options, options.get("ray"))
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
     plan = plan_quantization(model, choices)
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
@@ -40,7 +40,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         "source_format": model.format_name,
     }
     path = Path(output).expanduser() if output else model.checkpoint.folder.default_output(choices.scheme.name)
-    return convert(Request(plan, path, recorded, options, started, importance), engine)
+    return convert(Request(plan, path, recorded, options, started, importance), runner)
 
 
 def _read_importance(file: Location, plan: Plan) -> Importance:

@@ -34,12 +34,12 @@ def waves(items: Sequence[T], size: int = FILES_AT_ONCE) -> Iterator[Sequence[T]
 
 
 class Engine:
-    def __init__(self, device: str, max_memory: int | None = None) -> None:
+    def __init__(self, device: str, max_memory: int | None = None, cores: int | None = None) -> None:
         self.devices = Devices(device)
         self.advance: Callable[[int], object] = lambda size: None  # told of progress, in bytes
         self.used: Counter[str] = Counter()  # bytes computed on each device
         self._budget = max_memory or DEFAULT_MEMORY
-        self._cores = usable_cores()
+        self._cores = cores or usable_cores()
         # One more than the cores, so that they stay busy while a thread waits for the disk.
         self._workers = [Worker(self.devices) for _ in range(min(self._cores + 1, MOST_WORKERS))]
 

@@ -1,7 +1,7 @@
 """Carrying out a plan: filling its staged files, all of them or only some."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.manifest import Extent
 from fp8q._checkpoint.staging import Parts, unwritable
-from fp8q._checkpoint.weights import Quantized
+from fp8q._checkpoint.weights import Quantized, stored_tensors
 from fp8q._engine import journal
 from fp8q._engine.batches import Batch
 from fp8q._engine.coded import shared_context
@@ -32,6 +32,15 @@ class Written:
     weights: dict[str, Outcome] = field(default_factory=dict)
     files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
     resumed: int = 0  # bytes of progress that an earlier run had made
+    devices: Counter[str] = field(default_factory=Counter)  # bytes computed on each
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, other: "Written") -> None:
+        self.weights |= other.weights
+        self.files |= other.files
+        self.resumed += other.resumed
+        self.devices += other.devices
+        self.notices += [notice for notice in other.notices if notice not in self.notices]
 
 
 def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
@@ -42,7 +51,7 @@ class Writer:
     """It holds no open file or thread between calls, so it can be sent to another machine."""
 
     def __init__(self, plan: Plan, parts: Parts, importance: Importance | None = None) -> None:
-        self.plan, self.parts, self._importance = plan, parts, importance
+        self.plan, self.parts, self.importance = plan, parts, importance
         self._origin, self._sizes = plan.source.folder, plan.sizes
         self._headers = {shard.name: shard.header for shard in plan.shards}
         self._steps: dict[str, list[Step]] = defaultdict(list)
@@ -60,8 +69,11 @@ class Writer:
         return list(self._steps)
 
     def progress_bytes(self, names: Iterable[str]) -> int:
-        steps = (step for name in names for step in self._steps[name] + self._peak_steps(name))
-        return sum(step.source.size for step in steps)
+        return sum(step.source.size for step in self._reading_steps(names))
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """The source's files that these are made from, in the order in which they are needed."""
+        return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
     def announce(self, names: Iterable[str], engine: Engine) -> None:
         """Tell the engine what is coming, and refuse at once what it could not do."""
@@ -93,6 +105,9 @@ class Writer:
             writeback.wait()
         return written
 
+    def _reading_steps(self, names: Iterable[str]) -> Iterable[Step]:
+        return (step for name in names for step in self._steps[name] + self._peak_steps(name))
+
     def _peak_steps(self, name: str) -> list[Step]:
         """Every member of the fused sets that this file has a part of."""
         sets = dict.fromkeys(fused_name(step.target.name) for step in self._steps[name] if _needs_peak(step))
@@ -109,8 +124,8 @@ class Writer:
         context = (
             shared_context(target.encoding, peaks[fused_name(target.name), expert]) if _needs_peak(step) else Context()
         )
-        if self._importance and step.inputs_last:
-            return context._replace(importance=self._importance.columns(target.name, expert))
+        if self.importance and step.inputs_last:
+            return context._replace(importance=self.importance.columns(target.name, expert))
         return context
 
     def _run(

@@ -1,0 +1,161 @@
+"""Filling a plan's files as Ray tasks, over a shared file system. Staging and publishing stay with the driver."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from fp8q._engine import ray_tasks
+from fp8q._engine.engine import Engine
+from fp8q._engine.ray_session import session
+from fp8q._engine.ray_tasks import REPORT_SECONDS, Assignment, Tally
+from fp8q._engine.runner import Advance
+from fp8q._engine.shares import Node, Share, share_out
+from fp8q._engine.writer import Writer, Written
+from fp8q._errors import DeviceError, Error, UsageError
+from fp8q._schemes import NO_SEARCH
+
+_RETRIES = 5  # of a task whose worker died
+_CANCEL_SECONDS = 0.5
+_LOST_NODE_SECONDS = 60.0  # how long tasks wait for a node to replace the last one that they fit on
+_RESUME = "Check the cluster, then run the same command again to resume."
+
+
+class Cluster:
+    """A Runner."""
+
+    def __init__(self, address: str, device: str, max_memory: int | None) -> None:
+        if int(device.partition(":")[2] or 0):
+            raise UsageError(f"--device {device} cannot go with --ray, which assigns the GPUs. Use --device cuda.")
+        self._address, self._device, self._max_memory = address, device, max_memory
+
+    def prepare(self, writer: Writer) -> None:
+        writer.announce(writer.files, Engine("cpu", self._max_memory))
+
+    def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
+        # Workers fetch a Hub model's shards. The driver adds the config and the index to its own cache.
+        with session(self._address), _own_errors(), writer.plan.source.folder.fetching([]), _marker(writer) as marker:
+            if not (nodes := _nodes()):
+                raise DeviceError("The Ray cluster has no node with a CPU for tasks. Add one with `ray start`.")
+            shares = self._share_out(writer, names, nodes)
+            assignment = Assignment(writer, self._device, self._max_memory, marker, ray_tasks.sample_inputs(writer))
+            sent = ray.put(assignment)
+            _check_nodes(nodes, assignment.version, sent)
+            return _fill(shares, sent, _Progress(writer, advance, nodes[0]))
+
+    def _share_out(self, writer: Writer, names: Sequence[str], nodes: list[Node]) -> list[Share]:
+        plan = writer.plan
+        searching = any(step.recipe and step.recipe.ladder != NO_SEARCH for step in plan.steps)
+        copies = [name for name in names if name in plan.source.extras]
+        shares = share_out([name for name in names if name not in copies], nodes, self._device, searching)
+        return [Share(copies, cpus=1), *shares] if copies else shares
+
+
+class _Progress:
+    """Moves the driver's one bar by what the tasks report."""
+
+    def __init__(self, writer: Writer, advance: Advance, node: Node) -> None:
+        self._writer, self._advance = writer, advance
+        self._shown: Counter[str] = Counter()
+        self.tally = ray.remote(Tally).options(**_on(node, soft=True), max_restarts=-1).remote()
+        self._reading = self.tally.read.remote()
+
+    def poll(self) -> None:
+        if ray.wait([self._reading], timeout=0)[0]:
+            with suppress(RayError):  # the run does not depend on the tally
+                for task, size in ray.get(self._reading).items():
+                    self._show(task, size)
+            self._reading = self.tally.read.remote()
+
+    def finish(self, share: Share) -> None:
+        self._show(share.files[0], self._writer.progress_bytes(share.files))
+
+    def _show(self, task: str, size: int) -> None:
+        if size > self._shown[task]:
+            self._advance(size - self._shown[task])
+            self._shown[task] = size
+
+
+def _nodes() -> list[Node]:
+    """Those that can take tasks."""
+    nodes = [
+        Node(n["NodeID"], n["NodeManagerHostname"], *(int(n["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")))
+        for n in ray.nodes()
+        if n["Alive"]
+    ]
+    return [node for node in nodes if node.cpus]
+
+
+def _on(node: Node, soft: bool = False) -> dict[str, Any]:
+    """Options for a light errand on one node, which need not wait for a free CPU."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=soft)}
+
+
+def _check_nodes(nodes: list[Node], version: str, assignment: Any) -> None:
+    """Versions come first: no other fp8q can be trusted to unpack the assignment."""
+    probe, check = ray.remote(ray_tasks.version_probe()), ray.remote(ray_tasks.check_worker)
+    for node, found in zip(nodes, ray.get([probe.options(**_on(node)).remote() for node in nodes]), strict=True):
+        ray_tasks.check_version(node.name, found, version)
+    ray.get([check.options(**_on(node)).remote(assignment) for node in nodes])
+
+
+def _fill(shares: list[Share], assignment: Any, progress: _Progress) -> Written:
+    # Told of a GPU here rather than in options(), Ray ends the process after the task, which frees the GPU.
+    tasks = {gpus: ray.remote(num_gpus=gpus, max_retries=_RETRIES)(ray_tasks.fill) for gpus in (0, 1)}
+    running: dict[Any, Share] = {}
+    written, last_fitted = Written(), time.monotonic()
+    try:
+        for share in shares:
+            running[tasks[share.gpus].options(num_cpus=share.cpus).remote(assignment, share, progress.tally)] = share
+        while running:
+            for finished in ray.wait(list(running), timeout=REPORT_SECONDS)[0]:
+                written.add(ray.get(finished))
+                progress.finish(running.pop(finished))
+            progress.poll()
+            nodes = _nodes()
+            if all(any(map(share.fits, nodes)) for share in running.values()):
+                last_fitted = time.monotonic()
+            elif time.monotonic() - last_fitted > _LOST_NODE_SECONDS:
+                raise DeviceError(f"The Ray cluster has lost every node that could finish this run. {_RESUME}")
+    finally:
+        _cancel(list(running))
+    return written
+
+
+def _cancel(tasks: list[Any]) -> None:
+    """Wait for them too: the staged files may be about to be discarded, or handed to another run."""
+    for task in tasks:
+        ray.cancel(task, force=True)
+    if tasks:
+        ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
+
+
+@contextmanager
+def _marker(writer: Writer) -> Iterator[Path]:
+    path = writer.parts.folder / f"{uuid.uuid4().hex}.marker"
+    path.touch()
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Raise what a local run would have, and Ray's own failures as a DeviceError."""
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, Error | OSError | MemoryError):
+            raise error.cause from None
+        raise
+    except RayError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(f"Ray could not finish a task ({type(error).__name__}: {cause}). {_RESUME}") from None

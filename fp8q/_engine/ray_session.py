@@ -1,0 +1,92 @@
+"""A Ray session for the length of one run: the caller's own, one on a cluster, or one on this machine alone."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import node, ray_constants, services
+
+from fp8q._errors import DeviceError, UsageError
+
+_CONNECT_SECONDS = 3.0
+_CLIENT_PORT = 10001
+_OBJECT_STORE_BYTES = 512 * 2**20  # only plans and checksums pass through it
+_REMEDY = "Start one with `ray start --head`, or pass --ray local."
+
+
+@contextmanager
+def session(address: str) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news there
+        stack.callback(ray.shutdown)
+        if address == "local":
+            _keep_to_this_machine(stack)
+            _start("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+        else:
+            _override(stack, ray_constants, "NUM_REDIS_GET_RETRIES", 1)  # or it would try for minutes
+            _start(_reachable(address))
+        yield
+
+
+def _start(address: str, **options: Any) -> None:
+    on_termination = signal.getsignal(signal.SIGTERM)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:  # Ray's have no common base
+        raise DeviceError(f"--ray {address}: Ray did not start ({' '.join(str(error).split())}).") from None
+    finally:
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)  # Ray replaces it
+
+
+def _reachable(address: str) -> str:
+    """Ray takes long to give up on an address, and cannot be interrupted meanwhile."""
+    if address == "auto":
+        try:
+            address = services.get_ray_address_from_environment(address, None)
+        except ConnectionError:
+            raise DeviceError(f"--ray auto: no Ray cluster is running on this machine. {_REMEDY}") from None
+    try:
+        url = urlsplit(address if "://" in address else f"//{address}")
+        port = url.port or (_CLIENT_PORT if url.scheme else None)
+        if not (url.hostname and port and url.scheme in ("", "ray")):
+            raise ValueError(address)
+        socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise UsageError(f"--ray takes auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.") from None
+    except OSError as error:
+        raise DeviceError(f"--ray {address}: no cluster answers there ({error.strerror or error}). {_REMEDY}") from None
+    return address
+
+
+def _keep_to_this_machine(stack: ExitStack) -> None:
+    # Despite its name, this switch confines Ray to loopback on Linux too. Ray read it when it was imported.
+    _override(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
+    for name in (ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "RAY_USAGE_STATS_ENABLED"):
+        if name in os.environ:
+            stack.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            stack.callback(os.environ.pop, name, None)
+        os.environ[name] = "0"
+    # Without a dashboard, and with usage reports off, Ray still starts this process, which asks the metadata
+    # services of three clouds where it is. There is no switch for that.
+    _override(stack, node.Node, "start_api_server", lambda self, **options: None)
+
+
+def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -7,21 +7,25 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
-from fp8q._results import Conversion, Inspection, TensorReport, Verification
+from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._version import VERSION as __version__
 
 __all__ = [
+    "Calibration",
     "CheckpointError",
     "Conversion",
     "DeviceError",
     "Error",
+    "Evaluation",
     "Inspection",
     "OutputError",
     "TensorReport",
     "UsageError",
     "Verification",
     "__version__",
+    "calibrate",
     "dequantize",
+    "evaluate",
     "inspect",
     "load",
     "quantize",
@@ -29,7 +33,9 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
+    from fp8q._commands.calibrate import calibrate
     from fp8q._commands.dequantize import dequantize
+    from fp8q._commands.evaluate import evaluate
     from fp8q._commands.inspect import inspect
     from fp8q._commands.load import load
     from fp8q._commands.quantize import quantize

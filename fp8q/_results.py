@@ -67,3 +67,32 @@ class Inspection:
     problems: list[str]
     notices: list[str]
     tensors: list[TensorReport]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    output: str
+    source: str
+    tokens: int
+    covered: list[str]  # the weights that the file has an entry for
+    uncovered: list[str]  # the linears, or stacks with an expert, that no token reached
+    device: str
+    seconds: float
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The effect of the quantized weights alone: activations are not quantized."""
+
+    output: str
+    source: str
+    format: str | None
+    kl: float  # KL(source ‖ quantized) of the next token's distribution, in nats, averaged over the tokens
+    top1_agreement: float  # the share of tokens, from 0 to 1, for which both models rank the same one first
+    perplexity: float
+    source_perplexity: float
+    tokens: int  # how many were predicted
+    device: str
+    seconds: float
+    notices: list[str]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import xxhash
 
 from fp8q._checkpoint.checkpoint import Checkpoint, Location
@@ -29,6 +30,17 @@ def model_identity(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()
 
 
+def render_importance(means: dict[str, Floats], identity: str) -> bytes:
+    return safetensors.numpy.save(means, {VERSION_KEY: FORMAT_VERSION, MODEL_KEY: identity})
+
+
+def is_importance_file(path: Path) -> bool:
+    try:
+        return VERSION_KEY in read_shard(LocalFolder(path), path.name).metadata
+    except CheckpointError:
+        return False
+
+
 @dataclass
 class Importance:
     folder: LocalFolder
@@ -48,9 +60,9 @@ class Importance:
 def read_importance(location: Location, source: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> Importance:
     """`shapes` is what the importance of each weight to be quantized must look like."""
     again = "Make one for this model with `fp8q calibrate`."
-    if not os.path.isfile(location):
+    if not os.path.isfile(path := os.path.expanduser(location)):
         raise CheckpointError(f"{location}: no such importance file. {again}")
-    folder = LocalFolder(Path(location))
+    folder = LocalFolder(Path(path))
     shard = read_shard(folder, folder.location.name)
     if shard.metadata.get(VERSION_KEY) != FORMAT_VERSION:
         raise CheckpointError(f"{location}: not an importance file that this fp8q reads. {again}")

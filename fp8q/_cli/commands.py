@@ -34,6 +34,7 @@ def _offering(*names: str) -> dict[str, Any]:
 
 
 _revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
+_source = click.option("--source", type=_PATH, help="The unquantized model. [default: the one in the manifest]")
 _device = click.option(
     "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N.", **_offering("auto", "cpu", "cuda")
 )
@@ -45,6 +46,12 @@ _writing = _together(
     click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output."),
     click.option("--no-fsync", "fsync", flag_value=False, default=True, help="Do not wait for the disk."),
     _revision,
+)
+_reading_text = _together(
+    click.option("--text", type=_PATH, metavar="FILE", required=True, help="Plain text to run the model on."),
+    click.option("--max-tokens", type=int, metavar="N", help="Stop after this many tokens. [default: the whole text]"),
+    _device,
+    click.option("--max-memory", metavar="SIZE", help="Offload weights beyond this. [default: 75% of what is free]"),
 )
 _printing = _together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document."),
@@ -98,7 +105,7 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     epilog="\b\nExamples:\n  fp8q verify ./model-fp8-row\n  fp8q verify ./their-fp8 --source ./model --html report.html"
 )
 @click.argument("output", type=_PATH, default=".")
-@click.option("--source", type=_PATH, help="The unquantized model. [default: the one in the manifest]")
+@_source
 @click.option("--min-sqnr", type=float, metavar="DB", help="Least SQNR of any tensor. [default: 20, or 12 for FP4]")
 @click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
@@ -130,3 +137,30 @@ def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
 def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
     """Describe a checkpoint, and the faults that its headers show."""
     _show(fp8q.inspect(**options), summaries.inspection, as_json, quiet)
+
+
+@cli.command(
+    epilog="\b\nExample:\n  fp8q calibrate ./model --text sample.txt -o importance.safetensors\n"
+    "  fp8q quantize ./model -s nvfp4 --importance importance.safetensors"
+)
+@click.argument("source", type=_PATH)
+@click.option("-o", "--output", type=_PATH, metavar="FILE", required=True, help="The importance file to write.")
+@_together(_reading_text, _revision, _printing)
+def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Measure on a text which inputs matter, for `quantize --importance`.
+
+    Some thousands of tokens are enough, and more for a model with many experts. Needs the eval extra.
+    """
+    _show(fp8q.calibrate(**options, progress=not quiet), summaries.calibration, as_json, quiet)
+
+
+@cli.command("eval", epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt --max-tokens 10000")
+@click.argument("output", type=_PATH)
+@_together(_source, _reading_text, _printing)
+def evaluate(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Compare a quantized model's predictions with its source's.
+
+    Gives KL divergence, top-1 agreement and both perplexities on a text. The weights are dequantized, and activations
+    are not quantized. Needs the eval extra.
+    """
+    _show(fp8q.evaluate(**options, progress=not quiet), summaries.evaluation, as_json, quiet)

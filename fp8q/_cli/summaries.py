@@ -5,7 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from fp8q._results import Conversion, Inspection, TensorReport, Verification
+from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._text import counted, format_size
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
@@ -61,6 +61,25 @@ def inspection(result: Inspection) -> Iterator[str]:
     )
     yield _field("serving", _serving(result.engines, result.tensor_parallel))
     yield from _problems(result.problems) if result.problems else [_field("faults", "none that headers show")]
+
+
+def calibration(result: Calibration) -> Iterator[str]:
+    yield f"Wrote {result.output}"
+    yield _field("tensors", f"{len(result.covered):,} measured on {counted(result.tokens, 'token')}")
+    yield _field("device", result.device)
+    yield _field("time", f"{result.seconds:.1f} s")
+    yield _field("use", shlex.join(["fp8q", "quantize", result.source, "--importance", result.output]))
+
+
+def evaluation(result: Evaluation) -> Iterator[str]:
+    yield f"{result.output} ({result.format or 'unquantized'}), on {counted(result.tokens, 'token')}"
+    yield _field("source", result.source)
+    yield _field("KL", f"{result.kl:.4g} nats a token; activations are not quantized in this measure")
+    yield _field("top-1", f"{result.top1_agreement:.2%} agree")
+    change = result.perplexity / result.source_perplexity - 1
+    yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.perplexity:.3f} ({change:+.2%})")
+    yield _field("device", result.device)
+    yield _field("time", f"{result.seconds:.1f} s")
 
 
 def _field(label: str, text: str) -> str:

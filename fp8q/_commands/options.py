@@ -34,6 +34,14 @@ class QuantizeOptions(WriteOptions, total=False):
     ray: str | None
 
 
+class TextOptions(RunOptions, total=False):
+    max_tokens: int | None  # None: the whole text
+
+
+class CalibrateOptions(TextOptions, total=False):
+    revision: str | None
+
+
 def check_names(options: Mapping[str, Any], allowed: Any) -> None:
     if unknown := sorted(set(options) - allowed.__optional_keys__):
         raise UsageError(
@@ -47,6 +55,13 @@ def device_and_memory(options: RunOptions) -> tuple[str, int | None]:
     if given is not None and not size:
         raise UsageError(f"--max-memory takes a size such as 512MB or 2GiB, not {given!r}.")
     return check_device(options.get("device") or "auto"), size
+
+
+def token_limit(options: TextOptions) -> int | None:
+    limit = options.get("max_tokens")
+    if limit is not None and not (type(limit) is int and limit > 0):
+        raise UsageError(f"--max-tokens must be a positive whole number, not {limit!r}.")
+    return limit
 
 
 def start_engine(options: RunOptions) -> Engine:

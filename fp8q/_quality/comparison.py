@@ -94,7 +94,7 @@ class Comparison:
             if (original := originals.pop(weight.name, None)) is None:
                 self._unpaired(weight.name, "is in the output, but not in the source")
                 continue
-            weight = _unpadded(weight, original) if output.format is COMFYUI else weight
+            weight = unpadded(weight, original) if output.format is COMFYUI else weight
             plain = isinstance(weight, Tensor) and isinstance(original, Tensor)
             comparable = weight.dtype == original.dtype if plain else {weight.dtype, original.dtype} <= set(FLOATS)
             if comparable and weight.shape == original.shape:
@@ -138,7 +138,7 @@ class Comparison:
         return dict.fromkeys(changed)
 
 
-def _unpadded(weight: Weight, original: Weight) -> Weight:
+def unpadded(weight: Weight, original: Weight) -> Weight:
     """ComfyUI pads both sides to whole blocks."""
     if isinstance(weight, Tensor) or not (block := weight.encoding.scheme.block[1]):
         return weight

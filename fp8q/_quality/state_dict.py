@@ -1,20 +1,27 @@
 """A checkpoint's weights as torch tensors, through the engine."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
+from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
+from fp8q._checkpoint.weights import Weight
 from fp8q._elements import BYTE_CODES, E2M1, E8M0, FLOATS, Element
 from fp8q._engine.engine import Engine
 from fp8q._engine.jobs import copy_jobs
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
+from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Bytes, Dense, Deviation, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
+from fp8q._quality.comparison import unpadded
 
 _TORCH_NAMES = (
     {element.name: element.torch_name for element in (*FLOATS.values(), *BYTE_CODES.values(), E2M1, E8M0)}
@@ -32,21 +39,52 @@ def dequantized_tensors(model: Model, dtype: Element | None, engine: Engine) -> 
         by_file[weight.file].append(weight)
     with folder.fetching(list(by_file)):
         for weights in by_file.values():
-            targets = [dense_target(weight, dtype) for weight in weights]
-            buffers = [torch.empty(target.size, dtype=torch.uint8) for target in targets]
-            jobs = []
-            for weight, target, buffer in zip(weights, targets, buffers, strict=True):
-                for job in copy_jobs(folder, weight, folder, target):
-                    job.work = partial(_keep, buffer.numpy()[job.stored[0].start :])
-                    job.stored, job.writes = [], False
-                    jobs.append(job)
-            engine.run([jobs])
-            for target, buffer in zip(targets, buffers, strict=True):
-                tensor = _typed(buffer, target)
-                yield (
-                    target.name,
-                    tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor,
-                )
+            yield from _read(folder, weights, dtype, engine)
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """Read and dequantized when it is indexed. transformers takes these for slices of a safetensors file."""
+
+    folder: Folder
+    weight: Weight
+    engine: Engine
+    lock: threading.Lock  # an engine serves one caller at a time
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with self.lock:
+            [(_, tensor)] = _read(self.folder, [self.weight], None, self.engine)
+        return tensor[index]
+
+
+def lazy_tensors(model: Model, source: Model | None = None) -> dict[str, LazyTensor]:
+    """A state dict that holds no data, so that a model larger than memory can be loaded and offloaded.
+
+    `source` tells the shapes from which a format has padded its weights.
+    """
+    weights = restack(model.weights, model.checkpoint.config)
+    if source and model.format is COMFYUI:
+        originals = {weight.name: weight for weight in source.weights}
+        weights = [unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
+    engine, lock = Engine("cpu"), threading.Lock()
+    return {weight.name: LazyTensor(model.checkpoint.folder, weight, engine, lock) for weight in weights}
+
+
+def _read(
+    folder: Folder, weights: list[Weight], dtype: Element | None, engine: Engine
+) -> Iterator[tuple[str, torch.Tensor]]:
+    targets = [dense_target(weight, dtype) for weight in weights]
+    buffers = [torch.empty(target.size, dtype=torch.uint8) for target in targets]
+    jobs = []
+    for weight, target, buffer in zip(weights, targets, buffers, strict=True):
+        for job in copy_jobs(folder, weight, folder, target):
+            job.work = partial(_keep, buffer.numpy()[job.stored[0].start :])
+            job.stored, job.writes = [], False
+            jobs.append(job)
+    engine.run([jobs])
+    for target, buffer in zip(targets, buffers, strict=True):
+        tensor = _typed(buffer, target)
+        yield target.name, tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor
 
 
 def _keep(buffer: Bytes, kernels: Kernels, first: int, values: Dense, stored: list[Bytes]) -> Deviation:

@@ -1,0 +1,83 @@
+"""`fp8q eval`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.manifest import read_manifest
+from fp8q._commands.feedback import announce, progress_bar
+from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
+from fp8q._commands.verify import read_source
+from fp8q._errors import CheckpointError
+from fp8q._formats.reading import Model, read_model
+from fp8q._quality.text_file import TextFile
+from fp8q._quality.transformers_extra import quiet_transformers
+from fp8q._results import Evaluation
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from fp8q._quality.divergence import Divergence
+
+WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
+
+
+def evaluate(
+    output: Location, source: Location | None = None, *, text: Location, **options: Unpack[TextOptions]
+) -> Evaluation:
+    """Compare what a quantized language model and its source predict for the file `text`.
+
+    The weights are dequantized, and activations are not quantized. This needs the `eval` extra.
+    The options: max_tokens, device, max_memory (for both models' weights on the device) and progress.
+    """
+    started = time.monotonic()
+    check_names(options, TextOptions)
+    device, max_memory = device_and_memory(options)
+    max_tokens, text_file = token_limit(options), TextFile(text)
+    folder = open_folder(output)
+    model = read_model(read_checkpoint(folder))
+    model.require_sound()
+    original = read_source(folder, read_manifest(folder) if MANIFEST in folder.sizes and not source else None, source)
+    with quiet_transformers("eval"):
+        from fp8q._quality.architecture import find_architecture
+        from fp8q._quality.divergence import Divergence
+        from fp8q._quality.language_model import running
+        from fp8q._quality.placement import place
+        from fp8q._quality.state_dict import lazy_tensors
+        from fp8q._quality.windows import tokenized
+
+        architecture, placement = find_architecture(original.checkpoint), place(original, 2, device, max_memory)
+        divergence = Divergence()
+        with tokenized(text_file, architecture, max_tokens) as windows:
+            notices = announce(text_file.notices + placement.notices)
+            with (
+                progress_bar("Evaluating", windows.tokens, options.get("progress", False), " tokens") as advance,
+                running(original, lazy_tensors(original), architecture, placement) as exact,
+                running(model, lazy_tensors(model, original), architecture, placement) as quantized,
+            ):
+                for batch in windows.batches(placement.batch):
+                    divergence.add(exact.logits(batch[:, :-1]), quantized.logits(batch[:, :-1]), batch[:, 1:])
+                    _check_finite(divergence, original, model)
+                    advance(batch[:, 1:].numel())
+    return Evaluation(
+        output=folder.label,
+        source=original.checkpoint.folder.label,
+        format=model.format_name,
+        kl=divergence.kl,
+        top1_agreement=divergence.top1_agreement,
+        perplexity=divergence.perplexity,
+        source_perplexity=divergence.source_perplexity,
+        tokens=divergence.tokens,
+        device=str(placement.device),
+        seconds=time.monotonic() - started,
+        notices=[*notices, WEIGHTS_ONLY],
+    )
+
+
+def _check_finite(divergence: Divergence, original: Model, model: Model) -> None:
+    if not (divergence.source_finite and divergence.finite):
+        label = (model if divergence.source_finite else original).checkpoint.folder.label
+        raise CheckpointError(f"{label}: its predictions hold NaN or Inf. Run `fp8q verify` to find the tensor.")

@@ -1,0 +1,89 @@
+"""The class, config and tokenizer that transformers has for a checkpoint. None of the model's own code is run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.inventory import CONFIG
+from fp8q._errors import CheckpointError
+from fp8q._quality.transformers_extra import first_line
+
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+# Through these, a config can have transformers fetch and run kernels from the Hub.
+_KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+_TOKENIZER_ENDINGS = (".json", ".txt", ".model", ".tiktoken", ".spm")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_class: Any
+    config: Any
+    tokenizer: Any
+
+
+def find_architecture(checkpoint: Checkpoint) -> Architecture:
+    config = _read_config(checkpoint)
+    return Architecture(_find_class(checkpoint, config), config, _load_tokenizer(checkpoint, config))
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    label, document = checkpoint.folder.label, checkpoint.config.rewritten(None)
+    model_type = document.get("model_type")
+    if not isinstance(model_type, str):
+        raise CheckpointError(
+            f"{label}: it has no {CONFIG} with a model_type, so it is no language model that transformers can run. "
+            "Pass a language model's folder."
+        )
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{label}: transformers {transformers.__version__} does not know the model type {model_type!r}, "
+            "and fp8q never runs a model's own code. Upgrade transformers."
+        )
+    try:
+        return transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernels(document))
+    except Exception as error:
+        raise CheckpointError(
+            f"{label}: transformers rejects its {CONFIG} ({first_line(error)}). Download or copy it again."
+        ) from error
+
+
+def _without_kernels(section: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if not any(word in key for word in _KERNEL_KEYS)
+    }
+
+
+def _find_class(checkpoint: Checkpoint, config: Any) -> Any:
+    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    classes = {(found := mapping[type(config)]).__name__: found for mapping in mappings if type(config) in mapping}
+    # Encoders such as BERT have a causal class too, so the name that the checkpoint was saved under decides.
+    saved_as = str(config.architectures[0]) if config.architectures else None
+    if classes and not config.is_encoder_decoder:
+        if saved_as in classes:
+            return classes[saved_as]
+        if saved_as is None or saved_as.endswith(_CAUSAL_ENDINGS):
+            return next(iter(classes.values()))
+    raise CheckpointError(
+        f"{checkpoint.folder.label}: {saved_as or config.model_type} is no causal language model, the only kind that "
+        "fp8q runs on text. `fp8q quantize --scales search` and `fp8q verify` work for any model."
+    )
+
+
+def _load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
+    folder = checkpoint.folder
+    files = [CONFIG, *(name for name in checkpoint.extras if "/" not in name and name.endswith(_TOKENIZER_ENDINGS))]
+    with folder.fetching(files):
+        paths = [folder.path(name) for name in files]
+    remedy = "Put the model's tokenizer files, such as tokenizer.json, beside its weights."
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(paths[0].parent, config=config, trust_remote_code=False)
+    except Exception as error:
+        raise CheckpointError(f"{folder.label}: no tokenizer can be loaded ({first_line(error)}). {remedy}") from error
+    # With no files to read, transformers makes up a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise CheckpointError(f"{folder.label}: it has no tokenizer. {remedy}")
+    return tokenizer

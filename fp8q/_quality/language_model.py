@@ -1,0 +1,73 @@
+"""A checkpoint as a running transformers model, with the weights that fp8q itself reads from it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fp8q._errors import CheckpointError, DeviceError, Error
+from fp8q._formats.reading import Model
+from fp8q._quality.architecture import Architecture
+from fp8q._quality.placement import Placement
+from fp8q._quality.state_dict import LazyTensor
+from fp8q._quality.transformers_extra import first_line
+from fp8q._text import listed
+
+
+@dataclass
+class LanguageModel:
+    module: Any
+    label: str
+    device: torch.device
+
+    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[windows, tokens, vocabulary] for [windows, tokens]."""
+        with torch.no_grad(), _failing_clearly(self.label, "run"):
+            return self.module(input_ids=tokens.to(self.device), use_cache=False).logits
+
+
+@contextmanager
+def running(
+    model: Model, tensors: Mapping[str, LazyTensor], architecture: Architecture, placement: Placement
+) -> Iterator[LanguageModel]:
+    folder = model.checkpoint.folder
+    with tempfile.TemporaryDirectory(prefix="fp8q-offload-") as offload_folder:
+        with folder.fetching([shard.name for shard in model.checkpoint.shards]), _failing_clearly(folder.label, "load"):
+            module, loading = architecture.model_class.from_pretrained(
+                None,
+                config=architecture.config,
+                state_dict=dict(tensors),
+                dtype=placement.dtype,
+                device_map="sequential" if placement.budgets else {"": placement.device},
+                max_memory=dict(placement.budgets) or None,
+                offload_folder=offload_folder,
+                experts_implementation="eager",  # one product for each expert, which calibration can watch
+                use_kernels=False,  # they would come from the Hub
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        # transformers has filled these with random numbers.
+        if unfit := sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
+            raise CheckpointError(
+                f"{folder.label}: {type(module).__name__} needs {listed(unfit)}, missing here or of another shape. "
+                "Check that the config and all the weights are of one model."
+            )
+        yield LanguageModel(module, folder.label, placement.device)
+
+
+@contextmanager
+def _failing_clearly(label: str, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, MemoryError, OSError):
+        raise
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"{label}: the GPU is out of memory. Pass a lower --max-memory, or --device cpu.") from None
+    except Exception as error:
+        raise CheckpointError(
+            f"{label}: transformers cannot {verb} it ({first_line(error)}). Check that the config and all the weights "
+            "are of one model, or upgrade transformers."
+        ) from error

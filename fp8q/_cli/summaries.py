@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
-from fp8q._text import counted, format_size
+from fp8q._text import counted, decibels, format_size
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -26,8 +26,8 @@ def conversion(result: Conversion) -> Iterator[str]:
         return
     if result.format:
         worst = min((t for t in result.tensors if t.sqnr_db is not None), key=lambda t: t.sqnr_db or 0, default=None)
-        lowest = f"; lowest {_decibels(worst.sqnr_db)} in {worst.name}" if worst else ""
-        yield _field("error", f"SQNR {_decibels(result.sqnr_db)}{lowest}")
+        lowest = f"; lowest {decibels(worst.sqnr_db)} in {worst.name}" if worst else ""
+        yield _field("error", f"SQNR {decibels(result.sqnr_db)}{lowest}")
     shares = [f"{device} ({format_size(size)})" for device, size in sorted(result.devices.items())]
     resumed = [f"resumed ({format_size(result.resumed_bytes)})"] if result.resumed_bytes else []
     yield _field("device", ", ".join(shares + resumed))
@@ -43,9 +43,9 @@ def verification(result: Verification) -> Iterator[str]:
         yield _field("source", result.source)
         yield _field("tensors", _counts(result.tensors + result.kept))
     if result.tensors:
-        yield _field("error", f"SQNR {_decibels(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
+        yield _field("error", f"SQNR {decibels(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
     for number, tensor in enumerate(result.tensors[:_MOST_WORST]):
-        figures = f"{_decibels(tensor.sqnr_db)}, max error {tensor.max_abs_error:<9.3g}"
+        figures = f"{decibels(tensor.sqnr_db)}, max error {tensor.max_abs_error:<9.3g}"
         yield _field("" if number else "worst", f"{figures} {tensor.name}")
     yield _field("time", f"{result.seconds:.1f} s")
     yield from _problems(result.problems)
@@ -84,10 +84,6 @@ def evaluation(result: Evaluation) -> Iterator[str]:
 
 def _field(label: str, text: str) -> str:
     return f"  {label:<10} {text}"
-
-
-def _decibels(sqnr_db: float | None) -> str:
-    return "exact" if sqnr_db is None else f"{sqnr_db:.2f} dB"
 
 
 def _counts(tensors: Sequence[TensorReport]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from math import isfinite
 from typing import TYPE_CHECKING
 
@@ -16,8 +17,10 @@ from fp8q._formats.reading import Model, read_model
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.faults import find_faults
 from fp8q._quality.comparison import Comparison
+from fp8q._quality.destination import Destination
 from fp8q._quality.figures import figures
 from fp8q._quality.integrity import Integrity
+from fp8q._quality.report.page import render, report_destination
 from fp8q._results import Verification
 from fp8q._text import printable
 
@@ -37,6 +40,7 @@ def verify(
     """Read a quantized checkpoint back, and compare it with its checksums and its source.
 
     What is wrong with the checkpoint is in the result's `problems`. An Error means that it could not be checked.
+    `html` names a file to write a self-contained report to, whatever the verdict.
     The options: device, max_memory and progress.
     """
     started = time.monotonic()
@@ -49,6 +53,7 @@ def verify(
     folder = open_folder(output)
     manifest = read_manifest(folder) if MANIFEST in folder.sizes else None
     original = None if checksums_only and manifest else read_source(folder, manifest, source)
+    page = _page_destination(html, folder, manifest, original) if html else None
     model, problems = _read_output(folder, manifest)
     integrity, comparison = Integrity(folder, manifest), Comparison(original, model)
     total = comparison.size or integrity.size
@@ -60,7 +65,7 @@ def verify(
     problems = integrity.problems + problems + comparison.judge(min_sqnr, manifest, damaged)
     quantized, kept = comparison.reports(manifest)
     sqnr_db, worst = figures(Deviation.total(comparison.deviations)) if quantized else (None, None)
-    return Verification(
+    result = Verification(
         ok=not problems,
         problems=[printable(problem) for problem in problems],
         output=folder.label,
@@ -76,6 +81,9 @@ def verify(
         tensors=quantized,
         kept=kept,
     )
+    if page:
+        page.write(render(result))
+    return result
 
 
 def read_source(output: Folder, manifest: Manifest | None, source: Location | None) -> Model:
@@ -96,6 +104,14 @@ def read_source(output: Folder, manifest: Manifest | None, source: Location | No
             ) from None
     model.require_sound()
     return model
+
+
+def _page_destination(html: Location, output: Folder, manifest: Manifest | None, source: Model | None) -> Destination:
+    folders = [output, source.checkpoint.folder] if source else [output]
+    if manifest and not source and "path" in manifest.source:
+        with suppress(CheckpointError):  # --checksums-only works without the source, but must not harm it
+            folders.append(open_origin(output, manifest.source))
+    return report_destination(html, folders, manifest.sizes if manifest else ())
 
 
 def _read_output(folder: Folder, manifest: Manifest | None) -> tuple[Model | None, list[str]]:

@@ -1,0 +1,142 @@
+"""However the work is cut up, the bytes are the reference's."""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fp8q
+from fp8q._checkpoint import checksum
+from fp8q._checkpoint.header import Tensor, lay_out
+from fp8q._elements import BF16, F16, F32
+from fp8q._engine import engine
+from fp8q._engine.cores import usable_cores
+from fp8q._kernels.interface import Context, Recipe
+from fp8q._schemes import SCHEMES, find_scheme
+from tests import reference
+from tests.models import contents, llama, noise, raw, save, stored
+
+ELEMENTS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
+SIDES = st.integers(1, 300)
+
+
+def expected(weight, scheme):
+    """The codes and scales as `native` stores them, and the values that they stand for."""
+    matrix = weight.T if scheme.transposed else weight
+    recipe = Recipe(scheme.codes, scheme.block, scheme.scales, ceiling=ELEMENTS[weight.dtype].ceiling)
+    peak = matrix.float().abs().max()
+    context = Context(peak.item(), divisor=(reference.f32(2688) / peak).item() if scheme.has_global_scale else 1)
+    codes, scales = reference.quantize(matrix, recipe, context)
+    values = reference.dequantize(codes, scales, recipe, matrix.shape[1], context)
+    return codes, reference.swizzle(scales) if scheme.swizzled else scales, values.T if scheme.transposed else values
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(
+    specs=st.lists(st.tuples(SIDES, SIDES, st.sampled_from(list(ELEMENTS))), min_size=1, max_size=5),
+    shards=st.integers(1, 6),
+    arena=st.integers(1, 300_000),
+    cores=st.integers(1, 5),
+)
+def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(name, specs, shards, arena, cores):
+    tensors = {f"layers.{n}.fc.weight": noise(*shape, seed=n, dtype=dtype) for n, (*shape, dtype) in enumerate(specs)}
+    size = 48 if name == "fp8-group" else None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(checksum, "_PIECE_WEIGHTS", 700),
+        mock.patch.multiple(engine, _ARENA=arena, _STRIP_ARENA=arena, usable_cores=lambda: cores),
+    ):
+        source = save(Path(scratch, "model"), tensors, None, min(shards, len(tensors)))
+        result = fp8q.quantize(source, scheme=name, group_size=size, rules={"*": name}, fsync=False)
+        on_disk, loaded = stored(result.output), fp8q.load(result.output, torch.float32)
+        verified = fp8q.verify(result.output, min_sqnr=5)
+    assert verified.ok
+    for report in (*result.tensors, *verified.tensors):
+        weight = tensors[report.name]
+        codes, scales, values = expected(weight, find_scheme(name, size))
+        assert raw(on_disk[f"{report.name}_codes"]) == raw(codes)
+        assert raw(on_disk[f"{report.name}_scale"]) == raw(scales)
+        assert torch.equal(loaded[report.name], values)
+        assert (report.sqnr_db or math.inf) == pytest.approx(reference.sqnr_db(weight, values), abs=1e-3)
+        assert report.max_abs_error == (weight.float() - values).abs().max().item()
+
+
+@pytest.mark.parametrize("scheme", ["fp8-row", "fp8-tensor", "fp8-block", "mxfp8-swizzled", "int8-col-t", "nvfp4"])
+def test_the_memory_limit_bounds_the_buffers_and_changes_no_byte(tmp_path, scheme):
+    source = save(tmp_path / "model", {"model.layers.0.mlp.fc.weight": noise(4096, 2048), "big": noise(2**22)})
+    fp8q.quantize(source, tmp_path / "roomy", scheme=scheme, fsync=False)
+    fp8q.verify(tmp_path / "roomy")
+    tracemalloc.start()
+    fp8q.quantize(source, tmp_path / "tight", scheme=scheme, fsync=False, max_memory="4MB")
+    assert fp8q.verify(tmp_path / "tight", max_memory="4MB").ok
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5.5e6
+    assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
+
+
+def test_a_tensor_past_two_billion_elements_in_little_memory(tmp_path):
+    rows, columns = 65537, 32768
+    shard = lay_out("x", [Tensor("layers.0.fc.weight", "BF16", (rows, columns))], {})
+    last = noise(1, columns)
+    with open(tmp_path / "x.safetensors", "wb") as file:
+        file.write(shard.header)
+        file.seek(shard.size - 2 * columns)
+        file.write(raw(last))
+    # ru_maxrss would include what the test process held when it forked.
+    script = "import fp8q, sys; fp8q.quantize(sys.argv[1], fsync=False, device='cpu')"
+    script += "; print(open('/proc/self/status').read())"
+    status = subprocess.check_output([sys.executable, "-c", script, tmp_path / "x.safetensors"], text=True)
+    output = tmp_path / "x-fp8-row/x.safetensors"
+    with open(output, "rb") as file:
+        file.seek(-columns, os.SEEK_END)
+        assert file.read() == raw(expected(last, SCHEMES["fp8-row"])[0])
+    output.unlink()
+    assert int(status.split("VmHWM:")[1].split()[0]) < 700_000
+
+
+@pytest.mark.parametrize("scheme", ["fp8-row", "int8-col-t"])
+def test_short_reads_and_writes_are_completed(source, tmp_path, monkeypatch, scheme):
+    fp8q.quantize(source, tmp_path / "whole", scheme=scheme)
+    for name in ("preadv", "pwritev"):
+        call = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda fd, buffers, at, call=call: call(fd, [buffers[0][:1001]], at))
+    fp8q.quantize(source, tmp_path / "short", scheme=scheme)
+    assert contents(tmp_path / "short") == contents(tmp_path / "whole")
+
+
+def test_small_tensors_are_read_and_written_together(tmp_path, monkeypatch):
+    source = save(tmp_path / "model", llama(layers=30, hidden=128, mlp=128))
+    spies = {name: mock.Mock(wraps=getattr(os, name)) for name in ("preadv", "pwritev")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(os, name, spy)
+    fp8q.quantize(source)
+    assert spies["preadv"].call_count == spies["pwritev"].call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "expected_cores"),
+    [
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 64),
+        ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
+        ({"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/cpu.max": "400000 100000"}, 4),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_cores_follow_a_containers_quota(tmp_path, monkeypatch, files, expected_cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cores(tmp_path) == expected_cores

@@ -1,0 +1,37 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SCHEME ?= fp8-row
+OUTPUT ?= output/$(shell basename "$(MODEL)")-$(SCHEME)
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: pipeline test lint wheel bench
+
+pipeline: $(VENV)/.installed
+	$(BIN)/fp8q quantize "$(MODEL)" --scheme "$(SCHEME)" --output "$(OUTPUT)" --overwrite
+	$(BIN)/fp8q verify "$(OUTPUT)"
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: $(VENV)/.installed
+	PYTHON="$(PYTHON)" scripts/check_wheel.sh
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python benchmarks/kernels.py; else echo "Kernels: not run, no GPU."; fi
+
+$(VENV)/.installed: pyproject.toml
+	PYTHON="$(PYTHON)" scripts/make_venv.sh "$(VENV)"
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e ".[test,lint]"
+	touch $@

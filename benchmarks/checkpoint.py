@@ -1,0 +1,148 @@
+"""Time whole fp8q processes against the I/O floor, and against llm-compressor if it is installed.
+
+Each figure is the best wall time of the repeats, with that run's peak resident memory. Compare figures of one run.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import random_model
+
+from fp8q._schemes import SCHEMES
+
+FP8Q = [sys.executable, "-m", "fp8q"]
+FLOOR = [sys.executable, Path(__file__).with_name("io_floor.py")]
+PEER_PRESETS = {"fp8-row": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK", "mxfp8": "MXFP8"}
+PEER_IMPORT = "import sys; from llmcompressor import model_free_ptq"
+PEER_CALL = (
+    "model_free_ptq(*sys.argv[1:4], ignore=['lm_head', 'model.embed_tokens'], max_workers=4, device=sys.argv[4])"
+)
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments, self.scratch, self.output = arguments, scratch, scratch / "output"
+        self.devices = ["cpu", "cuda", "auto"] if shutil.which("nvidia-smi") else ["cpu"]
+        self.model = random_model.write(scratch / "model", random_model.llama(arguments.layers))
+
+    def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> None:
+        runs = []
+        for _ in range(repeats or self.arguments.repeats):
+            (before or self.clear)()
+            with tempfile.TemporaryFile() as log:
+                start = time.perf_counter()
+                _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+                runs.append((time.perf_counter() - start, usage.ru_maxrss / 1e6))
+                if status:
+                    log.seek(0)
+                    sys.exit(f"{label} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        print(f"{label:<52}{min(runs)[0]:7.2f} s{min(runs)[1]:7.2f} GB", flush=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.output, ignore_errors=True)
+        os.sync()
+
+    def evict(self) -> None:
+        self.clear()
+        for path in self.model.iterdir():
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def quantize(self, *flags: str, model: Path | None = None) -> list:
+        return [*FP8Q, "quantize", model or self.model, "-o", self.output, *flags]
+
+    def first(self) -> None:
+        """What the first run after installing pays for compiling."""
+        tiny = random_model.write(self.scratch / "tiny", random_model.llama(1, 256, 512, 128), shards=1)
+        with tempfile.TemporaryDirectory() as cache:
+            empty = [
+                "env",
+                f"NUMBA_CACHE_DIR={cache}/numba",
+                f"TRITON_CACHE_DIR={cache}/triton",
+                f"XDG_CACHE_HOME={cache}",
+            ]
+            for device in self.devices[:2]:
+                for run in ("first", "second"):
+                    self.time(
+                        f"tiny model, {device}, {run} run",
+                        [*empty, *self.quantize("--device", device, model=tiny)],
+                        repeats=1,
+                    )
+        self.time("--help", [*FP8Q, "--help"])
+
+    def race(self) -> None:
+        self.time("floor", [*FLOOR, self.model, self.output])
+        self.time("floor, synced", [*FLOOR, self.model, self.output, "sync"])
+        for scheme in PEER_PRESETS:
+            for device in self.devices:
+                flags = ("-s", scheme, "--device", device)
+                self.time(f"{scheme}, {device}", self.quantize(*flags, "--no-fsync"))
+                if device != "cpu" or len(self.devices) == 1:
+                    self.time(f"{scheme}, {device}, synced", self.quantize(*flags))
+
+    def peer(self) -> None:
+        python, device = self.arguments.peer_python, self.devices[:2][-1]
+        if subprocess.run([python, "-c", PEER_IMPORT], capture_output=True).returncode:
+            return print("llm-compressor: not run, since it is not installed")
+        self.time("llm-compressor, imports alone", [python, "-c", PEER_IMPORT], repeats=1)
+        for scheme, preset in PEER_PRESETS.items():
+            command = [python, "-c", f"{PEER_IMPORT}; {PEER_CALL}", self.model, self.output, preset, device]
+            self.time(f"llm-compressor, {scheme}, {device}", command, repeats=1)
+        return None
+
+    def schemes(self) -> None:
+        for scheme in SCHEMES:
+            self.time(f"{scheme}, default device", self.quantize("-s", scheme, "--no-fsync"))
+            if scheme in PEER_PRESETS:
+                self.time(f"{scheme}, verify", [*FP8Q, "verify", self.output], before=lambda: None)
+
+    def search(self) -> None:
+        for scheme in ("fp8-row", "nvfp4"):
+            for device in self.devices[1:] or self.devices:
+                for scales in ("absmax", "search"):
+                    flags = ("-s", scheme, "--device", device, "--scales", scales, "--no-fsync")
+                    self.time(f"{scheme}, {device}, {scales}", self.quantize(*flags))
+
+    def cold(self) -> None:
+        self.time("cold cache: floor, synced", [*FLOOR, self.model, self.output, "sync"], self.evict, repeats=1)
+        self.time("cold cache: fp8-row, synced", self.quantize(), self.evict, repeats=1)
+
+    def scaling(self) -> None:
+        """Ten times the bytes, ten times the tensors, and the same bytes in ever smaller tensors."""
+        cases = {f"{n} layers": random_model.llama(n) for n in (2, 20)}
+        for count, side in ((64, 4096), (4096, 512), (16384, 256), (2000, 128), (20000, 128)):
+            cases[f"{count} tensors of {side}×{side}"] = random_model.experts(count, (side, side))
+        for label, shapes in cases.items():
+            model = random_model.write(self.scratch / "scaled", shapes)
+            self.time(label, self.quantize("--no-fsync", model=model))
+            shutil.rmtree(model)
+        huge = random_model.write(self.scratch / "huge", random_model.experts(100_000, (2048, 3328)), 163, sparse=True)
+        self.time("dry run: 100,000 tensors in 163 shards", self.quantize("--dry-run", model=huge))
+
+
+PARTS = ("first", "race", "peer", "schemes", "search", "cold", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32 if shutil.which("nvidia-smi") else 4, help="0.5 GB each")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments, Path(scratch))
+        for part in arguments.parts:
+            print(f"\n{part}")
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from math import prod
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from fp8q._checkpoint import json_text
@@ -21,6 +22,7 @@ DTYPE_BITS = {dtype: bits for bits, dtypes in _DTYPES_BY_BITS.items() for dtype 
 MAX_RANK = 32
 
 _METADATA = "__metadata__"
+_FIELDS = {"dtype", "shape", "data_offsets"}
 _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy this shard again."
 
@@ -34,10 +36,10 @@ class Tensor:
     shape: tuple[int, ...]
     file: str = ""
     offset: int = 0  # from the start of the file
+    size: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+    def __post_init__(self) -> None:
+        self.size = prod(self.shape) * DTYPE_BITS[self.dtype] // 8
 
 
 @dataclass
@@ -56,20 +58,19 @@ def read_shard(folder: Folder, name: str) -> Shard:
     metadata = entries.pop(_METADATA, None)
     if metadata is not None and not (type(metadata) is dict and all(type(v) is str for v in metadata.values())):
         raise CheckpointError(f"{where}: the header's metadata is not a table of strings. {_AGAIN}")
-    end = start = 8 + len(raw)
-    placed = sorted((_entry(tensor, entry, where), tensor) for tensor, entry in entries.items())
-    tensors = []
-    for (first, last, dtype, shape), tensor in placed:
-        if start + first != end:
-            fault = "overlaps the tensor before it" if start + first < end else "is out of range, or follows a gap"
-            raise CheckpointError(f"{where}: tensor {tensor} {fault}. {_AGAIN}")
-        end = start + last
+    end = 8 + len(raw)
+    tensors = [_tensor(key, entry, name, end, where) for key, entry in entries.items()]
+    tensors.sort(key=attrgetter("offset", "size", "name"))
+    for tensor in tensors:
+        if tensor.offset != end:
+            fault = "overlaps the tensor before it" if tensor.offset < end else "is out of range, or follows a gap"
+            raise CheckpointError(f"{where}: tensor {tensor.name} {fault}. {_AGAIN}")
+        end += tensor.size
         if end > size:
             raise CheckpointError(
-                f"{where}: cut short at {size:,} of the {start + placed[-1][0][1]:,} bytes that its header describes, "
-                f"so tensor {tensor} is out of range. {_AGAIN}"
+                f"{where}: cut short at {size:,} of the {tensors[-1].offset + tensors[-1].size:,} bytes that its "
+                f"header describes, so tensor {tensor.name} is out of range. {_AGAIN}"
             )
-        tensors.append(Tensor(tensor, dtype, shape, name, start + first))
     if end < size:
         raise CheckpointError(f"{where}: {size - end:,} bytes follow the last tensor. {_AGAIN}")
     return Shard(name, tensors, size, metadata or {})
@@ -109,22 +110,23 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
     return entries
 
 
-def _entry(name: str, entry: Any, where: str) -> tuple[int, int, str, tuple[int, ...]]:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last], **rest} if (
-            len(shape) <= MAX_RANK
-            and all(type(number) is int for number in (first, last, *shape))
-            and prod(filter(None, shape)) < 2**57
-            and all(type(value) is str for value in rest.values())
-        ):
-            if dtype not in DTYPE_BITS:
-                raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
-            if prod(shape) * DTYPE_BITS[dtype] != 8 * (last - first):
-                raise CheckpointError(
-                    f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {shape}. {_AGAIN}"
-                )
-            return first, last, dtype, tuple(shape)
-    raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
+def _tensor(name: str, entry: Any, file: str, start: int, where: str) -> Tensor:
+    try:
+        dtype, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        valid = type(shape) is list and len(shape) <= MAX_RANK and {*map(type, (first, last, *shape))} == {int}
+        valid = valid and type(dtype) is str and prod(filter(None, shape)) < 2**57
+        valid = valid and (len(entry) == 3 or all(type(entry[key]) is str for key in entry.keys() - _FIELDS))
+    except (TypeError, KeyError, ValueError):
+        valid = False
+    if not valid:
+        raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
+    if dtype not in DTYPE_BITS:
+        raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
+    if prod(shape) * DTYPE_BITS[dtype] != 8 * (last - first):
+        raise CheckpointError(
+            f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {shape}. {_AGAIN}"
+        )
+    return Tensor(name, dtype, tuple(shape), file, start + first)
 
 
 def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
@@ -136,7 +138,7 @@ def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard
         tensor.file, tensor.offset = name, end
         end += tensor.size
         entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (tensor.offset, end)}
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     for tensor in tensors:
         tensor.offset += 8 + len(text)

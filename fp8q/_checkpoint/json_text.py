@@ -59,5 +59,11 @@ def render(document: dict[str, Any]) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
+def render_index(total_size: int, weight_map: dict[str, str]) -> bytes:
+    """One tensor to a line, by json's fast path, which `indent` turns off."""
+    rows = json.dumps(weight_map, sort_keys=True, separators=(",\n    ", ": "))[1:-1]
+    return f'{{\n  "metadata": {{"total_size": {total_size}}},\n  "weight_map": {{\n    {rows}\n  }}\n}}\n'.encode()
+
+
 def _too_deep(where: str) -> CheckpointError:
     return CheckpointError(f"{where}: its JSON is nested past the limit of {MAX_DEPTH} levels. Fetch the file again.")

@@ -77,7 +77,7 @@ def place(source: Checkpoint, format: Format | None, steps: list[Step], config: 
     documents = {}
     if not single:
         total = sum(shard.size - len(shard.header) for shard in shards)
-        documents[index] = json_text.render({"metadata": {"total_size": total}, "weight_map": weight_map})
+        documents[index] = json_text.render_index(total, weight_map)
         if config is not None:
             documents[inventory.CONFIG] = json_text.render(config)
     return Plan(source, format, steps, shards, documents, list(source.notices))

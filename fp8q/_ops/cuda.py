@@ -1,9 +1,10 @@
 """The ops on CUDA tensors: launches on torch's current stream, with no wait and no copy to the host."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from fp8q._elements import F32, Element
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
@@ -27,14 +28,6 @@ def _aligned(*tensors: Tensor) -> bool:
     return not any(tensor.data_ptr() % ALIGNMENT for tensor in tensors)
 
 
-def _peak(values: Tensor, element: Element, pdl: bool) -> Tensor:
-    """The largest magnitude: that of each span, then that of those."""
-    launch = plans.peaks(element, values.numel(), _aligned(values), pdl)
-    found = values.new_empty(launch.programs, dtype=torch.float32)
-    _run(launch, values, found)
-    return found if launch.programs == 1 else _peak(found, F32, pdl)
-
-
 def _as_rows(x: Tensor) -> tuple[Tensor, int | None]:
     """The values and the stride of their rows. They are copied only if no one stride describes them."""
     if x.is_contiguous():
@@ -43,42 +36,49 @@ def _as_rows(x: Tensor) -> tuple[Tensor, int | None]:
     return (rows, rows.stride(0)) if rows.stride(1) == 1 else (rows.contiguous(), None)
 
 
-def _split(tensor: Tensor, batched: bool) -> tuple[int, int, int]:
+def _split(shape: torch.Size, batched: bool) -> tuple[int, int, int]:
     """Rows, columns and batches. Unless `batched`, leading dimensions count as rows."""
-    columns = tensor.shape[-1] if tensor.dim() else 1
-    rows = tensor.shape[-2] if batched and tensor.dim() > 1 else tensor.numel() // columns
-    return rows, columns, tensor.numel() // (rows * columns)
+    columns = shape[-1] if shape else 1
+    rows = shape[-2] if batched and len(shape) > 1 else shape.numel() // columns
+    return rows, columns, shape.numel() // (rows * columns)
+
+
+@lru_cache(maxsize=1024)
+def _plan(shape: torch.Size, dtype: torch.dtype, row_stride: int | None, aligned: bool, options: Options) -> Launch:
+    column_major = options.layout in COLUMN_ALIGNMENTS and len(shape) > 1
+    rows, columns, batches = _split(shape, batched=column_major or options.high > 1)
+    padding, strides = -columns % options.alignment, None
+    if column_major:
+        height = rows + -rows % COLUMN_ALIGNMENTS[options.layout]
+        strides = height * plans.ceil_div(columns, options.wide), 1, height
+    matrices = plans.Matrices(
+        VALUE_TYPES[dtype], rows, columns, batches, row_stride, padding, strides, options.swizzled, aligned=aligned
+    )
+    return plans.quantize(matrices, options.recipe, Factors(options.eps), pdl=options.pdl)
 
 
 def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
-    element, peak = VALUE_TYPES[x.dtype], []
+    peaks = []
     if options.high == WHOLE:
-        x = x.contiguous()
-        peak = [_peak(x, element, options.pdl)]
-    column_major = options.layout in COLUMN_ALIGNMENTS and x.dim() > 1
-    rows, columns, batches = _split(x, batched=column_major or options.high > 1)
-    strides = (scales.stride(-1) * scales.shape[-1], 1, scales.stride(-1)) if column_major else None
-    x, row_stride = _as_rows(x)
-    padding, aligned = -columns % options.alignment, _aligned(x, codes, scales)
-    matrices = plans.Matrices(
-        element, rows, columns, batches, row_stride, padding, strides, options.swizzled, aligned=aligned
-    )
-    _run(plans.quantize(matrices, options.recipe, Factors(options.eps), pdl=options.pdl), x, codes, scales, *peak)
+        x, peaks = x.contiguous(), [x.new_empty(plans.PEAKS, dtype=torch.float32)]
+        _run(plans.peaks(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *peaks)
+    rows, row_stride = _as_rows(x)
+    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes, scales), options), rows, codes, scales, *peaks)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
-    if x.mT.is_contiguous():  # already laid out as the codes are
+    if x.mT.is_contiguous() or max(x.shape) >= 2**31:  # laid out as the codes are, or beyond the kernel's strides
         quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
         return
     x = x.contiguous()
-    matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x, batched=True), aligned=_aligned(x))
+    matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
     launch, words = plans.columns(matrices, COLUMNS, pdl=True)
     _run(launch, x, codes, scales, x.new_zeros(words, dtype=torch.int32))
 
 
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
     codes, scales = codes.contiguous(), scales.contiguous()
-    rows, columns, batches = _split(codes, batched=transposed or options.high > 1)
+    rows, columns, batches = _split(codes.shape, batched=transposed or options.high > 1)
     matrices = plans.Matrices(
         VALUE_TYPES[values.dtype],
         rows,

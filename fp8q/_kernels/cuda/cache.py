@@ -38,22 +38,20 @@ def toolchain() -> bytes:
     return xxhash.xxh3_128_digest(b"".join(map(Path.read_bytes, sources + sorted(here.glob("programs/*.py")))))
 
 
-def _is_usable(folder: Path) -> bool:
-    """Whether this user can keep code there that no other user could have planted."""
-    try:
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK)
-    except OSError:
-        return False
+    return os.access(folder, os.W_OK | os.X_OK)
 
 
 @functools.cache
 def _folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp8q", "cuda")
-    if home.is_absolute() and _is_usable(home):
-        return home
-    spare = Path(tempfile.gettempdir(), f"fp8q-cuda-{os.getuid()}")
-    return spare if _is_usable(spare) else Path(tempfile.mkdtemp(prefix="fp8q-cuda-"))
+    for folder in (home, Path(tempfile.gettempdir(), f"fp8q-cuda-{os.getuid()}")):
+        # Its files are code, so it must not be another user's.
+        if folder.is_absolute() and _is_writable(folder) and folder.lstat().st_uid == os.getuid():
+            return folder
+    return Path(tempfile.mkdtemp(prefix="fp8q-cuda-"))
 
 
 def _compile(variant: Variant, arch: int) -> Binary:
@@ -63,7 +61,7 @@ def _compile(variant: Variant, arch: int) -> Binary:
         from fp8q._kernels.cuda.compiler import compile_variant
     except ImportError as error:
         raise DeviceError(f"Triton cannot be imported ({error}). Install it again, or use the CPU.") from error
-    if not _is_usable(Path(knobs.cache.dir)):
+    if not _is_writable(Path(knobs.cache.dir)):
         knobs.cache.dir = str(_folder() / "triton")
     compiled = compile_variant(variant, arch)
     return Binary(compiled.asm["cubin"], compiled.metadata.shared)

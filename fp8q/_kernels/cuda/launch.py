@@ -17,7 +17,8 @@ class Tile(NamedTuple):
     high: int
     wide: int
     warps: int
-    resident: bool = True  # one step covers a block, which then stays in registers
+    looped: bool = False  # a block takes several steps
+    reread: bool = False  # between the passes the values wait in the cache, not in registers
 
 
 class Spec(NamedTuple):
@@ -27,7 +28,7 @@ class Spec(NamedTuple):
     values: Element = F32
     recipe: Recipe | None = None
     measure: bool = False  # sum the error
-    shared_peak: bool = False  # every block takes its amax from memory
+    peaks: int = 0  # every block's amax is the largest of this many numbers in memory
     swizzled: bool = False
     transposed: bool = False  # of the values, against the codes
     batched: bool = False
@@ -62,11 +63,8 @@ class Factors(NamedTuple):
     divisor: float = 1.0
 
 
-class Spans(NamedTuple):
-    """A flat array, cut into one span for each program."""
-
+class Flat(NamedTuple):
     count: Extent
-    span: Extent
 
 
 class Strips(NamedTuple):

@@ -1,4 +1,4 @@
-"""From a problem's sizes to a launch. The tiles come from a sweep on an H100; nothing is tuned at run time."""
+"""From a problem's sizes to a launch. The tiles come from a sweep on an H200; nothing is tuned at run time."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
     Extent,
     Factors,
+    Flat,
     Launch,
     Pages,
     Shape,
-    Spans,
     Spec,
     Strips,
     Tile,
@@ -23,27 +23,21 @@ from fp8q._schemes import WHOLE
 
 _POINTEES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 
-
-class _Budget(NamedTuple):
-    """How many elements a thread, a program and a step take."""
-
-    thread: int
-    least: int  # a program takes several small blocks to reach this
-    resident: int  # a larger block is read in steps, once for each pass
-    step: int
-
-
-_FAST = _Budget(thread=32, least=4096, resident=16384, step=16384)
-# Error sums, a search or unaligned addresses need several registers for each element.
-_LEAN = _Budget(thread=8, least=2048, resident=2048, step=2048)
+# Warps for each size of tile. A program takes several blocks that are smaller, and loops over one that is larger.
+_FAST = {4096: 4, 8192: 4, 16384: 8, 32768: 16}
+_SMALL = {1024: 2}  # spreads a few rows over more of the GPU
+_LEAN = {2048: 8}  # error sums, a search or unaligned addresses need several registers for each element
+_MOST_SMALL = 1 << 21  # elements in the whole input
+_MOST_IN_REGISTERS = 16384
 _RUN = 1024  # columns that a tile covers before it takes another row
+
 # Serves every width with one variant, for callers who wait on the bus and the compiler, not on the kernel.
-_ANY_ROW = Tile(1, 1, 1, 1024, 4, resident=False)
+_ANY_ROW = Tile(1, 1, 1, 1024, 4, looped=True)
 _TRANSPOSING = Tile(64, 1, 1, 64, 4)
 _PEAK = Tile(1, 1, 1, 8192, 8)
-MOST_PEAKS = 8192
+PEAKS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
-_STRIP_LEAD = 512
+_STRIP_LEAD = 832  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
 
 _cached = lru_cache(maxsize=1024)
@@ -72,16 +66,28 @@ def _next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _tile_for(matrices: Matrices, high: int, wide: int, measure: bool) -> Tile:
+def _warps_for(matrices: Matrices, high: int, wide: int) -> dict[int, int]:
     extents = (matrices.columns, matrices.row_stride or 0, matrices.padding, wide)
-    budget = _LEAN if measure or not matrices.aligned or any(size % ALIGNMENT for size in extents) else _FAST
+    if not matrices.aligned or any(size % ALIGNMENT for size in extents):
+        return _LEAN
+    few = matrices.rows == 1 or matrices.batches * matrices.rows * matrices.columns <= _MOST_SMALL
+    return _SMALL if few and high * wide <= max(_SMALL) else _FAST
+
+
+def _tile_for(matrices: Matrices, high: int, wide: int, measure: bool) -> Tile:
+    """With `measure` the tile depends on the block alone, so that a model's many shapes share a variant."""
+    warps = _LEAN if measure else _warps_for(matrices, high, wide)
+    in_a_row = ceil_div(matrices.columns, wide)
     high, wide = _next_power_of_two(high), _next_power_of_two(wide)
-    if high * wide > budget.resident:
-        wide = min(wide, budget.step)
-        return Tile(1, 1, budget.step // wide, wide, budget.step // (32 * budget.thread), resident=False)
-    blocks = max(budget.least // (high * wide), 1)
+    size = min(max(high * wide, min(warps)), max(warps))
+    reread = size > _MOST_IN_REGISTERS
+    if high * wide > size:
+        return Tile(1, 1, max(size // wide, 1), min(wide, size), warps[size], looped=True, reread=reread)
+    blocks = size // (high * wide)
     across = min(max(_RUN // wide, 1), blocks)
-    return Tile(blocks // across, across, high, wide, blocks * high * wide // (32 * budget.thread))
+    while not measure and -in_a_row % across > in_a_row // 8:  # too much would hang over the row's end
+        across //= 2
+    return Tile(blocks // across, across, high, wide, warps[size], reread=reread)
 
 
 def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, aligned: bool, *scalars: Any) -> Launch:
@@ -95,7 +101,7 @@ def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, a
     return Launch(Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned), programs, scalars)
 
 
-def _cover(matrices: Matrices, recipe: Recipe, tile: Tile, **options: bool) -> tuple[Spec, int, Shape]:
+def _cover(matrices: Matrices, recipe: Recipe, tile: Tile, **options: Any) -> tuple[Spec, int, Shape]:
     """Lay tiles over every block that has a scale, padding included."""
     rows, padded = matrices.rows, matrices.columns + matrices.padding
     high, wide = recipe.block[0], recipe.block[1] or padded
@@ -115,26 +121,26 @@ def _cover(matrices: Matrices, recipe: Recipe, tile: Tile, **options: bool) -> t
         steps_down=ceil_div(min(high, rows), tile.high),
         steps_across=ceil_div(min(wide, padded), tile.wide),
     )
-    layout = {"swizzled": matrices.swizzled, "transposed": matrices.transposed, "batched": matrices.batches > 1}
-    spec = Spec(tile, matrices.element, recipe, **layout, **options)  # type: ignore[arg-type]
+    options |= {"swizzled": matrices.swizzled, "transposed": matrices.transposed, "batched": matrices.batches > 1}
+    spec = Spec(tile, matrices.element, recipe, **options)
     return spec, matrices.batches * shape.tiles_down * shape.tiles_across, shape
 
 
 @_cached
 def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool = False, pdl: bool = False) -> Launch:
     """Pointers: values, codes, scales, then, where they apply, the peak, the importance and [programs, 4] sums."""
-    shared_peak = recipe.block == (WHOLE, WHOLE)
-    if shared_peak:  # with the amax known, any cut of the contiguous values will do
+    peaks = 0
+    if recipe.block == (WHOLE, WHOLE):  # with the amax known, any cut of the contiguous values will do
+        peaks = 1 if measure else PEAKS
         count = matrices.batches * matrices.rows * matrices.columns
         matrices = Matrices(matrices.element, 1, count, aligned=matrices.aligned)
-        recipe = recipe._replace(block=(1, _FAST.least))
+        recipe = recipe._replace(block=(1, min(_FAST)))
     high, wide = recipe.block
     if wide == WHOLE:
-        tile = _ANY_ROW if measure else _tile_for(matrices, high, max(matrices.columns, 128), measure)
-        tile = tile._replace(down=tile.down * tile.across, across=1)
+        tile = _ANY_ROW if measure else _tile_for(matrices, high, matrices.columns, measure)
     else:
         tile = _tile_for(matrices, high, wide, measure)
-    spec, programs, shape = _cover(matrices, recipe, tile, measure=measure, shared_peak=shared_peak, pdl=pdl)
+    spec, programs, shape = _cover(matrices, recipe, tile, measure=measure, peaks=peaks, pdl=pdl)
     scales = "fp32" if recipe.scales == F32 else "u8"
     pointers = (_POINTEES[matrices.element.name], "u8", scales, "fp32", "fp32", "fp64")
     return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors)
@@ -158,10 +164,9 @@ def dequantize(matrices: Matrices, recipe: Recipe, measure: bool = False) -> Lau
 
 @_cached
 def peaks(element: Element, count: int, aligned: bool = True, pdl: bool = False) -> Launch:
-    """Pointers: values, and one fp32 for each program, of which there are at most MOST_PEAKS."""
-    span = ceil_div(count, MOST_PEAKS * _PEAK.wide) * _PEAK.wide
+    """Pointers: values, and one fp32 for each program, of which there are PEAKS."""
     spec = Spec(_PEAK, element, pdl=pdl)
-    return _launch("peaks", (_POINTEES[element.name], "fp32"), spec, ceil_div(count, span), aligned, Spans(count, span))
+    return _launch("peaks", (_POINTEES[element.name], "fp32"), spec, PEAKS, aligned, Flat(count))
 
 
 @_cached
@@ -172,9 +177,9 @@ def columns(matrices: Matrices, recipe: Recipe, pdl: bool = False) -> tuple[Laun
     tiles = strips * tiles_down
     lag = min(tiles_down + _STRIP_LEAD, tiles)
     sizes = Strips(matrices.rows, matrices.columns, tiles_down, strips_across, tiles, lag)
-    spec = Spec(_STRIP, matrices.element, recipe, pdl=pdl)
+    spec = Spec(_STRIP, matrices.element, recipe, batched=matrices.batches > 1, pdl=pdl)
     pointers = (_POINTEES[matrices.element.name], "u8", "fp32", "i32")
-    return _launch("columns", pointers, spec, tiles + lag, matrices.aligned, sizes), strips * 2 * _STRIP.wide
+    return _launch("columns", pointers, spec, tiles + lag, matrices.aligned, sizes), strips * 3 * _STRIP.wide
 
 
 @_cached

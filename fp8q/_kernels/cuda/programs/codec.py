@@ -10,6 +10,13 @@ EXPONENT = tl.constexpr(0x7F800000)
 NAN = tl.constexpr(0x7FC00000)
 # At this magnitude fp32's spacing is 1, so adding it rounds to an integer and leaves that in the low bits.
 _INTEGER_MAGIC = tl.constexpr(1.5 * 2**23)
+# ptxas turns this into two instructions.
+_PACK_INT8 = tl.constexpr("""{
+    .reg .s32 a, b, c, d, high;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+    cvt.pack.sat.s8.s32.b32 high, d, c, 0;
+    cvt.pack.sat.s8.s32.b32 $0, b, a, high;
+}""")
 
 
 @triton.jit
@@ -45,6 +52,16 @@ def nearest(size: tl.tensor, element: Element) -> tl.tensor:
 
 
 @triton.jit
+def round_to_int8(x: tl.tensor, arch: tl.constexpr) -> tl.tensor:
+    """The nearest integer to each value within ±127, and zero for NaN, as uint8."""
+    if arch >= 90:
+        codes = tl.inline_asm_elementwise(_PACK_INT8, "=r,f,f,f,f", [x], tl.uint8, is_pure=True, pack=4)
+    else:
+        codes = as_bits(tl.where(x == x, x, 0.0) + _INTEGER_MAGIC).to(tl.uint8)
+    return codes
+
+
+@triton.jit
 def encode(x: tl.tensor, element: Element, arch: tl.constexpr = 0) -> tl.tensor:
     """The nearest code to each value, as uint8. Values beyond the top saturate.
 
@@ -57,7 +74,7 @@ def encode(x: tl.tensor, element: Element, arch: tl.constexpr = 0) -> tl.tensor:
     elif arch >= 90 and element.name == "F8_E5M2":
         codes = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
     elif element.exponent_bits == 0:
-        codes = as_bits(tl.clamp(x, -element.top, element.top) + _INTEGER_MAGIC)
+        codes = round_to_int8(tl.clamp(x, -element.top, element.top), arch)
     else:
         # Rebiased, the type's fields line up with fp32's, subnormals included.
         rebiased = nearest(tl.minimum(tl.abs(x), element.top), element) * 2.0 ** (element.bias - 127)

@@ -1,7 +1,8 @@
-"""One scale for each column, with the codes written transposed.
+"""One scale for each column, with int8 codes written transposed.
 
 A column's amax needs all of its rows before any code can be made. So each program finds the maxima of one tile, and
-then makes the codes of the tile `lag` places earlier, whose strip is by now complete and still in the L2 cache.
+makes the codes of the tile `lag` places earlier, whose strip is by now complete and still in the L2 cache.
+The program with a strip's last tile turns its maxima into scales.
 A program only ever waits for programs with lower ids, which the GPU starts first.
 """
 
@@ -11,49 +12,88 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Spec, Strips
-from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, encode, is_finite, larger
+from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, is_finite, larger, round_to_int8
 from fp8q._kernels.cuda.programs.scales import absmax_scale, reciprocal, stored_scale
-from fp8q._kernels.cuda.programs.tiles import await_inputs
+from fp8q._kernels.cuda.programs.tiles import await_inputs, divide
 
 
 class Place(NamedTuple):
-    """Where a tile lies."""
+    """Where a tile starts, and which of its elements exist."""
 
-    value_offsets: tl.tensor
-    code_offsets: tl.tensor
-    inside: tl.tensor
-    scale_offsets: tl.tensor
-    keeps_scale: tl.tensor
-    maxima: tl.tensor  # pointers to the bits of its strip's maxima
-    arrivals: tl.tensor  # a pointer to the count of tiles that have added to them
+    batch: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    has_row: tl.tensor
+    has_column: tl.tensor
+    record: tl.tensor  # its strip's part of the board: maxima, reciprocals, and a count of signals
 
 
 @triton.jit
 def _locate(tile: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec) -> Place:
-    strip, down = tile // strips.tiles_down.to(tl.uint32), tile % strips.tiles_down.to(tl.uint32)
-    batch, across = strip // strips.strips_across.to(tl.uint32), strip % strips.strips_across.to(tl.uint32)
-    lane = tl.arange(0, spec.tile.wide)[None, :]
-    row = down.to(tl.int64) * spec.tile.high + tl.arange(0, spec.tile.high)[:, None]
-    column = across.to(tl.int64) * spec.tile.wide + lane
-    line = batch.to(tl.int64) * strips.columns + column
-    record = board + strip.to(tl.int64) * 2 * spec.tile.wide
-    return Place(
-        (batch.to(tl.int64) * strips.rows + row) * strips.columns + column,
-        line * strips.rows + row,
-        (row < strips.rows) & (column < strips.columns),
-        line,
-        (down == 0) & (column < strips.columns),
-        record + lane,
-        record + spec.tile.wide,
-    )
+    high: tl.constexpr = spec.tile.high
+    wide: tl.constexpr = spec.tile.wide
+    strip, down = divide(tile, strips.tiles_down)
+    batch, across = tl.zeros_like(strip), strip
+    if spec.batched:
+        batch, across = divide(strip, strips.strips_across)
+    rows_left = tl.where(tile < strips.tiles, strips.rows - down * high, 0).to(tl.int32)
+    has_row = tl.arange(0, high)[:, None] < rows_left
+    has_column = tl.arange(0, wide)[None, :] < (strips.columns - across * wide).to(tl.int32)
+    record = board + strip.to(tl.int64) * 3 * wide
+    return Place(batch.to(tl.int64), down * high, across * wide, has_row, has_column, record)
 
 
 @triton.jit
-def _add_maxima(values: tl.tensor, place: Place) -> None:
-    sizes = tl.abs(tl.load(values + place.value_offsets, place.inside, 0.0).to(tl.float32))
-    tl.atomic_max(place.maxima, as_bits(tl.reduce(sizes, 0, larger, keep_dims=True)) & SIGNLESS, sem="relaxed")
+def _offsets(count: tl.constexpr, stride: tl.tensor) -> tl.tensor:
+    """A product of two 32-bit numbers is one instruction."""
+    return tl.arange(0, count).to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def _load(values: tl.tensor, place: Place, strips: Strips, spec: Spec, eviction: tl.constexpr) -> tl.tensor:
+    corner = values + (place.batch * strips.rows + place.row) * strips.columns + place.column
+    pointers = corner + tl.arange(0, spec.tile.wide)[None, :] + _offsets(spec.tile.high, strips.columns)[:, None]
+    return tl.load(pointers, place.has_row & place.has_column, 0.0, eviction_policy=eviction)
+
+
+@triton.jit
+def _signal(place: Place, spec: Spec) -> None:
     tl.debug_barrier()
-    tl.atomic_add(place.arrivals, 1, sem="release")
+    tl.atomic_add(place.record + 2 * spec.tile.wide, 1, sem="release")
+
+
+@triton.jit
+def _await_signals(place: Place, count: tl.tensor, spec: Spec) -> None:
+    while tl.atomic_add(place.record + 2 * spec.tile.wide, 0, sem="acquire") < count:
+        pass
+
+
+@triton.jit
+def _add_maxima(x: tl.tensor, place: Place, spec: Spec) -> None:
+    maxima = as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
+    tl.atomic_max(place.record + tl.arange(0, spec.tile.wide), maxima, sem="relaxed")
+    _signal(place, spec)
+
+
+@triton.jit
+def _settle_scales(scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
+    lanes = tl.arange(0, spec.tile.wide)[None, :]
+    _await_signals(place, strips.tiles_down, spec)
+    amax = as_floats(tl.load(place.record + lanes, cache_modifier=".cg"))
+    finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.recipe)
+    tl.store(place.record + spec.tile.wide + lanes, tl.where(finite, as_bits(reciprocal(scale, spec.recipe)), 0))
+    _signal(place, spec)
+    scales += place.batch * strips.columns + place.column
+    tl.store(scales + lanes, stored_scale(scale, finite, spec.recipe), place.has_column)
+
+
+@triton.jit
+def _write_codes(x: tl.tensor, codes: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
+    _await_signals(place, strips.tiles_down + 1, spec)
+    bits = tl.load(place.record + spec.tile.wide + tl.arange(0, spec.tile.wide)[None, :], cache_modifier=".cg")
+    corner = codes + (place.batch * strips.columns + place.column) * strips.rows + place.row
+    pointers = corner + tl.arange(0, spec.tile.high)[:, None] + _offsets(spec.tile.wide, strips.rows)[None, :]
+    tl.store(pointers, round_to_int8(x.to(tl.float32) * as_floats(bits), spec.arch), place.has_row & place.has_column)
 
 
 @triton.jit
@@ -61,16 +101,13 @@ def columns(
     values: tl.tensor, codes: tl.tensor, scales: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec
 ) -> None:
     tile = tl.program_id(0).to(tl.uint32)
+    ahead = _locate(tile, board, strips, spec)
+    behind = _locate(tile - strips.lag.to(tl.uint32), board, strips, spec)
     await_inputs(spec)
-    if tile < strips.tiles:
-        _add_maxima(values, _locate(tile, board, strips, spec))
+    fresh = _load(values, ahead, strips, spec, "")  # it arrives from memory while the codes are made
     if tile >= strips.lag:
-        place = _locate(tile - strips.lag.to(tl.uint32), board, strips, spec)
-        x = tl.load(values + place.value_offsets, place.inside, 0.0, eviction_policy="evict_first")
-        while tl.atomic_add(place.arrivals, 0, sem="acquire") < strips.tiles_down:
-            pass
-        amax = as_floats(tl.load(place.maxima, cache_modifier=".cg"))
-        finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.recipe)
-        scaled = tl.where(finite, x.to(tl.float32) * reciprocal(scale, spec.recipe), 0.0)
-        tl.store(codes + place.code_offsets, encode(scaled, spec.recipe.codes, spec.arch), place.inside)
-        tl.store(scales + place.scale_offsets, stored_scale(scale, finite, spec.recipe), place.keeps_scale)
+        _write_codes(_load(values, behind, strips, spec, "evict_first"), codes, behind, strips, spec)
+    if tile < strips.tiles:
+        _add_maxima(fresh, ahead, spec)
+        if ahead.row + spec.tile.high >= strips.rows:
+            _settle_scales(scales, ahead, strips, spec)

@@ -47,7 +47,7 @@ def dequantize(
         code = decode(coded, recipe.codes)
         restored = code * scale
         if spec.measure:
-            original = load_values(values, cells, shape, spec)
+            original = load_values(values, cells, shape, spec).to(tl.float32)
             tally = add_to_tally(tally, original, tl.where(inside, restored, 0.0))
             strays += _count_strays(original, tl.abs(code), restored, recipe.codes.top)
         else:

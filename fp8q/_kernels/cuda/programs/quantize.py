@@ -24,10 +24,12 @@ from fp8q._kernels.cuda.programs.tiles import (
 
 @triton.jit
 def _find_maxima(values: tl.tensor, blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
+    """Magnitudes keep the values' own type, so that 16-bit ones stay two to a register."""
     sizes = tl.abs(load_values(values, find_cells(blocks, 0, shape, spec), shape, spec))
     for step in range(1, count_steps(shape, spec)):
-        sizes = larger(sizes, tl.abs(load_values(values, find_cells(blocks, step, shape, spec), shape, spec)))
-    return tl.reduce(sizes, 1, larger, keep_dims=True)
+        x = load_values(values, find_cells(blocks, step, shape, spec), shape, spec)
+        sizes = larger(sizes, tl.abs(x)).to(x.dtype)
+    return tl.reduce(sizes.to(tl.float32), 1, larger, keep_dims=True)
 
 
 @triton.jit
@@ -50,19 +52,19 @@ def quantize(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    peak: tl.tensor,
+    peaks: tl.tensor,
     importance: tl.tensor,
     sums: tl.tensor,
     shape: Shape,
     factors: Factors,
     spec: Spec,
 ) -> None:
-    """A resident tile has one step, and the compiler merges the passes' loads of it into one."""
+    """Where a tile has one step, the compiler merges the passes' equal loads of it into one."""
     recipe: tl.constexpr = spec.recipe
     blocks = find_blocks(shape, spec)
     await_inputs(spec)
-    if spec.shared_peak:
-        amax = tl.broadcast_to(tl.load(peak), blocks.row.shape)
+    if spec.peaks:
+        amax = tl.broadcast_to(tl.reduce(tl.load(peaks + tl.arange(0, spec.peaks)), 0, larger), blocks.row.shape)
         keeps_scale = (blocks.row == 0) & (blocks.column == 0)
     else:
         amax = _find_maxima(values, blocks, shape, spec)
@@ -77,7 +79,7 @@ def quantize(
     tally = start_tally(scale)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)
-        x = load_values(values, cells, shape, spec)
+        x = load_values(values, cells, shape, spec, last_use=spec.tile.reread).to(tl.float32)
         scaled = tl.where(finite, x * inverse, 0.0)
         if recipe.ceiling < float("inf"):
             limit = code_limit(scale, recipe)

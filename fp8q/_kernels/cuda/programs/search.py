@@ -31,7 +31,7 @@ def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> 
     errors = tl.zeros((scale.shape[0], spec.tile.high * spec.tile.wide), tl.float32)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)
-        size = tl.abs(load_values(values, cells, shape, spec))
+        size = tl.abs(load_values(values, cells, shape, spec).to(tl.float32))
         miss = (size - nearest(tl.minimum(size * inverse, limit), spec.recipe.codes) * scale) * unit
         errors = tl.fma(miss * tl.load(importance + cells.column, cells.column < shape.columns, 0.0), miss, errors)
     return tl.sum(errors, 1, keep_dims=True)

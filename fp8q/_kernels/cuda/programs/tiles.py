@@ -33,8 +33,8 @@ def await_inputs(spec: Spec) -> None:
 
 
 @triton.jit
-def _divmod(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Program ids fit 32 bits, where division is several times cheaper."""
+def divide(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotient and remainder. Program ids fit 32 bits, where division is several times cheaper."""
     quotient = index // size.to(tl.uint32)
     return quotient, index - quotient * size.to(tl.uint32)
 
@@ -44,9 +44,9 @@ def find_blocks(shape: Shape, spec: Spec) -> Blocks:
     down = tl.program_id(0).to(tl.uint32)
     across, batch = tl.zeros_like(down), tl.zeros_like(down)
     if spec.recipe.block[1]:
-        down, across = _divmod(down, shape.tiles_across)
+        down, across = divide(down, shape.tiles_across)
     if spec.batched:
-        batch, down = _divmod(down, shape.tiles_down)
+        batch, down = divide(down, shape.tiles_down)
     block = tl.arange(0, spec.tile.down * spec.tile.across)[:, None]
     row = down.to(tl.int64) * spec.tile.down + block // spec.tile.across
     return Blocks(batch.to(tl.int64), row, across.to(tl.int64) * spec.tile.across + block % spec.tile.across)
@@ -54,7 +54,7 @@ def find_blocks(shape: Shape, spec: Spec) -> Blocks:
 
 @triton.jit
 def count_steps(shape: Shape, spec: Spec) -> tl.tensor:
-    return 1 if spec.tile.resident else (shape.steps_down * shape.steps_across).to(tl.int32)
+    return (shape.steps_down * shape.steps_across).to(tl.int32) if spec.tile.looped else 1
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def find_cells(blocks: Blocks, step: tl.tensor, shape: Shape, spec: Spec) -> Cel
     wide: tl.constexpr = spec.recipe.block[1]
     cell = tl.arange(0, tile.high * tile.wide)[None, :]
     down, across = cell // tile.wide, cell % tile.wide
-    if not tile.resident:
+    if tile.looped:
         if high > tile.high:
             down += step // shape.steps_across * tile.high
             step %= shape.steps_across
@@ -111,7 +111,8 @@ def have_scales(blocks: Blocks, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
-def load_values(values: tl.tensor, cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
-    """The tile in fp32, with zeros beyond the edges."""
+def load_values(values: tl.tensor, cells: Cells, shape: Shape, spec: Spec, last_use: tl.constexpr = False) -> tl.tensor:
+    """The tile, with zeros beyond the edges."""
     inside = cells.owned & (cells.column < shape.columns)
-    return tl.load(values + value_offsets(cells, shape, spec), inside, 0.0).to(tl.float32)
+    pointers = values + value_offsets(cells, shape, spec)
+    return tl.load(pointers, inside, 0.0, eviction_policy="evict_first" if last_use else "")

@@ -1,0 +1,105 @@
+"""Compiling, caching and loading the GPU kernels. None of it needs a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fp8q._elements import BF16, E4M3, E5M2, F16, F32, INT8
+from fp8q._errors import DeviceError
+from fp8q._kernels.cuda import cache, gpu, plans
+from fp8q._kernels.cuda.launch import Factors, Pages
+from fp8q._kernels.interface import Recipe
+from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, SCHEMES, WHOLE
+
+pytest.importorskip("triton")
+from fp8q._kernels.cuda.compiler import compile_variant
+
+MATRIX = plans.Matrices(BF16, 4096, 4096)
+
+
+def for_ops(scheme, matrices=MATRIX):
+    return plans.quantize(matrices, Recipe(scheme.codes, scheme.block, scheme.scales), Factors(), pdl=True)
+
+
+def for_checkpoints(scheme, matrices=MATRIX):
+    recipe = Recipe(scheme.codes, scheme.block, scheme.scales, held_as=BF16, ceiling=BF16.ceiling, ladder=scheme.ladder)
+    return plans.quantize(matrices, recipe, Factors(), measure=True)
+
+
+LAUNCHES = {
+    "groups": for_ops(FP8_GROUP),
+    "mxfp8-swizzled": for_ops(MXFP8, MATRIX._replace(element=F16, swizzled=True)),
+    "tensor": for_ops(FP8_TENSOR._replace(codes=E5M2), MATRIX._replace(element=F32)),
+    "searched-blocks": for_checkpoints(FP8_BLOCK),
+    "searched-nvfp4": for_checkpoints(NVFP4),
+    "columns": plans.columns(MATRIX, Recipe(INT8, (1, WHOLE)), pdl=True)[0],
+    "peaks": plans.peaks(BF16, 4096, pdl=True),
+    "dequantize": plans.dequantize(MATRIX, Recipe(E4M3, MXFP8.block, MXFP8.scales)),
+    "compare": plans.dequantize(MATRIX, Recipe(NVFP4.codes, NVFP4.block), measure=True),
+    "page-table": plans.page_table(1, Pages(1, 1), (32, 32, 64)),
+}
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90, 100])
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_compiles_to_exact_arithmetic_and_wide_loads(name, arch):
+    variant = LAUNCHES[name].variant
+    ptx = compile_variant(variant, arch).asm["ptx"]
+    for inexact in (".ftz", ".approx", "div.full", "cvt.rn.satfinite.e4m3x2.f16"):
+        assert inexact not in ptx
+    assert (".v4.b32" in ptx) or not variant.aligned
+    assert ("griddepcontrol.wait" in ptx) == (variant.spec.pdl and arch >= 90)
+
+
+@pytest.mark.parametrize("scheme", [FP8_GROUP, FP8_ROW, FP8_BLOCK], ids=lambda scheme: scheme.name)
+def test_the_passes_share_one_read_of_the_values(scheme):
+    variant = for_ops(scheme).variant
+    assert compile_variant(variant, 90).asm["ttgir"].count("tt.load") == 1
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=list(SCHEMES))
+def test_a_model_needs_one_variant(scheme):
+    shapes = [(rows, columns) for rows in (1, 7, 2048) for columns in (32, 576, 4096, 11008, 53248)]
+    assert len({for_checkpoints(scheme, plans.Matrices(BF16, *shape)).variant for shape in shapes}) == 1
+
+
+def test_the_cache_spares_the_imports_and_survives_damage_and_an_unwritable_home(tmp_path):
+    script = (
+        "import sys; from fp8q._elements import BF16; from fp8q._kernels.cuda import backend, cache, plans;"
+        "assert cache.find_binary(plans.peaks(BF16, 16).variant, 90).cubin.startswith(b'\\x7fELF');"
+        "print(*sorted({'torch', 'triton'} & set(sys.modules)))"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "TRITON_"))}
+    environment |= {"HOME": os.devnull, "TMPDIR": str(tmp_path)}  # not even root can make a folder in it
+
+    def imports():
+        return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
+
+    assert imports() == ["triton"]
+    assert imports() == []
+    (entry,) = tmp_path.glob("*/peaks-sm90-*")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert imports() == ["triton"]
+
+
+def pretend_driver(monkeypatch, major):
+    monkeypatch.setattr(gpu, "call", lambda *_: None)
+    monkeypatch.setattr(gpu, "fetch", lambda name, *given: major if given[:1] == (gpu._MAJOR,) else 1)
+
+
+def test_an_old_gpu_and_a_bad_index_are_explained(monkeypatch):
+    pretend_driver(monkeypatch, major=7)
+    with pytest.raises(DeviceError, match="cuda:0 is sm_71, and the kernels need sm_80"):
+        gpu.Gpu(0)
+    with pytest.raises(DeviceError, match="There is no GPU cuda:1"):
+        gpu.Gpu(1)
+
+
+def test_a_missing_triton_is_explained(monkeypatch):
+    pretend_driver(monkeypatch, major=9)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    cache.toolchain.cache_clear()
+    with pytest.raises(DeviceError, match="need Triton"):
+        gpu.Gpu(0)

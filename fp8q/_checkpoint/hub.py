@@ -38,7 +38,7 @@ class HubFolder:
             logging.getLogger("fp8q").warning("Offline: using the cached files of %s at %.12s.", repo_id, self._commit)
         else:
             names = _model_files([check_inside(name, repo_id) for name in listed])
-            sizes = map_requests(lambda name: listed.get(name) or self._size(name), names)
+            sizes = map_requests(lambda name: self._size(name, listed.get(name)), names)
             self.sizes = dict(zip(names, sizes, strict=True))
 
     def __getstate__(self) -> dict[str, object]:
@@ -95,7 +95,9 @@ class HubFolder:
     def _is_cached(self, name: str) -> bool:
         return (self.root / name).is_file()
 
-    def _size(self, name: str) -> int:
+    def _size(self, name: str, listed: int | None) -> int:
+        if listed is not None:
+            return listed
         return (self.root / name).stat().st_size if self._is_cached(name) else self._client.size(self._commit, name)
 
     def _download(self, name: str) -> Path:

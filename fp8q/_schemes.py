@@ -26,6 +26,14 @@ _OCTAVE = Ladder(-1, 30, 32)
 _CLIP = Ladder(-24, 0, 128)
 _HALVE = Ladder(-1, 0, 1)
 _NEARBY_E4M3 = Ladder(-2, 6, 8)
+# Importance puts a block's error on a few of its values. Each further scale is another chance to hit those closely,
+# so a weighted search still gains from a longer ladder where a plain one has levelled off.
+_WEIGHTED = {
+    _OCTAVE: Ladder(-4, 123, 128),  # every bf16 scale in an octave
+    _CLIP: Ladder(-40, 23, 128),
+    _HALVE: Ladder(-2, 1, 1),
+    _NEARBY_E4M3: Ladder(-8, 11, 8),
+}
 
 
 class Scheme(NamedTuple):
@@ -36,6 +44,11 @@ class Scheme(NamedTuple):
     ladder: Ladder = NO_SEARCH
     swizzled: bool = False  # scales are stored in 128×4 tiles
     transposed: bool = False  # the scheme applies to, and stores, the weight's transpose
+
+    @property
+    def weighted_ladder(self) -> Ladder:
+        """For a search that is weighted by the importance of the input columns, which a transposed scheme ignores."""
+        return self.ladder if self.transposed else _WEIGHTED.get(self.ladder, self.ladder)
 
     @property
     def has_global_scale(self) -> bool:

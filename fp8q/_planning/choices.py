@@ -12,7 +12,7 @@ from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
 from fp8q._planning.selection import layer_pattern
-from fp8q._schemes import FP8_GROUP, FP8_ROW, Scheme, canonical, find_scheme
+from fp8q._schemes import FP8_GROUP, FP8_ROW, NO_SEARCH, Ladder, Scheme, canonical, find_scheme
 
 SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
@@ -25,6 +25,12 @@ class Choices:
     skip: tuple[str, ...]
     rules: tuple[tuple[str, Scheme], ...]
     scales: str
+    weighted: bool  # an importance file weights the search
+
+    def ladder(self, scheme: Scheme) -> Ladder:
+        if self.scales != "search":
+            return NO_SEARCH
+        return scheme.weighted_ladder if self.weighted else scheme.ladder
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -52,10 +58,11 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         skip=tuple(_several(options.get("skip") or ())),
         rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
         scales=canonical(options.get("scales") or ("search" if options.get("importance") else "absmax")),
+        weighted=bool(options.get("importance")),
     )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
-    if options.get("importance") and choices.scales != "search":
+    if choices.weighted and choices.scales != "search":
         raise UsageError(f"--importance weights the scale search, so it cannot go with --scales {choices.scales}.")
     if size is not None and all(scheme.name != FP8_GROUP.name for scheme in choices.schemes):
         raise UsageError(f"--group-size applies only to fp8-group, not {choices.scheme.name}. Add -s fp8-group.")

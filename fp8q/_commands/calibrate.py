@@ -5,14 +5,12 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._checkpoint.importance import is_importance_file, model_identity, render_importance
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import CalibrateOptions, check_names, device_and_memory, token_limit
-from fp8q._errors import CheckpointError, OutputError
+from fp8q._errors import OutputError
 from fp8q._formats.reading import read_model
 from fp8q._kernels.interface import Floats
 from fp8q._planning.decisions import Decision, survey
@@ -65,7 +63,6 @@ def calibrate(
                         language_model.logits(batch[:, :-1])
                         advance(batch[:, 1:].numel())
                 means = squares.by_stored_name(decisions)
-    _check_finite(means, model.checkpoint.folder.label)
     destination.write(render_importance(means, model_identity(model.checkpoint)))
     if uncovered := _uncovered(decisions, means):
         notices += announce([
@@ -95,11 +92,6 @@ def _destination(output: Location, source: Folder) -> Destination:
     if beside_shards and destination.path.suffix == ".safetensors":
         raise OutputError(f"{destination.label}: loaders would take it for weights. Write it outside {source.label}.")
     return destination
-
-
-def _check_finite(means: dict[str, Floats], label: str) -> None:
-    if broken := next((name for name, mean in means.items() if not np.isfinite(mean).all()), None):
-        raise CheckpointError(f"{label}: NaN or Inf reaches {broken}. Check the weights, or download them again.")
 
 
 def _uncovered(decisions: list[Decision], means: dict[str, Floats]) -> list[str]:

@@ -11,16 +11,13 @@ from fp8q._checkpoint.manifest import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
 from fp8q._commands.verify import read_source
-from fp8q._errors import CheckpointError
-from fp8q._formats.reading import Model, read_model
+from fp8q._formats.reading import read_model
 from fp8q._quality.text_file import TextFile
 from fp8q._quality.transformers_extra import quiet_transformers
 from fp8q._results import Evaluation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from fp8q._quality.divergence import Divergence
 
 WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
 
@@ -60,7 +57,6 @@ def evaluate(
             ):
                 for batch in windows.batches(placement.batch):
                     divergence.add(exact.logits(batch[:, :-1]), quantized.logits(batch[:, :-1]), batch[:, 1:])
-                    _check_finite(divergence, original, model)
                     advance(batch[:, 1:].numel())
     return Evaluation(
         output=folder.label,
@@ -75,9 +71,3 @@ def evaluate(
         seconds=time.monotonic() - started,
         notices=[*notices, WEIGHTS_ONLY],
     )
-
-
-def _check_finite(divergence: Divergence, original: Model, model: Model) -> None:
-    if not (divergence.source_finite and divergence.finite):
-        label = (model if divergence.source_finite else original).checkpoint.folder.label
-        raise CheckpointError(f"{label}: its predictions hold NaN or Inf. Run `fp8q verify` to find the tensor.")

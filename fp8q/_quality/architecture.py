@@ -11,8 +11,8 @@ from fp8q._errors import CheckpointError
 from fp8q._quality.transformers_extra import first_line
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
-# Through these, a config can have transformers fetch and run kernels from the Hub.
-_KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+# Through these, a config can have transformers run kernels from the Hub, or open weights of its choosing.
+_UNTRUSTED_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
 _TOKENIZER_ENDINGS = (".json", ".txt", ".model", ".tiktoken", ".spm")
 
 
@@ -42,18 +42,18 @@ def _read_config(checkpoint: Checkpoint) -> Any:
             "and fp8q never runs a model's own code. Upgrade transformers."
         )
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernels(document))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(_trusted(document))
     except Exception as error:
         raise CheckpointError(
             f"{label}: transformers rejects its {CONFIG} ({first_line(error)}). Download or copy it again."
         ) from error
 
 
-def _without_kernels(section: dict[str, Any]) -> dict[str, Any]:
+def _trusted(section: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
+        key: _trusted(value) if isinstance(value, dict) else value
         for key, value in section.items()
-        if not any(word in key for word in _KERNEL_KEYS)
+        if not any(word in key for word in _UNTRUSTED_KEYS)
     }
 
 

@@ -1,7 +1,7 @@
 """How far one model's predictions lie from another's, summed over a text."""
 
 from dataclasses import dataclass
-from math import exp, isfinite
+from math import exp
 
 import torch
 
@@ -35,14 +35,6 @@ class Divergence:
             self._kl += torch.where(p > 0, p * (log_p - log_q), 0).sum().item()
             self._agreed += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
             self.tokens += len(tokens)
-
-    @property
-    def source_finite(self) -> bool:
-        return isfinite(self._source.loss)
-
-    @property
-    def finite(self) -> bool:
-        return isfinite(self._quantized.loss) and isfinite(self._kl)
 
     @property
     def kl(self) -> float:

@@ -26,7 +26,12 @@ class LanguageModel:
     def logits(self, tokens: torch.Tensor) -> torch.Tensor:
         """[windows, tokens, vocabulary] for [windows, tokens]."""
         with torch.no_grad(), _failing_clearly(self.label, "run"):
-            return self.module(input_ids=tokens.to(self.device), use_cache=False).logits
+            logits = self.module(input_ids=tokens.to(self.device), use_cache=False).logits
+        if not logits.amax(-1).isfinite().all():  # minus infinity is how some models rule a token out
+            raise CheckpointError(
+                f"{self.label}: its predictions hold NaN or Inf. Its weights are damaged: fetch or make them again."
+            )
+        return logits
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 from math import prod
+from typing import Any
 
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -36,6 +37,10 @@ _SCHEMES = {
 def _encoding(scheme: Scheme) -> Encoding:
     packed = scheme.codes.bits == 4
     return Encoding(scheme._replace(swizzled=scheme.scales != F32), packed, global_scale_divides=False)
+
+
+def _is_rotated(settings: dict[str, Any]) -> bool:
+    return any(isinstance(table, dict) and table.get("convrot") for table in (settings, settings.get("params")))
 
 
 class ComfyUI(Format):
@@ -97,7 +102,10 @@ class _Reader(Reader):
         declared = self._declared(module) if codes.name.endswith(".weight") else None
         if declared is None:
             return None
-        kind = declared.get("format") if isinstance(declared, dict) else declared
+        settings = declared if isinstance(declared, dict) else {"format": declared}
+        kind = settings.get("format")
+        if _is_rotated(settings) or f"{module}.pre_quant_scale" in self.tensors:
+            raise Fault(f"{codes.name} was rotated or smoothed before it was quantized, which fp8q does not undo")
         if (scheme := _SCHEMES.get(str(kind))) is None:
             raise Fault(f"{codes.name} is marked as {kind}, which fp8q does not read")
         scales = companion(self.tensors, codes, f"{codes.name}_scale")

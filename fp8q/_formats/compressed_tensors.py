@@ -1,6 +1,7 @@
 """The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -10,7 +11,9 @@ from fp8q._elements import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape, strings
-from fp8q._formats.module_names import Patterns, with_twins
+from fp8q._formats.model_types import loading_of
+from fp8q._formats.patterns import first_matches
+from fp8q._formats.twins import REGEX, with_twins
 from fp8q._schemes import FP8_ROW, WHOLE, Scheme
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -38,6 +41,7 @@ class CompressedTensors(Format):
     fallback = FP8_ROW
     needs_config = True
     scales_in_model_dtype = True
+    converts_head = True
 
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme = encoding.scheme
@@ -52,17 +56,17 @@ class CompressedTensors(Format):
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         # transformers decodes every expert with the first group's scheme.
-        schemes = sorted(Counter(layout.quantized.values()).most_common(), key=lambda pair: pair[0] != layout.experts)
-        groups = [
-            _group(scheme, _targets(scheme, layout) if n else [_EVERY_LINEAR]) for n, (scheme, _) in enumerate(schemes)
-        ]
+        counts = Counter(layout.quantized.values())
+        first, *rest = sorted(counts, key=lambda scheme: (scheme != layout.experts, -counts[scheme]))
+        heads = layout.names_of(head for head in layout.heads if layout.quantized[head] == first)
+        groups = [_group(first, [_EVERY_LINEAR, *heads]), *(_group(other, _targets(other, layout)) for other in rest)]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": self.name,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": with_twins(layout.dense, layout.quantized),
+            "ignore": with_twins(layout.dense, layout.names_of(layout.quantized)),
         }
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
@@ -71,11 +75,11 @@ class CompressedTensors(Format):
 
 
 def _targets(scheme: Scheme, layout: Layout) -> list[str]:
-    members = [name for name, used in layout.quantized.items() if used == scheme]
-    # SGLang tries the class target before it splits a fused name, so it needs the fused name too.
-    fused = dict.fromkeys(layout.fused_names[name] for name in members if name in layout.fused_names)
-    others = [name for name, used in layout.quantized.items() if used != scheme]
-    return with_twins(members, others + layout.dense) + list(fused)
+    members = layout.names_of(name for name, used in layout.quantized.items() if used == scheme)
+    others = layout.names_of(name for name, used in layout.quantized.items() if used != scheme)
+    # transformers gives the routed experts the scheme of any group with "experts" in a pattern, even "shared_experts".
+    targets = with_twins(members, others + layout.dense)
+    return [target.replace("experts", "expert[s]") if target.startswith(REGEX) else target for target in targets]
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
@@ -106,27 +110,41 @@ class _Reader(Reader):
                 f"{checkpoint.folder.label}: already quantized as compressed-tensors with {error}, which fp8q does "
                 "not read. Start from the unquantized model."
             ) from None
-        targets = [strings(group.get("targets")) for group in groups]
-        self._named = [(Patterns(names), scheme) for names, scheme in zip(targets, schemes, strict=True)]
-        self._default = next((s for names, s in zip(targets, schemes, strict=True) if _EVERY_LINEAR in names), None)
-        self._ignored = Patterns(strings(declared.get("ignore")))
+        self._targets: list[tuple[list[str], Scheme | None]] = [(strings(declared.get("ignore")), None)]
+        self._targets += zip((strings(group.get("targets")) for group in groups), schemes, strict=True)
+        self._loading = loading_of(checkpoint.config)
+        self._schemes = self._resolve([module_name(name) for name in map(self._weight_name, self.tensors) if name])
         self._compressed = declared.get("quantization_status") == "compressed"
 
-    def _scheme(self, module: str) -> Scheme | None:
-        if self._ignored.match(module):
-            return None
-        return next((scheme for names, scheme in self._named if names.match(module)), self._default)
+    def _resolve(self, modules: Collection[str]) -> dict[str, Scheme | None]:
+        """As the library decides: the ignore list, then exact names, then patterns, then the class."""
+        names = {module: self._loading.names(module) for module in modules}
+        exact = {name: number for number, (targets, _) in reversed(list(enumerate(self._targets))) for name in targets}
+        patterns = [[t.removeprefix(REGEX) for t in targets if t.startswith(REGEX)] for targets, _ in self._targets]
+        matched = first_matches(patterns, [name for each in names.values() for name in each])
 
-    def expects_codes(self, module: str) -> bool:
-        return self._scheme(module) is not None
+        def scheme(spellings: list[str]) -> Scheme | None:
+            hits = [table[name] for table in (exact, matched) for name in spellings if name in table]
+            return None if 0 in hits else self._targets[hits[0] if hits else exact.get(_EVERY_LINEAR, 0)][1]
+
+        return {module: scheme(spellings) for module, spellings in names.items()}
+
+    def unlisted(self, modules: Collection[str]) -> list[str]:
+        return [module for module, scheme in self._resolve(modules).items() if scheme]
+
+    def _weight_name(self, stored: str) -> str | None:
+        """The name of the weight whose codes this tensor holds, if it holds any."""
+        if stored.endswith("weight_packed"):
+            return stored.removesuffix("_packed")
+        tensor = self.tensors[stored]
+        coded = tensor.dtype in BYTE_CODES and (is_fp8(tensor) or f"{stored}_scale" in self.tensors)
+        return stored if coded and stored.endswith("weight") else None
 
     def weight(self, codes: Tensor) -> Quantized | None:
-        name = codes.name.removesuffix("_packed")
-        scaled = codes.dtype in BYTE_CODES and (is_fp8(codes) or f"{name}_scale" in self.tensors)
-        if not name.endswith("weight") or not (scaled or name != codes.name):
+        if (name := self._weight_name(codes.name)) is None:
             return None
         module = module_name(name)
-        scheme = self._scheme(module)
+        scheme = self._schemes[module]
         if scheme is None:
             raise Fault(f"{codes.name} is quantized, but config.json ignores it or does not target it")
         if not self._compressed:

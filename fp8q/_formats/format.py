@@ -1,12 +1,11 @@
 """What every on-disk format provides, for writing and for reading."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight
 from fp8q._kernels.swizzle import swizzled_shape
@@ -21,12 +20,15 @@ class Fault(Exception):
 class Layout:
     """What a format's config has to describe."""
 
-    config: Config
-    quantized: dict[str, Scheme]  # by module name
-    dense: list[str]  # modules that a loader may take for linears, and must leave alone
-    fused_names: dict[str, str] = field(default_factory=dict)  # what engines call the set that a module is in
-    experts: Scheme | None = None  # the routed experts' scheme
-    pow2: bool = False
+    quantized: dict[str, Scheme]  # by module name on disk
+    dense: list[str]  # modules that a loader may take for linears and must leave alone, under all their names
+    names: dict[str, list[str]]  # all the names of each quantized module: on disk, in memory, and fused in an engine
+    heads: list[str]  # quantized output heads, which engines do not count as linears
+    experts: Scheme | None  # the routed experts' scheme
+    pow2: bool
+
+    def names_of(self, modules: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(name for module in modules for name in self.names[module]))
 
 
 class Reader(ABC):
@@ -41,9 +43,9 @@ class Reader(ABC):
     def weight(self, codes: Tensor) -> Quantized | None:
         """The weight whose codes these are, or None for any other tensor. Raises Fault."""
 
-    def expects_codes(self, module: str) -> bool:
-        """Whether a loader would look for codes and scales in this module, if it is a linear."""
-        return False
+    def unlisted(self, modules: Collection[str]) -> list[str]:
+        """Those of these dense linears in which a loader would look for codes and scales."""
+        return []
 
 
 class Format(ABC):
@@ -55,6 +57,7 @@ class Format(ABC):
     mixes_schemes = True
     holds_stacks = False
     scales_in_model_dtype = False
+    converts_head = False  # its loaders quantize the output head too, unless the config lists it
 
     def encoding(self, scheme: Scheme) -> Encoding:
         return Encoding(scheme)

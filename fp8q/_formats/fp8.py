@@ -1,5 +1,8 @@
 """The `fp8` dialect of DeepSeek's and Qwen's releases, and its `mxfp8` variant."""
 
+import re
+from bisect import bisect_left
+from collections.abc import Collection
 from math import prod
 from typing import Any
 
@@ -9,10 +12,14 @@ from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
 from fp8q._elements import BYTE_CODES, E8M0, F32, FLOATS
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, scales_shape, strings
+from fp8q._formats.model_types import NUMBER, loading_of, suffixes
+from fp8q._formats.patterns import first_matches
+from fp8q._formats.twins import REGEX, as_pattern
 from fp8q._schemes import MXFP8, WHOLE
 
 # Loaders prefer different keys for the same list.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 class Fp8(Format):
@@ -35,12 +42,29 @@ class Fp8(Format):
             "activation_scheme": "dynamic",
             "weight_block_size": list(scheme.block),
             **({"scale_fmt": "ue8m0"} if layout.pow2 and scheme != MXFP8 else {}),
-            **dict.fromkeys(_SKIP_LISTS, layout.dense),
+            **dict.fromkeys(_SKIP_LISTS, _skip_list(layout)),
         }
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         declared = checkpoint.config.quantization or {}
         return _Reader(checkpoint, declared) if declared.get("quant_method") in ("fp8", "mxfp8") else None
+
+
+def _skip_list(layout: Layout) -> list[str]:
+    """transformers reads each entry both as a pattern and as an ending, so a plain `proj` would skip `q_proj` too."""
+    backwards = sorted(name[::-1] for name in layout.names_of(layout.quantized))
+
+    def ends_quantized(text: str) -> bool:
+        place = bisect_left(backwards, text[::-1])
+        return place < len(backwards) and backwards[place].startswith(text[::-1])
+
+    entries = [
+        f".*{as_pattern(name)}" if NUMBER in name else f"{name}$" if ends_quantized(name) else name
+        for name in layout.dense
+    ]
+    # The bare model, as AutoModel builds it, lacks the first segment.
+    bare = (name.partition(".")[2] for name in layout.dense if NUMBER not in name)
+    return list(dict.fromkeys([*entries, *(name for name in bare if name[:1].isalpha() and not ends_quantized(name))]))
 
 
 class _Reader(Reader):
@@ -50,13 +74,21 @@ class _Reader(Reader):
         match declared.get("weight_block_size"):
             case [int(high), int(wide)] if min(high, wide) > 0:
                 self._block = (high, wide)
-        self._skipped = {name for key in _SKIP_LISTS for name in strings(declared.get(key))}
+        self._skipped = {module_name(name) for key in _SKIP_LISTS for name in strings(declared.get(key))}
+        self._loading = loading_of(checkpoint.config)
 
-    def expects_codes(self, module: str) -> bool:
-        """The most lenient loader's rule: an entry covers any run of whole segments."""
-        segments = module.split(".")
-        runs = (segments[start:stop] for stop in range(1, len(segments) + 1) for start in range(stop))
-        return module not in self._skipped and self._skipped.isdisjoint(map(".".join, runs))
+    def unlisted(self, modules: Collection[str]) -> list[str]:
+        """By the most lenient loader's rule: an entry covers any run of whole segments, or is a pattern."""
+        names = {module: self._loading.names(module) for module in modules}
+        names = {module: each for module, each in names.items() if not any(map(self._covered, each))}
+        patterns = [_as_regex(entry) for entry in sorted(self._skipped) if not _PLAIN_NAME.fullmatch(entry)]
+        matched = first_matches([patterns], [name for each in names.values() for name in each])
+        return [module for module, each in names.items() if matched.keys().isdisjoint(each)]
+
+    def _covered(self, name: str) -> bool:
+        while name and self._skipped.isdisjoint(suffixes(name)) and f"model.{name}" not in self._skipped:
+            name = name.rpartition(".")[0]
+        return bool(name)
 
     def weight(self, codes: Tensor) -> Quantized | None:
         if not is_fp8(codes) or len(codes.shape) < 2:
@@ -68,3 +100,10 @@ class _Reader(Reader):
         block = self._block or ((WHOLE, WHOLE) if prod(scales.shape) == prod(codes.shape[:-2]) else (1, WHOLE))
         scheme = describe(BYTE_CODES[codes.dtype], block, F32 if scales.dtype in FLOATS else E8M0)
         return assemble(codes.name, self.dtype, Encoding(scheme), Module(module, codes, scales))
+
+
+def _as_regex(entry: str) -> str:
+    """Tools write patterns, with or without `re:`, and globs."""
+    return (
+        entry.removeprefix(REGEX) if entry.startswith(REGEX) else re.sub(r"(?<![.)\]])\*|(?<=\.)\*(?=\.)", ".*", entry)
+    )

@@ -14,13 +14,12 @@ from fp8q._formats.registry import FORMATS
 
 # Tensors that give away a format that fp8q does not read, even where the config is silent.
 _TELLTALES = {
-    "GPTQ or AWQ": r"\.(qweight|qzeros)",
-    "bitsandbytes": r"\.(SCB|absmax|quant_state\.bitsandbytes__\w+)",
-    "ComfyUI's older scaled FP8": r"(^|\.)scaled_fp8",
+    **dict.fromkeys(("qweight", "qzeros"), "GPTQ or AWQ"),
+    **dict.fromkeys(("SCB", "absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"), "bitsandbytes"),
+    "scaled_fp8": "ComfyUI's older scaled FP8",
 }
-_TELLTALE = re.compile("|".join(f"(?P<n{n}>{pattern})$" for n, pattern in enumerate(_TELLTALES.values())))
 # What only a quantized model's activations and KV cache use, and a symmetric scheme's zeros.
-_AUXILIARY = re.compile(r"\.((input|output|k|v|q|kv)_(global_)?(scale|zero_point)|weight_(zero_point|shape))$")
+_AUXILIARY = re.compile(r"(input|output|activation|k|v|q|kv)_(global_)?(scale|zero_point)|weight_(zero_point|shape)")
 _SCALE = re.compile(r"(.+\.weight)_(scale|scale_inv|scale_2|global_scale|packed)")
 
 
@@ -63,11 +62,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
         except Fault as fault:
             faults[tensor.name] = str(fault)
     claimed = {tensor.name for weight in found.values() for tensor in stored_tensors(weight)}
+    modules = {weight.modules[0].name for weight in found.values()}
     weights: list[Weight] = []
     for name, tensor in checkpoint.tensors.items():
         if name in found:
             weights.append(found[name])
-        elif name in claimed or name in faults or (reader and _AUXILIARY.search(name)):
+        elif name in claimed or name in faults or (reader and _is_auxiliary(name, modules)):
             continue
         elif fault_text := _orphan(tensor, checkpoint, reader is not None):
             faults[name] = fault_text
@@ -77,6 +77,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
         if any(name + suffix in found for suffix in ("_codes", "_packed")):
             faults[name] = f"{name} is stored twice, dense and quantized"
     return Model(checkpoint, format, reader, weights, _first_of_each_module(faults))
+
+
+def _is_auxiliary(name: str, quantized: set[str]) -> bool:
+    """Some models give these names to parameters of their own, so the module must be quantized or hold a cache."""
+    module, _, leaf = name.rpartition(".")
+    return bool(_AUXILIARY.fullmatch(leaf)) and (module in quantized or leaf.startswith(("k_", "v_", "q_", "kv_")))
 
 
 def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | None:
@@ -101,12 +107,12 @@ def _first_of_each_module(faults: dict[str, str]) -> dict[str, str]:
 def _refuse_unknown_format(checkpoint: Checkpoint) -> None:
     found = None
     if declared := checkpoint.config.quantization:
-        bitsandbytes = any(str(key).startswith(("bnb_", "load_in_")) for key in declared)
+        bitsandbytes = any(key.startswith(("bnb_", "load_in_")) for key in declared)
         found = str(declared.get("quant_method", "bitsandbytes" if bitsandbytes else "an unnamed format"))
     elif "hf_quant_config.json" in checkpoint.extras:
         found = "ModelOpt"
-    elif match := next(filter(None, map(_TELLTALE.search, checkpoint.tensors)), None):
-        found = f"{list(_TELLTALES)[int(str(match.lastgroup)[1:])]} (see {match.string})"
+    elif name := next((name for name in checkpoint.tensors if name.rpartition(".")[2] in _TELLTALES), None):
+        found = f"{_TELLTALES[name.rpartition('.')[2]]} (see {name})"
     if found:
         raise CheckpointError(
             f"{checkpoint.folder.label}: already quantized as {found}, which fp8q does not read. "

@@ -5,25 +5,27 @@ from math import prod
 
 from fp8q._checkpoint.weights import Quantized
 from fp8q._elements import BF16, F32
+from fp8q._formats.model_types import is_known
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, NATIVE
-from fp8q._planning import families, serving
+from fp8q._planning import tensor_parallel
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import STACKED
+from fp8q._planning.engines import SGLANG, TRANSFORMERS, VLLM
 from fp8q._planning.plan import Plan
 from fp8q._schemes import NO_SEARCH
 from fp8q._text import format_size
 
 
-def notices(plan: Plan, model: Model, choices: Choices, has_experts: bool) -> list[str]:
-    return [*_about_source(plan, model, choices), *_about_coverage(plan), *_about_serving(plan, choices, has_experts)]
+def notices(plan: Plan, model: Model, choices: Choices, obstacles: dict[str, str]) -> list[str]:
+    return [*_about_source(plan, model, choices), *_about_coverage(plan), *_about_serving(plan, choices, obstacles)]
 
 
 def _about_source(plan: Plan, model: Model, choices: Choices) -> Iterator[str]:
     config = plan.source.config
     if model.format and model.quantized:
         yield f"The source is already FP8 ({model.format.name}). Errors are measured against it, not the original."
-    if config.present and not config.is_diffusers and config.model_type not in families.KNOWN_TYPES:
+    if config.present and not config.is_diffusers and not is_known(config):
         yield (
             f"Unknown architecture {config.model_type or '(no model_type)'}: the general rules chose the tensors. "
             "Read the plan with --dry-run, and check the model's answers."
@@ -46,24 +48,18 @@ def _about_coverage(plan: Plan) -> Iterator[str]:
             f"{sum(prod(stack.shape) for stack in stacked) / total:.0%} of the model, because no loader is known to "
             "read them quantized in this format. --format native quantizes them."
         )
-    elif share > 0.5:
+    if share > 0.5:
         yield f"Warning: less than half of the weights are quantized; {share:.0%} stay unquantized. --dry-run says why."
 
 
-def _about_serving(plan: Plan, choices: Choices, has_experts: bool) -> Iterator[str]:
+def _about_serving(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> Iterator[str]:
     config = plan.source.config
     if not (plan.format and plan.format.needs_config):
         return
-    if has_experts and "transformers" not in plan.engines:
-        pairs = serving.pairs_read_by("transformers", with_experts=True)
-        yield (
-            f"Warning: transformers fails, or computes garbage, on routed experts in this scheme and format; "
-            f"{' and '.join(plan.engines)} can load them. For transformers, use one of: "
-            + ", ".join(f"-s {scheme} --format {format}" for format, scheme in pairs)
-        )
-    elif missing := [name for name in ("vLLM", "SGLang") if name not in plan.engines]:
-        yield f"{' and '.join(missing)} cannot load this output. -s fp8-row in compressed-tensors loads everywhere."
-    if lost := [size for size in serving.sizes_for_heads(config) if size not in plan.tensor_parallel]:
+    if TRANSFORMERS in obstacles:
+        yield f"Warning: transformers fails, or computes garbage, on {obstacles[TRANSFORMERS]}."
+    yield from (f"{engine} cannot load {obstacles[engine]}." for engine in (VLLM, SGLANG) if engine in obstacles)
+    if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
         yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row fits."
     microscaled = any(scheme.scales != F32 for scheme in choices.schemes)
     if microscaled and plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None):

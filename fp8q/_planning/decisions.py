@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Weight
+from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
+from fp8q._formats.model_types import loading_of
 from fp8q._planning import selection
 from fp8q._planning.choices import Choices, matching
-from fp8q._planning.experts import find_split, find_stacks, split_names
+from fp8q._planning.experts import expert_layer, find_split, find_stacks
 from fp8q._planning.selection import Keep, Selector, layer_pattern
 from fp8q._planning.sets import scheme_set
 from fp8q._schemes import Scheme
@@ -17,6 +18,9 @@ from fp8q._text import counted, listed
 
 SKIPPED = "--skip"
 STACKED = "stacked experts, which this format's loaders do not read"
+
+# Linears that only a loader has trouble with.
+_LOADERS_ONLY = (selection.CONV1D, selection.FRAGILE)
 
 # Within a set the highest rank decides: --skip, then the last --rule, then a built-in reason to keep.
 _DEFAULT, _BUILT_IN, _FIRST_RULE, _SKIP = 0, 1, 2, 2**31
@@ -38,21 +42,32 @@ class Decision:
         rows, columns = self.weight.shape[-2:]
         return (columns, rows) if self.inputs_first else (rows, columns)
 
+    @property
+    def routed(self) -> bool:
+        """Whether it holds routed experts, stacked or not."""
+        return self.stack or expert_layer(self.weight.name) is not None
+
     def settle(self, scheme: Scheme | None, reason: str | None, rank: int) -> None:
         self.scheme, self.reason, self.rank = scheme, reason, rank
 
 
 def survey(weights: list[Weight], config: Config) -> list[Decision]:
-    """What the built-in rules make of each weight."""
+    """What the built-in rules make of each weight, with the scheme that it has now."""
     stacks = find_stacks(weights)
     keeps: list[Keep | None] = []
     for towers in (False, True):
-        selector = Selector(config, towers)
+        selector = Selector(config, loading_of(config), towers)
         keeps = [selector.keep(weight, weight.name in stacks) for weight in weights]
         if None in keeps or selection.CONV1D in keeps:
             break
     return [
-        Decision(weight, keep, weight.name in stacks, stacks.get(weight.name, keep is selection.CONV1D))
+        Decision(
+            weight,
+            keep,
+            weight.name in stacks,
+            stacks.get(weight.name, keep is selection.CONV1D),
+            weight.encoding.scheme if isinstance(weight, Quantized) else None,
+        )
         for weight, keep in zip(weights, keeps, strict=True)
     ]
 
@@ -60,7 +75,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
 def decide(decisions: list[Decision], config: Config, choices: Choices, format: Format) -> list[str]:
     """Settle every decision, and return the notices."""
     for decision in decisions:
-        if decision.keep is None or (decision.keep is selection.CONV1D and format.holds_stacks):
+        if decision.keep is None or (decision.keep in _LOADERS_ONLY and format.holds_stacks):
             decision.settle(choices.scheme, None, _DEFAULT)
         else:
             decision.settle(None, decision.keep.reason, _BUILT_IN)
@@ -139,8 +154,10 @@ def _fit(members: list[Decision], config: Config, format: Format) -> list[Decisi
         outputs, inputs = member.sides
         if member.stack and not format.holds_stacks:
             split = find_split(config)
-            slices = len(split_names(member.weight, split)) // member.weight.shape[0] if split else 0
-            if not (split and slices and format.name in split.formats):
+            slices = len(split.modules.get(member.weight.name.rpartition(".")[2], ())) if split else 0
+            if not (split and slices and format.name in split.formats) or (
+                member.inputs_first != split.stacked_transposed
+            ):
                 return _settle_all(members, None, STACKED)
             outputs //= slices
         if outputs % high or inputs % wide:

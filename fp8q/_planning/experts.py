@@ -2,10 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized, Weight
+from fp8q._checkpoint.weights import Quantized, Weight, module_name
 from fp8q._planning.families import SPLITS, STACK_PAIRS, Split
+
+# Set in `quantization_config` when stacks were split. Some types are published both ways, so nothing else tells.
+SPLIT_FLAG = "experts_split_from_stacks"
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(.+)\.weight", re.ASCII)
 
@@ -14,6 +18,12 @@ def expert_layer(name: str) -> str | None:
     """For one routed expert's 2-D weight, the name that all the experts of its layer share."""
     match = _EXPERT.fullmatch(name) if ".experts." in name else None
     return match[1] if match else None
+
+
+def stack_layer(name: str) -> str:
+    """For a stack, the module that loaders hold its layer's experts in."""
+    parent = module_name(name).rpartition(".")[0]
+    return parent if parent.endswith("experts") else f"{parent}.experts"
 
 
 def find_stacks(weights: list[Weight]) -> dict[str, bool]:
@@ -48,10 +58,14 @@ def split_names(stack: Weight, split: Split) -> list[str]:
     return [f"{parent}.{e}.{module}.weight" for e in range(stack.shape[0]) for module in split.modules.get(leaf, ())]
 
 
-def restack(weights: list[Weight], config: Config) -> list[Weight]:
-    """Undo a split, so that weights have the names and shapes of the unquantized model."""
+def restack(weights: list[Weight], config: Config, wanted: Container[str] = ()) -> list[Weight]:
+    """Undo a split, so that weights have the names and shapes of the unquantized model.
+
+    `wanted` names the stacks that the unquantized model is known to have, for another tool's output.
+    """
     if (split := find_split(config)) is None:
         return weights
+    always = split.as_linears or (config.quantization or {}).get(SPLIT_FLAG) is True
     stack_of = {
         module: (stack, place) for stack, modules in split.modules.items() for place, module in enumerate(modules)
     }
@@ -59,7 +73,8 @@ def restack(weights: list[Weight], config: Config) -> list[Weight]:
     for weight in weights:
         if isinstance(weight, Quantized) and (match := _EXPERT.fullmatch(weight.name)) and match[3] in stack_of:
             stack, place = stack_of[match[3]]
-            members[f"{match[1]}.{stack}"][int(match[2]), place] = weight
+            if always or f"{match[1]}.{stack}" in wanted:
+                members[f"{match[1]}.{stack}"][int(match[2]), place] = weight
     replacements: dict[str, Quantized | None] = {}
     for name, found in members.items():
         parts = [found[key] for key in sorted(found)]

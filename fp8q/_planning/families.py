@@ -1,13 +1,6 @@
-"""What is known about model families. Supporting another one is a row here."""
+"""What is known about model families, beside the table that `_formats/model_types.py` reads."""
 
 from typing import NamedTuple
-
-# Types whose output was reloaded and compared. Any other gets the general rules and a notice.
-KNOWN_TYPES = frozenset((
-    "bert", "deepseek_v3", "falcon", "gemma3", "gemma3_text", "glm4_moe", "gpt2", "gpt_neox", "gpt_oss", "llama",
-    "llama4", "llama4_text", "mamba", "mistral", "mixtral", "opt", "phi3", "qwen2", "qwen2_5_vl", "qwen3",
-    "qwen3_moe", "qwen3_next", "qwen3_vl_moe", "t5", "vit", "whisper",
-))  # fmt: skip
 
 # Siblings that engines concatenate, and the name of the result.
 FUSED_SETS = {
@@ -24,7 +17,11 @@ TOWER_WORDS = (
     "vision", "visual", "image", "video", "audio", "speech", "sound", "projector", "connector", "merger", "aligner",
     "resampler", "perceiver", "qformer", "adapter", "vqmodel", "codec", "tokenizer", "token2wav", "talker",
 )  # fmt: skip
-TOWER_SEGMENTS = ("vit", "mlp1", "sam_model")
+# The last row is what an all-in-one diffusion checkpoint holds beside its denoiser.
+TOWER_SEGMENTS = (
+    "vit", "mlp1", "sam_model",
+    "vae", "first_stage_model", "cond_stage_model", "conditioner", "text_encoders",
+)  # fmt: skip
 
 # Small gates, and weights that model code reads without calling their layer.
 READ_DIRECTLY = ("dt_proj", "x_proj", "in_proj_ba", "indexer", "wo_a")
@@ -36,13 +33,6 @@ CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
 NO_LINEAR_TYPES = frozenset({"ibert"})
 
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-
-# Linears that a loader builds although no tensor on disk has their name: tied heads, and renamed ones.
-UNSEEN_LINEARS: dict[str, tuple[str, ...]] = {
-    "": ("lm_head",),
-    "whisper": ("proj_out",),
-    "bert": ("cls.predictions.decoder",),
-}
 
 # Tensor parallelism cuts these along their inputs, and replicates these. Every other linear is cut along its outputs.
 CUT_ALONG_INPUTS = frozenset(
@@ -71,7 +61,11 @@ class Split(NamedTuple):
     modules: dict[str, tuple[str, ...]]  # a stack's last name, and the modules that one expert's outputs divide into
     stacked_transposed: bool
     formats: tuple[str, ...]
+    as_linears: bool = False  # in these formats transformers builds a linear for each, and no longer reads stacks
 
 
 _GATE_THEN_UP = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-SPLITS = {"llama4_text": Split(_GATE_THEN_UP, stacked_transposed=True, formats=("compressed-tensors",))}
+SPLITS = {
+    "llama4_text": Split(_GATE_THEN_UP, stacked_transposed=True, formats=("compressed-tensors",), as_linears=True),
+    "qwen3_5_moe_text": Split(_GATE_THEN_UP, stacked_transposed=False, formats=("compressed-tensors", "fp8")),
+}

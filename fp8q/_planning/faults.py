@@ -1,40 +1,61 @@
 """Faults that headers and the config show, and that make a loader fail or compute garbage."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from fp8q._checkpoint.weights import Quantized, module_name, scheme_name
+from fp8q._checkpoint.weights import module_name
+from fp8q._formats.model_types import loading_of
 from fp8q._formats.reading import Model
-from fp8q._planning.decisions import survey
-from fp8q._planning.selection import CONV1D
+from fp8q._planning import selection
+from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.sets import scheme_set
 from fp8q._text import listed
 
 
-def find_faults(model: Model) -> list[str]:
+def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[str]:
+    """`decisions` is the model's survey, for a caller that already has it."""
     faults = list(model.faults.values())
-    if not (model.format and model.reader and model.format.needs_config):
+    if not (model.format and model.format.needs_config):
         return faults
+    decisions = decisions or survey(model.weights, model.checkpoint.config)
+    return [*faults, *_not_linear(decisions), *_unlisted(model, decisions), *_divided_sets(decisions)]
+
+
+def _not_linear(decisions: list[Decision]) -> Iterator[str]:
+    for decision in decisions:
+        if decision.scheme and decision.keep is selection.CONV1D:
+            yield f"{decision.weight.name} is quantized, but it is a Conv1D: loaders drop its scale"
+
+
+def _unlisted(model: Model, decisions: list[Decision]) -> Iterator[str]:
+    assert model.format and model.reader
+    sure: list[selection.Keep | None] = [None, selection.TOWER, selection.SMALL]
+    sure += [selection.HEAD] if model.format.converts_head else []
+    # Experts are not linears in transformers, so a tool that quantized none of them does not list them.
+    routed = any(decision.scheme and decision.routed for decision in decisions)
+    dense = [d for d in decisions if not d.scheme and d.keep in sure and not d.stack and (routed or not d.routed)]
+    complaints = {module_name(d.weight.name): f"{d.weight.name} is a dense linear" for d in dense}
+    if model.format.converts_head and _has_tied_head(model):
+        complaints["lm_head"] = "lm_head is tied and so has no scale"
+    for module in model.reader.unlisted(complaints):
+        yield f"{complaints[module]}, but the ignore list in config.json lacks it"
+
+
+def _has_tied_head(model: Model) -> bool:
+    """Whether the model has an `lm_head` that no tensor stands for."""
     config = model.checkpoint.config
+    causal = "ForCausalLM" in str(config.document.get("architectures"))
+    stored = any("lm_head" in name or "embed_out" in name for name in model.checkpoint.tensors)
+    return causal and bool(config.document.get("tie_word_embeddings")) and not (stored or loading_of(config).unseen)
+
+
+def _divided_sets(decisions: list[Decision]) -> Iterator[str]:
     sets: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for decision in survey(model.weights, config):
-        weight, keep = decision.weight, decision.keep
-        if isinstance(weight, Quantized):
-            if keep is CONV1D:
-                faults.append(f"{weight.name} is quantized, but it is a Conv1D: loaders drop its scale")
-        elif (
-            len(weight.shape) == 2
-            and (keep is None or keep.linear)
-            and model.reader.expects_codes(module_name(weight.name))
-        ):
-            faults.append(f"{weight.name} is a dense linear, but the ignore list in config.json lacks it")
-        if keep is None or keep.matrix:
-            sets[scheme_set(weight.name, decision.stack)][scheme_name(weight) or "dense"].append(weight.name)
+    for decision in decisions:
+        if decision.keep is None or decision.keep.matrix:
+            scheme = decision.scheme.name if decision.scheme else "dense"
+            sets[scheme_set(decision.weight.name, decision.stack)][scheme].append(decision.weight.name)
     for name, by_scheme in sets.items():
         if len(by_scheme) > 1:
             members = "; ".join(f"{listed(names, 2)}: {scheme}" for scheme, names in by_scheme.items())
-            faults.append(f"the fused set {name} is partly quantized, or in more than one scheme ({members})")
-    tied = config.document.get("tie_word_embeddings") and "lm_head.weight" not in model.checkpoint.tensors
-    causal = "ForCausalLM" in str(config.document.get("architectures"))
-    if tied and causal and model.format.scales_in_model_dtype and model.reader.expects_codes("lm_head"):
-        faults.append("lm_head is tied and so has no scale, but the ignore list in config.json lacks it")
-    return faults
+            yield f"the fused set {name} is partly quantized, or in more than one scheme ({members})"

@@ -4,28 +4,28 @@ from collections import Counter
 from functools import cache
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Encoding, Quantized, module_name
+from fp8q._checkpoint.weights import Encoding, Quantized
 from fp8q._elements import F32, FLOATS, INT8, Element
 from fp8q._errors import CheckpointError, UsageError
-from fp8q._formats.format import Format, Layout
+from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
 from fp8q._kernels.interface import Recipe
-from fp8q._planning import advice, families, serving
+from fp8q._planning import advice, engines, tensor_parallel
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision, decide, survey
 from fp8q._planning.dequantization import dense_target
-from fp8q._planning.experts import expert_layer, find_split, restack, split_names
+from fp8q._planning.experts import SPLIT_FLAG, find_split, restack, split_names
+from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, Step, place
-from fp8q._planning.sets import fused_name
-from fp8q._schemes import FP8_BLOCK, NO_SEARCH, Scheme
+from fp8q._schemes import FP8_BLOCK, Ladder, Scheme
 
 
 def plan_quantization(model: Model, choices: Choices) -> Plan:
     model.require_sound()
     config = model.checkpoint.config
     decisions = survey(restack(model.weights, config), config)
-    experts = [d for d in decisions if d.stack or expert_layer(d.weight.name)]
+    experts = [d for d in decisions if d.routed]
     format = _choose_format(choices, config, bool(experts))
     _check_requantizable(model, choices, format)
     notices = decide(decisions, config, choices, format)
@@ -36,16 +36,17 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
             f"{' and '.join(sorted(s.name for s in expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
     held_as = _model_dtype(decisions, config) if format.scales_in_model_dtype else F32
-    steps = [_step(decision, format, config, choices.scales, held_as) for decision in decisions]
+    steps = [_step(decision, format, config, choices, held_as) for decision in decisions]
     quantized = [step.target for step in steps if isinstance(step.target, Quantized)]
-    layout = _layout(decisions, quantized, config)
-    layout.experts, layout.pow2 = next(iter(expert_schemes), None), choices.scales == "pow2"
-    document = config.rewritten(format.quantization_config(layout)) if config.present else None
-    plan = place(model.checkpoint, format, steps, document)
-    schemes = {weight.encoding.scheme.name for weight in quantized}
-    plan.engines = serving.engines(format.name, schemes, {scheme.name for scheme in expert_schemes}, config)
-    plan.tensor_parallel = serving.tensor_parallel(quantized, config)
-    plan.notices += notices + advice.notices(plan, model, choices, bool(expert_schemes))
+    layout = describe_layout(decisions, quantized, config, next(iter(expert_schemes), None), choices.scales == "pow2")
+    declared = format.quantization_config(layout)
+    if declared and any(len(weight.modules) > 1 for weight in quantized):
+        declared[SPLIT_FLAG] = True
+    plan = place(model.checkpoint, format, steps, config.rewritten(declared) if config.present else None)
+    obstacles = engines.obstacles(format, decisions, config)
+    plan.engines = engines.readers(format, obstacles)
+    plan.tensor_parallel = tensor_parallel.sizes(quantized, config)
+    plan.notices += notices + advice.notices(plan, model, choices, obstacles)
     return plan
 
 
@@ -73,7 +74,8 @@ def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Forma
 def _default_format(choices: Choices, config: Config, has_experts: bool) -> Format:
     if not config.present or config.is_diffusers or choices.scheme.name not in COMPRESSED_TENSORS.schemes:
         return NATIVE
-    return FP8 if has_experts and choices.schemes == [FP8_BLOCK] else COMPRESSED_TENSORS
+    as_linears = (split := find_split(config)) and split.as_linears
+    return FP8 if has_experts and not as_linears and choices.schemes == [FP8_BLOCK] else COMPRESSED_TENSORS
 
 
 def _check_requantizable(model: Model, choices: Choices, format: Format) -> None:
@@ -85,7 +87,9 @@ def _check_requantizable(model: Model, choices: Choices, format: Format) -> None
     if not model.format.needs_config or any(scheme.codes.bits != 8 or scheme.codes == INT8 for scheme in schemes):
         raise CheckpointError(f"{found}. Start from the unquantized model, or run `fp8q dequantize` on this one first.")
     same = schemes == set(choices.schemes) or schemes == {*choices.schemes, format.fallback}
-    if same and (choices.format or model.format) is model.format and choices.scales != "pow2":
+    to_pow2 = choices.scales == "pow2" and any(scheme.scales == F32 for scheme in schemes)
+    was_pow2 = (model.checkpoint.config.quantization or {}).get("scale_fmt") == "ue8m0"
+    if same and (choices.format or model.format) is model.format and (was_pow2 or not to_pow2):
         raise CheckpointError(f"{found}. Use it as it is, or requantize it to another scheme with -s.")
 
 
@@ -94,7 +98,7 @@ def _model_dtype(decisions: list[Decision], config: Config) -> Element:
     return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
 
 
-def _step(decision: Decision, format: Format, config: Config, scales: str, held_as: Element) -> Step:
+def _step(decision: Decision, format: Format, config: Config, choices: Choices, held_as: Element) -> Step:
     weight, scheme = decision.weight, decision.scheme
     if scheme is None:
         return Step(weight, dense_target(weight), decision.reason)
@@ -108,12 +112,12 @@ def _step(decision: Decision, format: Format, config: Config, scales: str, held_
     else:
         modules = [format.module(weight.name, encoding, (*stack, rows, columns))]
     target = Quantized(weight.name, weight.dtype, weight.shape, encoding, modules, transposed)
-    recipe = _recipe(encoding, scales, held_as, weight.dtype)
+    recipe = _recipe(encoding, choices.scales, choices.ladder(scheme), held_as, weight.dtype)
     return Step(weight, target, decision.reason, recipe, not scheme.transposed, format.marker(scheme))
 
 
 @cache
-def _recipe(encoding: Encoding, scales: str, held_as: Element, dtype: str) -> Recipe:
+def _recipe(encoding: Encoding, scales: str, ladder: Ladder, held_as: Element, dtype: str) -> Recipe:
     scheme: Scheme = encoding.scheme
     floats = scheme.scales == F32
     return Recipe(
@@ -123,24 +127,6 @@ def _recipe(encoding: Encoding, scales: str, held_as: Element, dtype: str) -> Re
         pow2=floats and scales == "pow2",
         held_as=held_as if floats else F32,
         ceiling=min(held_as.ceiling, FLOATS[dtype].ceiling),
-        ladder=scheme.ladder if scales == "search" else NO_SEARCH,
+        ladder=ladder,
         high_nibble_first=encoding.high_nibble_first,
     )
-
-
-def _layout(decisions: list[Decision], weights: list[Quantized], config: Config) -> Layout:
-    quantized = {module.name: weight.encoding.scheme for weight in weights for module in weight.modules}
-    dense = [name for kind in ("", *sorted(config.model_types)) for name in families.UNSEEN_LINEARS.get(kind, ())]
-    for decision in (decision for decision in decisions if decision.scheme is None):
-        weight = decision.weight
-        if decision.stack:
-            split = find_split(config)
-            dense += [
-                module_name(weight.name).rpartition(".")[0],
-                *map(module_name, split_names(weight, split) if split else ()),
-            ]
-        elif len(weight.shape) == 2 and weight.name.endswith(".weight"):
-            dense.append(module_name(weight.name))
-    mixed = len(set(quantized.values())) > 1
-    fused = {name: fused for name in (quantized if mixed else ()) if (fused := fused_name(name)) != name}
-    return Layout(config, quantized, [name for name in dict.fromkeys(dense) if name not in quantized], fused)

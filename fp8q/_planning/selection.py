@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.weights import Weight, module_name
 from fp8q._elements import FLOATS
+from fp8q._formats.model_types import Loading, ends_like
 from fp8q._planning import families
 
 SMALLEST_SIDE = 64
@@ -33,6 +34,7 @@ TOWER = Keep("vision or audio tower", linear=True)
 CONV1D = Keep("Conv1D, which loaders do not quantize")
 OWN_CLASS = Keep("not an nn.Linear")
 READ_DIRECTLY = Keep("read directly by model code")
+FRAGILE = Keep("split, merged or shared on load")
 SMALL = Keep(f"a side under {SMALLEST_SIDE}", linear=True)
 
 
@@ -51,12 +53,13 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.", re.ASCII)
 
 
 class Selector:
-    def __init__(self, config: Config, towers: bool = False) -> None:
+    def __init__(self, config: Config, loading: Loading, towers: bool = False) -> None:
         """With `towers`, they are quantized: for a model that is nothing else."""
         self._towers = towers
         self._conv1d = not families.CONV1D_TYPES.isdisjoint(config.model_types)
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
+        self._fragile = loading.fragile
         self._by_pattern: dict[str, Keep | None] = {}
 
     def keep(self, weight: Weight, stack: bool = False) -> Keep | None:
@@ -69,7 +72,10 @@ class Selector:
             return PARAMETER
         pattern = layer_pattern(module_name(weight.name), "0")
         if pattern not in self._by_pattern:
-            self._by_pattern[pattern] = self._by_name(pattern.lower())
+            keep = self._by_name(pattern.lower())
+            if (keep is None or keep.linear) and not stack and ends_like(pattern, self._fragile):
+                keep = FRAGILE
+            self._by_pattern[pattern] = keep
         if keep := self._by_pattern[pattern]:
             return keep
         if self._first_mtp and (layer := _LAYER.search(weight.name)) and int(layer[1]) >= self._first_mtp:

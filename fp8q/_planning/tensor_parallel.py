@@ -1,0 +1,47 @@
+"""The tensor-parallel sizes at which an engine can cut a quantized model."""
+
+from collections.abc import Iterable
+
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.weights import Quantized, module_name
+from fp8q._planning import families
+
+SIZES = (1, 2, 4, 8)
+
+
+def unquantized_sizes(config: Config) -> list[int]:
+    """Attention heads are divided. Key-value heads are divided, or else replicated."""
+    heads = config.number("num_attention_heads", "n_head", "num_heads")
+    if heads is None:
+        return list(SIZES)
+    shared = config.number("num_key_value_heads") or heads
+    return [n for n in SIZES if heads % n == 0 and (shared % n == 0 or n % shared == 0)]
+
+
+def sizes(weights: Iterable[Quantized], config: Config) -> list[int]:
+    """The sizes at which no slice cuts through a block."""
+    cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in weights}
+    cuts = [cut for (leaf, *_), weight in cases.items() for cut in _cuts(leaf, weight, config)]
+    return [
+        n
+        for n in unquantized_sizes(config)
+        if all(min(n, most) == 1 or side % (min(n, most) * block) == 0 for side, block, most in cuts if block > 1)
+    ]
+
+
+def _cuts(leaf: str, weight: Quantized, config: Config) -> list[tuple[int, int, int]]:
+    """For each projection in a weight: the side that is cut, a block's length along it, and the most slices."""
+    scheme, most = weight.encoding.scheme, max(SIZES)
+    outputs, inputs = weight.shape[:-3:-1] if weight.transposed != scheme.transposed else weight.shape[-2:]
+    high, wide = scheme.block[::-1] if scheme.transposed else scheme.block
+    heads, shared = config.number("num_attention_heads"), config.number("num_key_value_heads")
+    if leaf in families.REPLICATED:
+        return []
+    if leaf in families.CUT_ALONG_INPUTS:
+        return [(inputs, wide, most)]
+    if leaf == "qkv_proj" and heads and shared:
+        head = outputs // (heads + 2 * shared)
+        return [(head * heads, high, most), (head * shared, high, shared)]
+    if leaf in ("k_proj", "v_proj"):
+        return [(outputs, high, shared or most)]
+    return [(outputs // families.JOINED.get(leaf, 1), high, most)]

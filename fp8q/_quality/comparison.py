@@ -89,7 +89,7 @@ class Comparison:
         originals = {weight.name: weight for weight in restack(source.weights, source.checkpoint.config)}
         weights = output.weights
         if any(weight.name not in originals for weight in weights):
-            weights = restack(weights, output.checkpoint.config)
+            weights = restack(weights, output.checkpoint.config, originals)
         for weight in weights:
             if (original := originals.pop(weight.name, None)) is None:
                 self._unpaired(weight.name, "is in the output, but not in the source")

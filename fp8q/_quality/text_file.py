@@ -51,7 +51,7 @@ class TextFile:
         text = codecs.getincrementaldecoder(encoding)("replace").decode(sample).rstrip("\0")
         if not text.translate(_FILLER).strip() and len(sample) < _SAMPLE_BYTES:
             raise UsageError(f"{self.label}: it is empty. Pass --text a file with a few thousand words or more.")
-        if not text or sample.startswith(_DOCUMENTS) or len(_NOT_TEXT.findall(text)) > _MOST_NOT_TEXT * len(text) + 1:
+        if not text or sample.startswith(_DOCUMENTS) or _is_binary(text):
             raise UsageError(f"{self.label}: it is binary, not plain text. Unpack or export it to a UTF-8 text file.")
         if encoding == "cp1252":
             if _beyond_ascii(text) > _MOST_ACCENTED * len(text):
@@ -68,11 +68,15 @@ def _guess_encoding(sample: bytes) -> str:
     # In UTF-16, spaces and line ends put zeros on one side of the pairs, whatever the language.
     unpadded = sample.rstrip(b"\0")
     even, odd = unpadded[0::2].count(0), unpadded[1::2].count(0)
-    if abs(even - odd) > max(min(even, odd), len(unpadded) // 1000):
+    if abs(even - odd) > min(even, odd) and _is_binary(unpadded.decode("latin-1")):
         return "utf-16-be" if even > odd else "utf-16-le"
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample)
     # A few broken characters among many sound ones are damage, not another encoding.
     return "utf-8" if 2 * text.count(_UNDECODED) <= _beyond_ascii(text) else "cp1252"
+
+
+def _is_binary(text: str) -> bool:
+    return len(_NOT_TEXT.findall(text)) > _MOST_NOT_TEXT * len(text) + 1
 
 
 def _beyond_ascii(text: str) -> int:

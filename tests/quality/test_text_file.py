@@ -35,7 +35,8 @@ def test_one_bad_byte_does_not_change_the_encoding(tmp_path):
 
 
 def test_marks_and_padding_are_dropped(tmp_path):
-    assert read(tmp_path, WESTERN.encode("utf-8-sig") * 2 + b"\x1a" + bytes(500)) == (WESTERN * 2, [])
+    content = WESTERN.encode() + b"\0" + WESTERN.encode("utf-8-sig") + b"\x1a" + bytes(500)
+    assert read(tmp_path, content) == (WESTERN * 2, [])
 
 
 def test_a_pipe_is_read():

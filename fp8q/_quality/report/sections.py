@@ -117,7 +117,7 @@ def worst_tensors(result: Verification) -> Markup:
         )
         for tensor in worst
     )
-    advice = "Add a flag to fp8q quantize. It also reaches the tensors that engines fuse with that one."
+    advice = "Add a flag to fp8q quantize. It covers the tensor's whole set, such as q, k and v, or a layer's experts."
     return tag(
         "section",
         tag("h2", "Worst tensors"),

@@ -18,7 +18,7 @@ _E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).as
 
 def _matrices(tensor: Tensor, options: Options) -> Bytes:
     """The bytes as [batches, rows, row bytes]; a view of a contiguous tensor. Only tall blocks need batches."""
-    shape = tensor.shape or (1,)
+    shape: tuple[int, ...] = tensor.shape or (1,)
     rows = shape[-2] if options.high > 1 else count_rows(shape)
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().reshape(-1, rows, shape[-1] * tensor.element_size())

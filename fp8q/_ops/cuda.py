@@ -63,7 +63,7 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
         x, peaks = x.contiguous(), [x.new_empty(plans.PEAKS, dtype=torch.float32)]
         _run(plans.peaks(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *peaks)
     rows, row_stride = _as_rows(x)
-    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes, scales), options), rows, codes, scales, *peaks)
+    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *peaks)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -87,7 +87,7 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         row_stride=rows if transposed else None,
         swizzled=options.swizzled,
         transposed=transposed,
-        aligned=_aligned(codes, scales),
+        aligned=_aligned(codes),
     )
     _run(plans.dequantize(matrices, options.recipe), values, codes, scales)
 

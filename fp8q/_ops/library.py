@@ -1,4 +1,4 @@
-"""The custom ops. Each allocates its results, which is all that its fake form does, and has a back end fill them."""
+"""The custom ops. A fake form only allocates the results; the real one also has them filled."""
 
 import functools
 import importlib
@@ -19,13 +19,13 @@ _LIBRARY = torch.library.Library("fp8q", "DEF")
 _OPTIONS = "ScalarType dtype, int high, int wide, str layout, bool pow2, float eps, int alignment, bool pdl"
 
 
-def _define(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Any]:
+def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     def register(real: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
         for device in ("CPU", "CUDA"):
             _LIBRARY.impl(name, real, device)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
-        torch.library.register_fake(f"fp8q::{name}", fake or real, lib=_LIBRARY)
+        torch.library.register_fake(f"fp8q::{name}", fake, lib=_LIBRARY)
         return getattr(torch.ops.fp8q, name).default
 
     return register
@@ -95,7 +95,7 @@ def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     torch.autograd.graph.increment_version(indices)
 
 
-@_define("(Tensor scales) -> Tensor")
+@_define("(Tensor scales) -> Tensor", lambda scales: scales.new_empty(swizzled_shape(*scales.shape)))
 def swizzle(scales: Tensor) -> Tensor:
     rows, columns = scales.shape
     high, wide = swizzled_shape(rows, columns)
@@ -105,7 +105,7 @@ def swizzle(scales: Tensor) -> Tensor:
     return tiles.transpose(1, 3).contiguous().view(high, wide)
 
 
-@_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor")
+@_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor", lambda swizzled, *shape: swizzled.new_empty(shape))
 def unswizzle(swizzled: Tensor, rows: int, columns: int) -> Tensor:
     high, wide = swizzled_shape(rows, columns)
     tiles = swizzled.reshape(high // TILE_ROWS, wide // TILE_COLUMNS, 32, TILE_ROWS // 32, TILE_COLUMNS)

@@ -65,10 +65,11 @@ def number(value, kind):
 
 def interpret(launch, pointers):
     variant = launch.variant
-    assert not variant.aligned or not any(address % ALIGNMENT for address in pointers)
+    kernel = find_kernel(variant)
+    for name, address in zip(kernel.arg_names, pointers, strict=False):
+        assert not variant.aligned or name == "scales" or address % ALIGNMENT == 0
     arguments = [scalar(address, f"*{to}", np.uint64) for address, to in zip(pointers, variant.pointers, strict=True)]
     arguments += [type(group)(*map(number, group, type(group).__annotations__.values())) for group in launch.scalars]
-    kernel = find_kernel(variant)
     with interpreting():
         interpreter.interpreter_builder.set_grid_dim(launch.programs, 1, 1)
         for program in range(launch.programs):

@@ -57,9 +57,11 @@ def test_opcheck(where):
 def test_compiles_whole_with_dynamic_shapes(where, backend):
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=backend)
-    for shape in [(5, 160), (7, 224)]:
+    for shape, stance in [((5, 160), "default"), ((7, 224), "fail_on_recompile")]:
         x = random(shape).to(where)
-        assert_same(compiled(x), everything(x))
+        with torch.compiler.set_stance(stance):
+            results = compiled(x)
+        assert_same(results, everything(x))
 
 
 @on_each_device

@@ -36,7 +36,7 @@ def compile_variant(variant: Variant, arch: int) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
     kernel = find_kernel(variant)
     types: list[Any] = [f"*{pointee}" for pointee in variant.pointers]
-    multiples: list[tuple[int, ...]] = [(place,) for place in range(len(types))]
+    multiples: list[tuple[int, ...]] = [(place,) for place in range(len(types)) if kernel.arg_names[place] != "scales"]
     for group in variant.scalars:
         kinds = group.__annotations__.values()
         multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Extent]

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that fp8q needs. ctypes releases the GIL for each."""
+"""The few calls of the CUDA driver that fp8q needs. All that can block release the GIL."""
 
 import ctypes
 import functools
@@ -40,13 +40,18 @@ _PARAMETERS = {
     "cuMemcpyHtoDAsync_v2": (_P, _P, c_size_t, _P),
     "cuMemcpyDtoHAsync_v2": (_P, _P, c_size_t, _P),
 }
+# These only touch the thread's own state, in less time than it takes to hand over the GIL.
+_INSTANT = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 
 
 @functools.cache
 def _functions() -> dict[str, Any]:
     try:
         library = ctypes.CDLL("libcuda.so.1")
-        return {name: ctypes.CFUNCTYPE(c_int, *kinds)((name, library)) for name, kinds in _PARAMETERS.items()}
+        return {
+            name: (ctypes.PYFUNCTYPE if name in _INSTANT else ctypes.CFUNCTYPE)(c_int, *kinds)((name, library))
+            for name, kinds in _PARAMETERS.items()
+        }
     except OSError as error:
         raise DeviceError("There is no CUDA GPU: no NVIDIA driver was found. Install one, or use the CPU.") from error
     except AttributeError as error:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 from fp8q._elements import F32, Element
 from fp8q._kernels.interface import Recipe
+from fp8q._schemes import WHOLE
 
 ALIGNMENT = 16
 Extent = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
@@ -26,7 +27,7 @@ class Spec(NamedTuple):
 
     tile: Tile
     values: Element = F32
-    recipe: Recipe | None = None
+    recipe: Recipe = Recipe(F32, (WHOLE, WHOLE))  # the default is for kernels that have no codes
     measure: bool = False  # sum the error
     peaks: int = 0  # every block's amax is the largest of this many numbers in memory
     swizzled: bool = False
@@ -64,7 +65,9 @@ class Factors(NamedTuple):
 
 
 class Flat(NamedTuple):
-    count: Extent
+    """An array taken as one long row."""
+
+    size: Extent
 
 
 class Strips(NamedTuple):
@@ -92,7 +95,7 @@ class Variant(NamedTuple):
     pointers: tuple[str, ...]  # what each points to, as Triton spells it
     scalars: tuple[type, ...]
     spec: Spec
-    aligned: bool  # every pointer and every Extent is a multiple of ALIGNMENT
+    aligned: bool  # every Extent, and every pointer but `scales`, is a multiple of ALIGNMENT
 
 
 class Launch(NamedTuple):

@@ -1,4 +1,4 @@
-"""From a problem's sizes to a launch. The tiles come from a sweep on an H200; nothing is tuned at run time."""
+"""From a problem's sizes to a launch. Tiles come from sweeps on an H100 and an H200, never from run-time tuning."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ _TRANSPOSING = Tile(64, 1, 1, 64, 4)
 _PEAK = Tile(1, 1, 1, 8192, 8)
 PEAKS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
-_STRIP_LEAD = 832  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
+_STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
 
 _cached = lru_cache(maxsize=1024)
@@ -55,7 +55,7 @@ class Matrices(NamedTuple):
     scale_strides: tuple[int, int, int] | None = None  # of a batch, a row and a column; None: contiguous
     swizzled: bool = False
     transposed: bool = False  # the values are stored as [columns, rows]
-    aligned: bool = True  # every buffer starts at a multiple of ALIGNMENT bytes
+    aligned: bool = True  # the values and the codes start at multiples of ALIGNMENT bytes
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -84,7 +84,9 @@ def _tile_for(matrices: Matrices, high: int, wide: int, measure: bool) -> Tile:
     if high * wide > size:
         return Tile(1, 1, max(size // wide, 1), min(wide, size), warps[size], looped=True, reread=reread)
     blocks = size // (high * wide)
-    across = min(max(_RUN // wide, 1), blocks)
+    # Scales that are stored down the rows fill their memory sectors better from a taller tile.
+    downward = matrices.swizzled or (matrices.scale_strides is not None and matrices.scale_strides[2] > 1)
+    across = min(max((_RUN // 2 if downward and warps is _FAST else _RUN) // wide, 1), blocks)
     while not measure and -in_a_row % across > in_a_row // 8:  # too much would hang over the row's end
         across //= 2
     return Tile(blocks // across, across, high, wide, warps[size], reread=reread)
@@ -128,10 +130,13 @@ def _cover(matrices: Matrices, recipe: Recipe, tile: Tile, **options: Any) -> tu
 
 @_cached
 def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool = False, pdl: bool = False) -> Launch:
-    """Pointers: values, codes, scales, then, where they apply, the peak, the importance and [programs, 4] sums."""
-    peaks = 0
+    """Pointers: values, codes, scales, then, where they apply, the peaks, the importance and [programs, 4] sums.
+
+    With `measure`, a whole tensor's amax is one number; otherwise it is what `peaks` finds.
+    """
+    given = 0
     if recipe.block == (WHOLE, WHOLE):  # with the amax known, any cut of the contiguous values will do
-        peaks = 1 if measure else PEAKS
+        given = 1 if measure else PEAKS
         count = matrices.batches * matrices.rows * matrices.columns
         matrices = Matrices(matrices.element, 1, count, aligned=matrices.aligned)
         recipe = recipe._replace(block=(1, min(_FAST)))
@@ -140,7 +145,7 @@ def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool
         tile = _ANY_ROW if measure else _tile_for(matrices, high, matrices.columns, measure)
     else:
         tile = _tile_for(matrices, high, wide, measure)
-    spec, programs, shape = _cover(matrices, recipe, tile, measure=measure, peaks=peaks, pdl=pdl)
+    spec, programs, shape = _cover(matrices, recipe, tile, measure=measure, peaks=given, pdl=pdl)
     scales = "fp32" if recipe.scales == F32 else "u8"
     pointers = (_POINTEES[matrices.element.name], "u8", scales, "fp32", "fp32", "fp64")
     return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors)
@@ -148,13 +153,12 @@ def quantize(matrices: Matrices, recipe: Recipe, factors: Factors, measure: bool
 
 @_cached
 def dequantize(matrices: Matrices, recipe: Recipe, measure: bool = False) -> Launch:
-    """Pointers: values, codes, scales and, with `measure`, which only reads the values, [programs, 4] sums."""
+    """Pointers: values, codes, contiguous scales and, if it is only to `measure`, [programs, 4] sums."""
     high, wide = recipe.block
     across = ceil_div(matrices.columns, wide) if wide else 1
     down = ceil_div(matrices.rows, high) if high else 1
     # A whole side becomes many short blocks that read the same scale.
-    strides = matrices.scale_strides or (down * across, across, 1)
-    matrices = matrices._replace(scale_strides=(strides[0], strides[1] if high else 0, strides[2] if wide else 0))
+    matrices = matrices._replace(scale_strides=(down * across, across if high else 0, 1 if wide else 0))
     block = high or 1, wide or (_TRANSPOSING.wide if matrices.transposed else _RUN)
     tile = _TRANSPOSING if matrices.transposed else _tile_for(matrices, *block, measure)
     spec, programs, shape = _cover(matrices, recipe._replace(block=block), tile, measure=measure)

@@ -47,7 +47,7 @@ class Stream:
             address = fetch("cuMemHostAlloc", max(size, 1), _PORTABLE)
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._release_with(memory, "cuMemFreeHost", address)
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[int]:

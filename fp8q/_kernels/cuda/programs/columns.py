@@ -93,7 +93,8 @@ def _write_codes(x: tl.tensor, codes: tl.tensor, place: Place, strips: Strips, s
     bits = tl.load(place.record + spec.tile.wide + tl.arange(0, spec.tile.wide)[None, :], cache_modifier=".cg")
     corner = codes + (place.batch * strips.columns + place.column) * strips.rows + place.row
     pointers = corner + tl.arange(0, spec.tile.high)[:, None] + _offsets(spec.tile.wide, strips.rows)[None, :]
-    tl.store(pointers, round_to_int8(x.to(tl.float32) * as_floats(bits), spec.arch), place.has_row & place.has_column)
+    coded = round_to_int8(x.to(tl.float32) * as_floats(bits), spec.arch)
+    tl.store(pointers, coded, place.has_row & place.has_column, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -102,12 +103,14 @@ def columns(
 ) -> None:
     tile = tl.program_id(0).to(tl.uint32)
     ahead = _locate(tile, board, strips, spec)
-    behind = _locate(tile - strips.lag.to(tl.uint32), board, strips, spec)
+    # For the first programs this wraps around to a tile beyond the end, which has no rows.
+    behind = _locate(tile - tl.cast(strips.lag, tl.uint32), board, strips, spec)
     await_inputs(spec)
-    fresh = _load(values, ahead, strips, spec, "")  # it arrives from memory while the codes are made
-    if tile >= strips.lag:
-        _write_codes(_load(values, behind, strips, spec, "evict_first"), codes, behind, strips, spec)
+    fresh = _load(values, ahead, strips, spec, "")
+    cached = _load(values, behind, strips, spec, "evict_first")
     if tile < strips.tiles:
         _add_maxima(fresh, ahead, spec)
         if ahead.row + spec.tile.high >= strips.rows:
             _settle_scales(scales, ahead, strips, spec)
+    if tile >= strips.lag:
+        _write_codes(cached, codes, behind, strips, spec)

@@ -13,10 +13,10 @@ def peaks(values: tl.tensor, found: tl.tensor, flat: Flat, spec: Spec) -> None:
     wide: tl.constexpr = spec.tile.wide
     lanes = tl.arange(0, wide)
     sizes = tl.zeros((wide,), values.dtype.element_ty)  # 16-bit maxima go two to a register
-    steps = tl.cdiv(flat.count, wide)
+    steps = tl.cdiv(flat.size, wide)
     await_inputs(spec)
     for step in range(tl.program_id(0), steps, tl.num_programs(0)):
         start = (steps - 1 - step) * wide  # backwards, to leave the start in the cache for the pass that makes codes
-        x = tl.load(values + start + lanes, lanes < tl.minimum(flat.count - start, wide).to(tl.int32), 0.0)
+        x = tl.load(values + start + lanes, lanes < tl.minimum(flat.size - start, wide).to(tl.int32), 0.0)
         sizes = larger(sizes, tl.abs(x)).to(sizes.dtype)
     tl.store(found + tl.program_id(0), tl.reduce(sizes.to(tl.float32), 0, larger))

@@ -54,7 +54,7 @@ def effective(held: tl.tensor, factors: Factors, recipe: Recipe) -> tl.tensor:
 @triton.jit
 def reciprocal(scale: tl.tensor, recipe: Recipe) -> tl.tensor:
     if recipe.scales.name == "F8_E8M0":
-        inverse = as_floats((254 << 23) - (as_bits(scale) & EXPONENT))
+        inverse = as_floats(tl.maximum((254 << 23) - (as_bits(scale) & EXPONENT), _LEAST_E8M0))
     else:
         inverse = tl.div_rn(1.0, scale)
     return inverse

@@ -54,7 +54,7 @@ def find_blocks(shape: Shape, spec: Spec) -> Blocks:
 
 @triton.jit
 def count_steps(shape: Shape, spec: Spec) -> tl.tensor:
-    return (shape.steps_down * shape.steps_across).to(tl.int32) if spec.tile.looped else 1
+    return tl.cast(shape.steps_down * shape.steps_across, tl.int32) if spec.tile.looped else 1
 
 
 @triton.jit

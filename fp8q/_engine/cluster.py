@@ -116,8 +116,9 @@ def _fill(shares: list[Share], assignment: Any, progress: _Progress) -> Written:
             running[tasks[share.gpus].options(num_cpus=share.cpus).remote(assignment, share, progress.tally)] = share
         while running:
             for finished in ray.wait(list(running), timeout=REPORT_SECONDS)[0]:
+                share = running.pop(finished)
                 written.add(ray.get(finished))
-                progress.finish(running.pop(finished))
+                progress.finish(share)
             progress.poll()
             nodes = _nodes()
             if all(any(map(share.fits, nodes)) for share in running.values()):
@@ -131,7 +132,7 @@ def _fill(shares: list[Share], assignment: Any, progress: _Progress) -> Written:
 
 def _cancel(tasks: list[Any]) -> None:
     """Wait for them too: the staged files may be about to be discarded, or handed to another run."""
-    for task in tasks:
+    for task in reversed(tasks):  # those still queued first, or they would start in place of the ones killed
         ray.cancel(task, force=True)
     if tasks:
         ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)

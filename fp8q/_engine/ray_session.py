@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,9 +17,11 @@ from ray._private import node, ray_constants, services
 
 from fp8q._errors import DeviceError, UsageError
 
-_CONNECT_SECONDS = 3.0
+_CONNECT_SECONDS = 5.0
 _CLIENT_PORT = 10001
 _OBJECT_STORE_BYTES = 512 * 2**20  # only plans and checksums pass through it
+_GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_CHECK = "Check the address, and that `ray status` works."
 _REMEDY = "Start one with `ray start --head`, or pass --ray local."
 
 
@@ -47,7 +49,7 @@ def _start(address: str, **options: Any) -> None:
             warnings.simplefilter("ignore", FutureWarning)
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:  # Ray's have no common base
-        raise DeviceError(f"--ray {address}: Ray did not start ({' '.join(str(error).split())}).") from None
+        raise DeviceError(f"--ray {address}: Ray did not start ({' '.join(str(error).split())}). {_CHECK}") from None
     finally:
         if on_termination is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination)  # Ray replaces it
@@ -65,7 +67,11 @@ def _reachable(address: str) -> str:
         port = url.port or (_CLIENT_PORT if url.scheme else None)
         if not (url.hostname and port and url.scheme in ("", "ray")):
             raise ValueError(address)
-        socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
+        with socket.create_connection((url.hostname, port), _CONNECT_SECONDS) as connection:
+            connection.sendall(_GRPC_GREETING)
+            with suppress(ConnectionResetError):  # as a cluster with TLS may answer
+                if connection.recv(5) == b"HTTP/":
+                    raise OSError("it is a web server, such as the dashboard; the head's own port is usually 6379")
     except ValueError:
         raise UsageError(f"--ray takes auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.") from None
     except OSError as error:
@@ -76,15 +82,19 @@ def _reachable(address: str) -> str:
 def _keep_to_this_machine(stack: ExitStack) -> None:
     # Despite its name, this switch confines Ray to loopback on Linux too. Ray read it when it was imported.
     _override(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
-    for name in (ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "RAY_USAGE_STATS_ENABLED"):
-        if name in os.environ:
-            stack.callback(os.environ.__setitem__, name, os.environ[name])
-        else:
-            stack.callback(os.environ.pop, name, None)
-        os.environ[name] = "0"
+    _set_variable(stack, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0")
+    _set_variable(stack, "RAY_USAGE_STATS_ENABLED", "0")
     # Without a dashboard, and with usage reports off, Ray still starts this process, which asks the metadata
     # services of three clouds where it is. There is no switch for that.
     _override(stack, node.Node, "start_api_server", lambda self, **options: None)
+
+
+def _set_variable(stack: ExitStack, name: str, value: str) -> None:
+    if name in os.environ:
+        stack.callback(os.environ.__setitem__, name, os.environ[name])
+    else:
+        stack.callback(os.environ.pop, name, None)
+    os.environ[name] = value
 
 
 def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:

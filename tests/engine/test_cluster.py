@@ -275,6 +275,16 @@ def test_an_address_that_leads_nowhere_fails_quickly(home, model):
             assert time.monotonic() - started < 20
 
 
+def test_a_port_that_is_not_rays_is_refused():
+    from fp8q._engine.ray_session import _reachable
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        asking = pool.submit(_reachable, "{}:{}".format(*server.getsockname()))
+        with server.accept()[0] as connection, pytest.raises(fp8q.DeviceError, match="dashboard"):
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            asking.result()
+
+
 def test_the_missing_extra_is_named(model):
     script = "import sys; sys.modules['ray'] = None; from fp8q._cli.main import run; run()"
     result = subprocess.run([sys.executable, "-c", script, "quantize", model, "--ray", "auto"], capture_output=True)

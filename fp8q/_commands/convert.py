@@ -18,8 +18,8 @@ from fp8q._checkpoint.staging import Staging, check_apart
 from fp8q._checkpoint.weights import scheme_name
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
-from fp8q._engine.jobs import NotFiniteError
 from fp8q._engine.runner import LocalRunner, Runner
+from fp8q._engine.work import NotFiniteError
 from fp8q._engine.writer import Writer, Written, constant_extent
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._kernels.interface import Deviation
@@ -43,7 +43,7 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
     if ray is None:
         return LocalRunner(start_engine(options))
     if not find_spec("ray"):
-        raise UsageError("--ray needs Ray, which is not installed. Run `pip install 'fp8q[ray]'`.")
+        raise UsageError("--ray needs the ray extra. In fp8q's checkout, run `pip install '.[ray]'`.")
     from fp8q._engine.cluster import Cluster
 
     return Cluster(ray, *device_and_memory(options))

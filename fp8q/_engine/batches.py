@@ -20,10 +20,8 @@ def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
     batch: Batch = []
     room = capacity
     for job in jobs:
-        rows, size = job.rows, job.footprint(job.rows)
-        if size > capacity:
-            rows = max(1, capacity // job.footprint(job.piece_rows)) * job.piece_rows
-            size = job.footprint(rows)
+        pieces = max(1, min(capacity // max(1, job.footprint), -(-job.rows // job.piece_rows)))
+        rows, size = pieces * job.piece_rows, pieces * job.footprint
         for start, stop in job.gaps():
             for first in range(start, stop, rows):
                 if size > room and batch:

@@ -80,11 +80,10 @@ class Devices:
 
     def _start_gpu(self) -> bool:
         try:
-            driver = ctypes.CDLL(_DRIVER)
+            ctypes.CDLL(_DRIVER)
         except OSError:
             return False
         self._gpu = Future()
-        threading.Thread(target=_wake_driver, args=(driver, self._index), daemon=True).start()
         threading.Thread(target=self._load_gpu, args=(self._gpu,), daemon=True).start()
         return True
 
@@ -96,12 +95,5 @@ class Devices:
             ready.set_result(CudaKernels)
         except DeviceError as error:
             ready.set_exception(error)
-        except Exception as error:  # a broken torch or Triton fails in ways of its own
+        except Exception as error:  # a broken driver or Triton fails in ways of its own
             ready.set_exception(DeviceError(f"The GPU could not be started ({error}). Use --device cpu."))
-
-
-def _wake_driver(driver: ctypes.CDLL, index: int) -> None:
-    """Create the CUDA context while torch is still being imported. torch adopts it, and reports any failure."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)

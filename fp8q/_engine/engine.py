@@ -49,7 +49,7 @@ class Engine:
 
     def require(self, jobs: Iterable[Job]) -> int:
         """The least arena that these jobs can run in."""
-        least, name = max(((job.footprint(min(job.rows, job.piece_rows)), job.name) for job in jobs), default=(0, ""))
+        least, name = max(((job.footprint, job.name) for job in jobs), default=(0, ""))
         if least > self._budget:
             raise UsageError(
                 f"{name} cannot be cut into chunks of less than {format_size(least)}, and the buffers are limited to "

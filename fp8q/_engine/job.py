@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fp8q._checkpoint.checksum import combine
+from fp8q._checkpoint.checksum import MODULUS
 from fp8q._checkpoint.manifest import Extent
 from fp8q._engine.rows import Rows
 from fp8q._engine.tracks import Track
@@ -31,12 +31,24 @@ class Job:
     piece_rows: int  # chunks are whole pieces
     source: Rows | None
     stored: list[Track]
-    work: Work | None = None  # without it, a job that writes is a copy
+    work: Work | None = None
     writes: bool = False
     kernels: bool = False  # whether `work` uses them
     number: int = 0  # among its weight's jobs
     size: int = 0  # its share of the progress bar
     done: list[Done] = field(default_factory=list)
+    footprint: int = field(init=False)  # the most bytes of an arena that one piece takes
+
+    def __post_init__(self) -> None:
+        rows = min(self.rows, self.piece_rows)
+        self.footprint = self.source.footprint(rows) if self.source else 0
+        for track in () if self.copies else self.stored:
+            self.footprint += track.footprint(rows)
+
+    @property
+    def copies(self) -> bool:
+        """Whether the source's rows are written as they are, from the same buffer."""
+        return self.writes and self.work is None
 
     @property
     def computes(self) -> bool:
@@ -45,13 +57,10 @@ class Job:
     def progress(self, first: int, last: int) -> int:
         return self.size * last // self.rows - self.size * first // self.rows
 
-    def footprint(self, rows: int) -> int:
-        """The most bytes of an arena that a chunk of this many rows takes."""
-        own = () if self.writes and not self.work else self.stored
-        return sum(track.footprint(rows) for track in own) + (self.source.footprint(rows) if self.source else 0)
-
     def gaps(self) -> list[tuple[int, int]]:
         """The rows that are still to do."""
+        if not self.done:
+            return [(0, self.rows)]
         edges = [0, *(edge for done in sorted(self.done) for edge in done[:2]), self.rows]
         return [(first, last) for first, last in zip(edges[::2], edges[1::2], strict=True) if first < last]
 
@@ -75,10 +84,11 @@ def _outcome(jobs: list[Job]) -> Outcome:
     extents: dict[str, Extent] = {}
     for job in jobs:
         for number, track in enumerate(job.stored):
-            tensor, earlier = track.tensor, extents.get(track.tensor.name)
-            checksum = combine([earlier.checksum if earlier else 0, *(done.checksums[number] for done in job.done)])
-            pieces = track.piece_bytes(job.piece_rows), earlier.matrices + 1 if earlier else 1
-            extents[tensor.name] = Extent(tensor.name, tensor.file, tensor.offset, tensor.size, *pieces, checksum)
+            tensor, checksum, matrices = track.tensor, sum([done.checksums[number] for done in job.done]), 1
+            if earlier := extents.get(tensor.name):
+                checksum, matrices = checksum + earlier.checksum, earlier.matrices + 1
+            place = tensor.name, tensor.file, tensor.offset, tensor.size
+            extents[tensor.name] = Extent(*place, track.piece_bytes(job.piece_rows), matrices, checksum % MODULUS)
     chunks = [done for job in jobs for done in job.done]
     deviation = chunks[0].deviation if len(chunks) == 1 else Deviation.total(done.deviation for done in chunks)
-    return Outcome(deviation, combine(done.source_checksum for done in chunks), list(extents.values()))
+    return Outcome(deviation, sum([done.source_checksum for done in chunks]) % MODULUS, list(extents.values()))

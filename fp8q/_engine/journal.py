@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import xxhash
 
-from fp8q._checkpoint.checksum import combine
+from fp8q._checkpoint.checksum import MODULUS
 from fp8q._checkpoint.staging import Parts
 from fp8q._engine.batches import Batch
 from fp8q._engine.engine import Engine
@@ -33,7 +33,7 @@ def restore(parts: Parts, name: str, jobs: list[Job], engine: Engine) -> int:
     engine.run([[check for check in checks if check.stored]])
     restored = 0
     for (job, done), check in zip(claims, checks, strict=True):
-        found = [combine(part.checksums[number] for part in check.done) for number in range(len(job.stored))]
+        found = [sum(part.checksums[number] for part in check.done) % MODULUS for number in range(len(job.stored))]
         if found == done.checksums and any(first <= done.first and done.last <= last for first, last in job.gaps()):
             job.done.append(done)
             restored += job.progress(done.first, done.last)

@@ -46,8 +46,8 @@ class Track(NamedTuple):
         return Region(paths, tensor.file, offset, rows, width, width)
 
     def footprint(self, rows: int) -> int:
-        region = self.region(0, rows)
-        return aligned(region.rows * region.width)
+        _, _, _, high, wide, _ = self.region(0, rows)
+        return aligned(high * wide)
 
     def piece_bytes(self, piece_rows: int) -> int:
         return max(1, (piece_rows // self.share if self.share else self.rows) * self.width)

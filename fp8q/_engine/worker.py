@@ -6,6 +6,7 @@ from fp8q._engine.batches import Batch, Chunk
 from fp8q._engine.devices import NO_KERNELS, Devices
 from fp8q._engine.files import Files, Transfer
 from fp8q._engine.job import Done
+from fp8q._engine.tracks import Region
 from fp8q._kernels.interface import Bytes, Deviation, Kernels
 
 
@@ -22,20 +23,23 @@ class Worker:
         arena = self._prepare(batch, capacity)
         reads: list[Transfer] = []
         writes: list[Transfer] = []
-        sources, stored = [], []
+
+        def reserve(regions: list[Region], transfers: list[Transfer]) -> list[Bytes]:
+            arrays = [arena.take(region.rows, region.width) for region in regions]
+            transfers += zip(regions, arrays, strict=True)
+            return arrays
+
+        buffers = []
         for job, first, last in batch:
-            source = [(r, arena.take(r.rows, r.width)) for r in job.source.regions(first, last)] if job.source else []
-            regions = [track.region(first, last) for track in job.stored]
-            own = [] if job.writes and not job.work else [(r, arena.take(r.rows, r.width)) for r in regions]
-            reads += source if job.writes else source + own
-            sources.append([array for _, array in source])
-            stored.append((regions, [array for _, array in own]))
+            source = reserve(job.source.regions(first, last), reads) if job.source else []
+            regions = [] if job.copies else [track.region(first, last) for track in job.stored]
+            buffers.append((source, reserve(regions, writes if job.writes else reads)))
         files.read(reads)
         results = []
-        for chunk, source_arrays, (regions, arrays) in zip(batch, sources, stored, strict=True):
-            results.append(self._compute(chunk, source_arrays, arrays, arena))
-            if chunk.job.writes:
-                writes += zip(regions, arrays, strict=True)
+        for chunk, (source, stored) in zip(batch, buffers, strict=True):
+            results.append(self._compute(chunk, source, stored, arena))
+            if chunk.job.copies:
+                writes.append((chunk.job.stored[0].region(chunk.first, chunk.last), stored[0]))
         return results, writes
 
     def _prepare(self, batch: Batch, capacity: int) -> Arena:
@@ -62,7 +66,7 @@ class Worker:
                 )
             if job.work:
                 deviation = job.work(self.kernels, first, values, stored)
-            elif job.writes:
+            elif job.copies:
                 stored.append(values.data)
                 return Done(first, last, source_checksum, [source_checksum], deviation)
         checksums = [t.checksum(a, first, job.piece_rows) for t, a in zip(job.stored, stored, strict=True)]

@@ -19,7 +19,8 @@ from fp8q._engine.batches import Batch
 from fp8q._engine.coded import shared_context
 from fp8q._engine.engine import FILES_AT_ONCE, Engine, waves
 from fp8q._engine.job import Done, Job, Outcome, outcomes
-from fp8q._engine.jobs import copy_jobs, peak_jobs, quantize_jobs
+from fp8q._engine.jobs import coded_jobs, peak_jobs, plain_jobs
+from fp8q._engine.work import Quantizing, quantize
 from fp8q._engine.writeback import Writeback
 from fp8q._kernels.interface import Context
 from fp8q._planning.plan import Plan, Step
@@ -114,11 +115,12 @@ class Writer:
         return [step for key in sets for step in self._sharing[key]]
 
     def _jobs(self, step: Step, peaks: dict[tuple[str, int], float]) -> Iterable[Job]:
-        if isinstance(step.target, Tensor) or step.recipe is None:
-            assert isinstance(step.target, Tensor)
-            return copy_jobs(self._origin, step.source, self.parts, step.target)
-        how = step.recipe, partial(self._context, step, step.target, peaks)
-        return quantize_jobs(self._origin, step.source, self.parts, step.target, how)
+        source, target = step.source, step.target
+        if isinstance(target, Tensor):
+            return plain_jobs(self._origin, source, self.parts, target)
+        assert step.recipe
+        how = Quantizing(target, step.recipe, partial(self._context, step, target, peaks))
+        return coded_jobs(self._origin, source, self.parts, target, partial(quantize, how), writes=True)
 
     def _context(self, step: Step, target: Quantized, peaks: dict[tuple[str, int], float], expert: int) -> Context:
         context = (

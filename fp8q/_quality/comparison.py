@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
 
 from fp8q._checkpoint.header import Tensor
@@ -13,7 +14,8 @@ from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
 from fp8q._elements import FLOATS
 from fp8q._engine.engine import Engine, waves
 from fp8q._engine.job import Job, Outcome, outcomes
-from fp8q._engine.jobs import compare_jobs, equality_jobs
+from fp8q._engine.jobs import coded_jobs, plain_jobs
+from fp8q._engine.work import compare, find_difference
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Deviation
@@ -119,8 +121,8 @@ class Comparison:
         assert self._source and self._output
         origin, paths = self._source.checkpoint.folder, self._output.checkpoint.folder
         if isinstance(weight, Quantized):
-            return compare_jobs(origin, original, paths, weight)
-        return equality_jobs(origin, original, paths, weight)
+            return coded_jobs(origin, original, paths, weight, partial(compare, weight.encoding), writes=False)
+        return plain_jobs(origin, original, paths, weight, find_difference)
 
     def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
         if not (manifest and self._source and self._output):

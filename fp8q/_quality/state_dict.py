@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._checkpoint.weights import Weight
 from fp8q._elements import BYTE_CODES, E2M1, E8M0, FLOATS, Element
 from fp8q._engine.engine import Engine
-from fp8q._engine.jobs import copy_jobs
+from fp8q._engine.jobs import plain_jobs
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMFYUI
@@ -77,10 +77,9 @@ def _read(
     buffers = [torch.empty(target.size, dtype=torch.uint8) for target in targets]
     jobs = []
     for weight, target, buffer in zip(weights, targets, buffers, strict=True):
-        for job in copy_jobs(folder, weight, folder, target):
-            job.work = partial(_keep, buffer.numpy()[job.stored[0].start :])
-            job.stored, job.writes = [], False
-            jobs.append(job)
+        for job in plain_jobs(folder, weight, folder, target):
+            keep = partial(_keep, buffer.numpy()[job.stored[0].start :])
+            jobs.append(replace(job, stored=[], work=keep, writes=False))
     engine.run([jobs])
     for target, buffer in zip(targets, buffers, strict=True):
         tensor = _typed(buffer, target)

@@ -1,7 +1,8 @@
-"""The few calls of the CUDA driver that fp8q needs. All that can block release the GIL."""
+"""The few calls of the CUDA driver that fp8q needs."""
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -40,28 +41,25 @@ _PARAMETERS = {
     "cuMemcpyHtoDAsync_v2": (_P, _P, c_size_t, _P),
     "cuMemcpyDtoHAsync_v2": (_P, _P, c_size_t, _P),
 }
-# These only touch the thread's own state, in less time than it takes to hand over the GIL.
-_INSTANT = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 
 
 @functools.cache
-def _functions() -> dict[str, Any]:
+def _functions(prototype: Callable[..., Any]) -> dict[str, Any]:
     try:
         library = ctypes.CDLL("libcuda.so.1")
-        return {
-            name: (ctypes.PYFUNCTYPE if name in _INSTANT else ctypes.CFUNCTYPE)(c_int, *kinds)((name, library))
-            for name, kinds in _PARAMETERS.items()
-        }
+        return {name: prototype(c_int, *kinds)((name, library)) for name, kinds in _PARAMETERS.items()}
     except OSError as error:
         raise DeviceError("There is no CUDA GPU: no NVIDIA driver was found. Install one, or use the CPU.") from error
     except AttributeError as error:
         raise DeviceError("The NVIDIA driver is older than CUDA 12. Update it, or use the CPU.") from error
 
 
-def call(name: str, *arguments: Any) -> None:
-    if status := _functions()[name](*arguments):
+def call(name: str, *arguments: Any, brief: bool = False) -> None:
+    """A `brief` call keeps the GIL, because handing it to another thread and back would take longer than the call."""
+    functions = _functions(ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE)
+    if status := functions[name](*arguments):
         text = c_char_p()
-        _functions()["cuGetErrorString"](status, ctypes.byref(text))
+        functions["cuGetErrorString"](status, ctypes.byref(text))
         cause = text.value.decode() if text.value else f"error {status}"
         remedy = _REMEDIES.get(status, "Check the GPU and its driver with nvidia-smi, or use the CPU.")
         raise DeviceError(f"CUDA failed in {name}: {cause}. {remedy}")

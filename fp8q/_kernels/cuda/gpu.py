@@ -62,17 +62,18 @@ class Gpu:
         self._functions: dict[Variant, _Function] = {}
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        call("cuCtxPushCurrent_v2", self._context, brief=True)
 
     def __exit__(self, *_: object) -> None:
-        call("cuCtxPopCurrent_v2", None)
+        call("cuCtxPopCurrent_v2", None, brief=True)
 
-    def launch(self, launch: Launch, stream: int, pointers: Sequence[int]) -> None:
+    def launch(self, launch: Launch, stream: int, pointers: Sequence[int], brief: bool = False) -> None:
+        """`brief` promises that the stream's queue is not full, so that this cannot block."""
         handle, threads, shared_bytes, attributes, packing = self._functions.get(launch.variant) or self._load(launch)
         buffer = _request.buffer
         config = (launch.programs, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL_ATTRIBUTE))
         packing.pack_into(buffer, 0, *config, attributes, *pointers, *sum(launch.scalars, ()))
-        call("cuLaunchKernelEx", buffer, handle, _request.slots, None)
+        call("cuLaunchKernelEx", buffer, handle, _request.slots, None, brief=brief)
 
     def _load(self, launch: Launch) -> _Function:
         variant = launch.variant

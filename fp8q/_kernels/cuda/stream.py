@@ -19,6 +19,7 @@ _NON_BLOCKING = 1
 _SLEEPING_EVENT = 1 | 2  # the waiting thread sleeps, and no time is recorded
 _PORTABLE = 1
 _GRAIN = 1 << 21  # the driver maps device memory in pages of this size
+_MOST_BRIEF = 1 << 22  # bytes; even from pageable memory, which blocks, copies of less are over at once
 
 
 def _release(gpu: Gpu, function: str, handle: int) -> None:
@@ -36,6 +37,7 @@ class Stream:
         self._release_with(self, "cuEventDestroy_v2", self._done)
         self._arena, self._capacity = 0, 0
         self._free_arena: Any = None
+        self._brief = False
 
     def _release_with(self, owner: object, function: str, handle: int) -> Any:
         finalizer = weakref.finalize(owner, _release, self._gpu, function, handle)
@@ -52,13 +54,14 @@ class Stream:
     @contextmanager
     def borrow(self, size: int) -> Iterator[int]:
         """The address of `size` bytes on the GPU. Work is queued inside the block, and done when it ends."""
+        self._brief = size <= _MOST_BRIEF
         with self._gpu:
             if size > self._capacity:
                 self._grow(size)
             try:
                 yield self._arena
             finally:
-                call("cuEventRecord", self._done, self._handle)
+                call("cuEventRecord", self._done, self._handle, brief=True)
                 call("cuEventSynchronize", self._done)
 
     def _grow(self, size: int) -> None:
@@ -69,10 +72,10 @@ class Stream:
         self._free_arena = self._release_with(self, "cuMemFree_v2", self._arena)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self._handle)
+        call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self._handle, brief=self._brief)
 
     def launch(self, launch: Launch, pointers: Sequence[int]) -> None:
-        self._gpu.launch(launch, self._handle, pointers)
+        self._gpu.launch(launch, self._handle, pointers, brief=True)
 
     def download(self, address: int, array: NDArray[Any]) -> None:
-        call("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, self._handle)
+        call("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, self._handle, brief=self._brief)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import xxhash
 
 from fp8q._checkpoint.checkpoint import Checkpoint, Location
 from fp8q._checkpoint.folder import LocalFolder
-from fp8q._checkpoint.header import Tensor, read_shard
+from fp8q._checkpoint.header import Tensor, lay_out, read_shard
 from fp8q._errors import CheckpointError
 from fp8q._kernels.interface import Floats
 
@@ -31,7 +30,9 @@ def model_identity(checkpoint: Checkpoint) -> str:
 
 
 def render_importance(means: dict[str, Floats], identity: str) -> bytes:
-    return safetensors.numpy.save(means, {VERSION_KEY: FORMAT_VERSION, MODEL_KEY: identity})
+    tensors = [Tensor(name, "F32", mean.shape) for name, mean in means.items()]
+    shard = lay_out("", tensors, {VERSION_KEY: FORMAT_VERSION, MODEL_KEY: identity})
+    return shard.header + b"".join(means[tensor.name].tobytes() for tensor in shard.tensors)
 
 
 def is_importance_file(path: Path) -> bool:

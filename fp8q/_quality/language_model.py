@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fp8q._checkpoint.staging import unwritable
 from fp8q._errors import CheckpointError, DeviceError, Error
 from fp8q._formats.reading import Model
 from fp8q._quality.architecture import Architecture
@@ -67,11 +68,13 @@ def running(
 def _failing_clearly(label: str, verb: str) -> Iterator[None]:
     try:
         yield
-    except (Error, MemoryError, OSError):
+    except (Error, MemoryError):
         raise
     except torch.OutOfMemoryError:
         raise DeviceError(f"{label}: the GPU is out of memory. Pass a lower --max-memory, or --device cpu.") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise unwritable(f"The folder for offloaded weights in {tempfile.gettempdir()}", error) from None
         raise CheckpointError(
             f"{label}: transformers cannot {verb} it ({first_line(error)}). Check that the config and all the weights "
             "are of one model, or upgrade transformers."

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +89,12 @@ def test_device_and_offloading_change_nothing(tmp_path, text, device, max_memory
     assert result.device.startswith(device)
     assert any("offloaded" in notice for notice in result.notices) == bool(max_memory)
     torch.testing.assert_close(means, expected, rtol=1e-3, atol=1e-6)
+
+
+def test_the_same_text_saved_another_way_gives_the_same_bytes(language_model, text):
+    expected = Path(calibrated(language_model, text)[0].output).read_bytes()
+    text.write_bytes(text.read_text(encoding="utf-8").replace("\n", "\r\n").encode("utf-16"))
+    assert Path(calibrated(language_model, text)[0].output).read_bytes() == expected
 
 
 def test_command_line(language_model, text, capsys):

@@ -31,7 +31,6 @@ _NEARBY_E4M3 = Ladder(-2, 6, 8)
 _WEIGHTED = {
     _OCTAVE: Ladder(-4, 123, 128),  # every bf16 scale in an octave
     _CLIP: Ladder(-40, 23, 128),
-    _HALVE: Ladder(-2, 1, 1),
     _NEARBY_E4M3: Ladder(-8, 11, 8),
 }
 

@@ -195,14 +195,13 @@ def observations(built: Built, bare: Built, prefix: str) -> Iterator[tuple[str, 
         yield from (("unseen", key) for key in bare.linears if prefix + key not in built.owners and "pooler" in key)
     for key, (target, *_) in built.loaded_as.items():
         merged = expert_layer(key) and built.owners.get(target) != "Linear"
-        if key in built.conversions and (key.endswith(".weight") or target in built.linears):
+        if key in built.conversions and key.endswith(".weight"):
             yield "converted", key
         keep = selector.keep(Tensor(key, "BF16", built.saved[key]))
         if merged or target not in built.owners or (keep and not keep.linear):
             continue
         if key in built.conversions or target in built.tied.values() or built.owners.get(target) != "Linear":
-            if keep is None or NUMBER in pattern(key):
-                yield "fragile", key
+            yield "fragile", key
         elif keep is None and (
             module_name(target) in built.subclassed or not should_convert_module(module_name(target), built.in_fp32)
         ):
@@ -272,7 +271,9 @@ def check(classes: list[Built]) -> Iterator[str]:
                 plan = make_plan(built, options)
             except Error:
                 continue
-            examples = dict(mismatches(built, classes[0], plan)) if "transformers" in plan.engines else {}
+            if "transformers" not in plan.engines or any(text.startswith("Warning: --rule") for text in plan.notices):
+                continue
+            examples = dict(mismatches(built, classes[0], plan))
             yield from (f"{built.name}, {scenario}: {kind}: {example}" for kind, example in examples.items())
 
 

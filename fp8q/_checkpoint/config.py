@@ -48,6 +48,10 @@ class Config:
         return "_class_name" in self.document and self.model_type is None
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return self.document.get("is_encoder_decoder") is True
+
+    @property
     def dtype(self) -> Element | None:
         named = [str(value).removeprefix("torch.") for value in self._values(*_DTYPE_KEYS)]
         return next((element for name in named for element in FLOATS.values() if element.torch_name == name), None)

@@ -27,8 +27,12 @@ class Module(NamedTuple):
     marker: Tensor | None = None
 
     @property
+    def companions(self) -> list[Tensor]:
+        return [self.scales, *filter(None, (self.global_scale, self.marker))]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (self.codes, self.scales, self.global_scale, self.marker) if tensor]
+        return [self.codes, *self.companions]
 
 
 class Part(NamedTuple):
@@ -58,7 +62,10 @@ class Quantized:
 
     @property
     def size(self) -> int:
-        return sum(tensor.size for tensor in stored_tensors(self))
+        size = 0
+        for _, codes, scales, outer, marker in self.modules:  # plain, since reports ask it of every weight
+            size += codes.size + scales.size + (outer.size if outer else 0) + (marker.size if marker else 0)
+        return size
 
     def parts(self, expert: int | None = None) -> Iterator[Part]:
         """All the stored matrices, or one expert's."""

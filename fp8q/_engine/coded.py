@@ -63,6 +63,13 @@ def shared_context(encoding: Encoding, peak: float) -> Context:
     return Context(peak, multiplier=float(amax / reach))
 
 
+def narrowed(scales: Bytes, dtype: str) -> Bytes:
+    """fp32 scales as BF16 or F16, which a recipe has already rounded them to."""
+    if dtype == "BF16":
+        return (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    return scales.view(np.float32).astype(np.float16).view(np.uint8)
+
+
 def _floats(raw: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8q._checkpoint.weights import Encoding, Part, Quantized
-from fp8q._engine.coded import to_coded
+from fp8q._engine.coded import narrowed, to_coded
 from fp8q._errors import CheckpointError
 from fp8q._kernels.interface import Bytes, Context, Dense, Deviation, Kernels, Recipe
 from fp8q._kernels.swizzle import swizzle
@@ -30,11 +30,15 @@ def quantize(
     encoding, context = how.target.encoding, how.context(part.expert)
     codes, scales, *outer = stored
     linear = np.empty(encoding.scheme.grid(len(codes), part.columns), np.uint8) if encoding.scheme.swizzled else scales
+    if narrow := part.module.scales.dtype in ("BF16", "F16"):
+        linear = np.empty((len(scales), 2 * scales.shape[1]), np.uint8)
     deviation = kernels.quantize(values, how.recipe, context, codes, linear)
     if not deviation.finite:
         raise _not_finite(how.target.name)
     if encoding.scheme.swizzled:
         scales[:] = swizzle(linear)
+    if narrow:
+        scales[:] = narrowed(linear, part.module.scales.dtype)
     if outer:
         outer[0].view(np.float32)[:] = context.divisor if encoding.global_scale_divides else context.multiplier
     return deviation

@@ -1,6 +1,5 @@
 """The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
 
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -55,10 +54,8 @@ class CompressedTensors(Format):
         )
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
-        # transformers decodes every expert with the first group's scheme.
-        counts = Counter(layout.quantized.values())
-        first, *rest = sorted(counts, key=lambda scheme: (scheme != layout.experts, -counts[scheme]))
-        heads = layout.names_of(head for head in layout.heads if layout.quantized[head] == first)
+        first, *rest = layout.quantized
+        heads = [head for head in layout.heads if head in layout.quantized[first]]
         groups = [_group(first, [_EVERY_LINEAR, *heads]), *(_group(other, _targets(other, layout)) for other in rest)]
         formats = {group["format"] for group in groups}
         return {
@@ -66,7 +63,10 @@ class CompressedTensors(Format):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": with_twins(layout.dense, layout.names_of(layout.quantized)),
+            "ignore": with_twins(layout.dense, layout.quantized_but()),
+            # transformers decodes weights at the whole model's first forward pass, but generate() runs an encoder
+            # before that. This has it decode them as it loads, which it can do for one scheme only.
+            **({"dequantize": True} if layout.encoder_decoder and not rest else {}),
         }
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
@@ -75,10 +75,8 @@ class CompressedTensors(Format):
 
 
 def _targets(scheme: Scheme, layout: Layout) -> list[str]:
-    members = layout.names_of(name for name, used in layout.quantized.items() if used == scheme)
-    others = layout.names_of(name for name, used in layout.quantized.items() if used != scheme)
     # transformers gives the routed experts the scheme of any group with "experts" in a pattern, even "shared_experts".
-    targets = with_twins(members, others + layout.dense)
+    targets = with_twins(layout.quantized[scheme], layout.quantized_but(scheme) + layout.dense)
     return [target.replace("experts", "expert[s]") if target.startswith(REGEX) else target for target in targets]
 
 

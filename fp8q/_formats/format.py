@@ -18,17 +18,16 @@ class Fault(Exception):
 
 @dataclass
 class Layout:
-    """What a format's config has to describe."""
+    """What a format's config has to describe. A module is listed under each name that a loader has for it."""
 
-    quantized: dict[str, Scheme]  # by module name on disk
-    dense: list[str]  # modules that a loader may take for linears and must leave alone, under all their names
-    names: dict[str, list[str]]  # all the names of each quantized module: on disk, in memory, and fused in an engine
+    quantized: dict[Scheme, list[str]]  # the leading scheme first
+    dense: list[str]  # modules that a loader may take for linears, and must leave alone
     heads: list[str]  # quantized output heads, which engines do not count as linears
-    experts: Scheme | None  # the routed experts' scheme
     pow2: bool
+    encoder_decoder: bool
 
-    def names_of(self, modules: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(name for module in modules for name in self.names[module]))
+    def quantized_but(self, scheme: Scheme | None = None) -> list[str]:
+        return [name for used, names in self.quantized.items() if used != scheme for name in names]
 
 
 class Reader(ABC):

@@ -1,7 +1,6 @@
 """The `fp8` dialect of DeepSeek's and Qwen's releases, and its `mxfp8` variant."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Collection
 from math import prod
 from typing import Any
@@ -14,7 +13,7 @@ from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, scales_shape, strings
 from fp8q._formats.model_types import NUMBER, loading_of, suffixes
 from fp8q._formats.patterns import first_matches
-from fp8q._formats.twins import REGEX, as_pattern
+from fp8q._formats.twins import REGEX, Endings, as_pattern
 from fp8q._schemes import MXFP8, WHOLE
 
 # Loaders prefer different keys for the same list.
@@ -35,7 +34,7 @@ class Fp8(Format):
         return Module(module_name(weight_name), Tensor(weight_name, scheme.codes.container, shape), scales)
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
-        scheme = next(iter(layout.quantized.values()))
+        scheme = next(iter(layout.quantized))
         return {
             "quant_method": "mxfp8" if scheme == MXFP8 else "fp8",
             "fmt": "e4m3",
@@ -52,19 +51,15 @@ class Fp8(Format):
 
 def _skip_list(layout: Layout) -> list[str]:
     """transformers reads each entry both as a pattern and as an ending, so a plain `proj` would skip `q_proj` too."""
-    backwards = sorted(name[::-1] for name in layout.names_of(layout.quantized))
-
-    def ends_quantized(text: str) -> bool:
-        place = bisect_left(backwards, text[::-1])
-        return place < len(backwards) and backwards[place].startswith(text[::-1])
-
+    quantized = layout.quantized_but()
+    endings = Endings(quantized)
     entries = [
-        f".*{as_pattern(name)}" if NUMBER in name else f"{name}$" if ends_quantized(name) else name
-        for name in layout.dense
+        f".*{as_pattern(name)}" if NUMBER in name else f"{name}$" if name in endings else name for name in layout.dense
     ]
-    # The bare model, as AutoModel builds it, lacks the first segment.
-    bare = (name.partition(".")[2] for name in layout.dense if NUMBER not in name)
-    return list(dict.fromkeys([*entries, *(name for name in bare if name[:1].isalpha() and not ends_quantized(name))]))
+    # In the bare model, as AutoModel builds it, the layers' names lack their first segment.
+    prefixes = {name.partition(".")[0] for name in quantized}
+    bare = [rest for first, _, rest in (name.partition(".") for name in layout.dense) if first in prefixes and rest]
+    return entries + [f"{name}$" for name in bare if NUMBER not in name and f".{name}" not in endings]
 
 
 class _Reader(Reader):

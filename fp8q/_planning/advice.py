@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from fp8q._checkpoint.weights import Quantized
+from fp8q._checkpoint.weights import Quantized, scheme_name
 from fp8q._elements import BF16, F32
 from fp8q._formats.model_types import is_known
 from fp8q._formats.reading import Model
@@ -13,8 +13,9 @@ from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import STACKED
 from fp8q._planning.engines import SGLANG, TRANSFORMERS, VLLM
 from fp8q._planning.plan import Plan
+from fp8q._planning.selection import FRAGILE, layer_pattern
 from fp8q._schemes import NO_SEARCH
-from fp8q._text import format_size
+from fp8q._text import format_size, listed
 
 
 def notices(plan: Plan, model: Model, choices: Choices, obstacles: dict[str, str]) -> list[str]:
@@ -58,9 +59,17 @@ def _about_serving(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> I
         return
     if TRANSFORMERS in obstacles:
         yield f"Warning: transformers fails, or computes garbage, on {obstacles[TRANSFORMERS]}."
+    elif fragile := dict.fromkeys(layer_pattern(s.source.name) for s in plan.steps if s.reason == FRAGILE.reason):
+        yield (
+            f"Warning: transformers splits, merges or shares {listed(fragile)} as it loads them, so they stay "
+            "unquantized. Even so, some of its versions fail to load such a model. --format native avoids that."
+        )
     yield from (f"{engine} cannot load {obstacles[engine]}." for engine in (VLLM, SGLANG) if engine in obstacles)
     if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
         yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row fits."
+    used = {scheme_name(step.target) for step in plan.steps} - {None} if config.is_encoder_decoder else ()
+    if len(used) > 1:
+        yield "With mixed schemes, transformers needs one forward pass of this model before generate() works."
     microscaled = any(scheme.scales != F32 for scheme in choices.schemes)
     if microscaled and plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None):
         yield "transformers decodes this scheme to bf16 only, so load the model with dtype=torch.bfloat16."

@@ -8,11 +8,11 @@ from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import loading_of
-from fp8q._planning import selection
+from fp8q._planning import families, selection
 from fp8q._planning.choices import Choices, matching
-from fp8q._planning.experts import expert_layer, find_split, find_stacks
+from fp8q._planning.experts import expert_layer, find_split, find_stacks, stack_layer
 from fp8q._planning.selection import Keep, Selector, layer_pattern
-from fp8q._planning.sets import scheme_set
+from fp8q._planning.sets import fused_name
 from fp8q._schemes import Scheme
 from fp8q._text import counted, listed
 
@@ -22,8 +22,8 @@ STACKED = "stacked experts, which this format's loaders do not read"
 # Linears that only a loader has trouble with.
 _LOADERS_ONLY = (selection.CONV1D, selection.FRAGILE)
 
-# Within a set the highest rank decides: --skip, then the last --rule, then a built-in reason to keep.
-_DEFAULT, _BUILT_IN, _FIRST_RULE, _SKIP = 0, 1, 2, 2**31
+# Within a set the highest rank decides: --skip, a member that loaders would misread, the last --rule, a reason to keep.
+_DEFAULT, _BUILT_IN, _FIRST_RULE, _UNSAFE, _SKIP = 0, 1, 2, 2**30, 2**31
 
 
 @dataclass(slots=True)
@@ -32,6 +32,7 @@ class Decision:
     keep: Keep | None  # what the built-in rules say
     stack: bool
     inputs_first: bool  # its matrices are [inputs, outputs]
+    experts: str | None  # for routed experts, stacked or not, the module that holds all of their layer's
     scheme: Scheme | None = None
     reason: str | None = None
     rank: int = _DEFAULT
@@ -44,8 +45,12 @@ class Decision:
 
     @property
     def routed(self) -> bool:
-        """Whether it holds routed experts, stacked or not."""
-        return self.stack or expert_layer(self.weight.name) is not None
+        return self.experts is not None
+
+    @property
+    def set_name(self) -> str:
+        """Weights that share this name share a scheme: a fused set, or all the routed experts of a layer."""
+        return self.experts or fused_name(self.weight.name)
 
     def settle(self, scheme: Scheme | None, reason: str | None, rank: int) -> None:
         self.scheme, self.reason, self.rank = scheme, reason, rank
@@ -55,7 +60,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
     """What the built-in rules make of each weight, with the scheme that it has now."""
     stacks = find_stacks(weights)
     keeps: list[Keep | None] = []
-    for towers in (False, True):
+    for towers in (config.model_type in families.TOWER_TYPES, True):
         selector = Selector(config, loading_of(config), towers)
         keeps = [selector.keep(weight, weight.name in stacks) for weight in weights]
         if None in keeps or selection.CONV1D in keeps:
@@ -66,6 +71,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
             keep,
             weight.name in stacks,
             stacks.get(weight.name, keep is selection.CONV1D),
+            stack_layer(weight.name) if weight.name in stacks else expert_layer(weight.name),
             weight.encoding.scheme if isinstance(weight, Quantized) else None,
         )
         for weight, keep in zip(weights, keeps, strict=True)
@@ -78,7 +84,7 @@ def decide(decisions: list[Decision], config: Config, choices: Choices, format: 
         if decision.keep is None or (decision.keep in _LOADERS_ONLY and format.holds_stacks):
             decision.settle(choices.scheme, None, _DEFAULT)
         else:
-            decision.settle(None, decision.keep.reason, _BUILT_IN)
+            decision.settle(None, decision.keep.reason, _UNSAFE if decision.keep is selection.FRAGILE else _BUILT_IN)
     by_name = {decision.weight.name: decision for decision in decisions}
     notices = []
     for rank, (glob, scheme) in enumerate(choices.rules, _FIRST_RULE):
@@ -92,7 +98,7 @@ def decide(decisions: list[Decision], config: Config, choices: Choices, format: 
     sets = defaultdict(list)
     for decision in decisions:
         if decision.keep is None or decision.keep.matrix:
-            sets[scheme_set(decision.weight.name, decision.stack)].append(decision)
+            sets[decision.set_name].append(decision)
     drawn = [member for members in sets.values() for member in _unify(members)]
     if drawn:
         notices.append(
@@ -107,6 +113,14 @@ def decide(decisions: list[Decision], config: Config, choices: Choices, format: 
     if not any(decision.scheme for decision in decisions):
         raise UsageError(_explain_nothing(decisions, format))
     return notices
+
+
+def leading_scheme(decisions: list[Decision]) -> Scheme | None:
+    """The routed experts' scheme, or else the commonest. transformers decodes what it merges with a config's first."""
+    if routed := next((decision.scheme for decision in decisions if decision.scheme and decision.routed), None):
+        return routed
+    counts = Counter(decision.scheme for decision in decisions if decision.scheme)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[str]]:

@@ -8,9 +8,10 @@ from fp8q._elements import E4M3
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import ends_like, loading_of
 from fp8q._formats.registry import COMPRESSED_TENSORS, FP8
-from fp8q._planning.decisions import Decision
+from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.experts import find_split
-from fp8q._planning.selection import layer_pattern
+from fp8q._planning.families import BROKEN_IN_COMPRESSED_TENSORS
+from fp8q._planning.selection import MTP, layer_pattern
 from fp8q._text import listed
 
 ENGINES = TRANSFORMERS, VLLM, SGLANG, TENSORRT = "transformers", "vLLM", "SGLang", "TensorRT-LLM"
@@ -50,14 +51,14 @@ def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict
 
 
 def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Iterator[tuple[str, str]]:
-    used = {decision.scheme.name for decision in decisions if decision.scheme}
-    routed = {decision.scheme.name for decision in decisions if decision.scheme and decision.routed}
+    uses = {(decision.scheme.name, decision.routed) for decision in decisions if decision.scheme}
+    used = {scheme for scheme, _ in uses}
     as_linears = (split := find_split(config)) and split.as_linears
     for scheme in sorted(used):
         at_all, in_experts = _UNABLE.get((format.name, scheme), (ENGINES, ()))
         yield from ((engine, f"{scheme} in {format.name}. {_WAY_ON}") for engine in at_all)
         way_on = f"{_WAY_ON}, or {scheme} with --format fp8" if scheme in FP8.schemes else _WAY_ON
-        for engine in in_experts if scheme in routed else ():
+        for engine in in_experts if (scheme, True) in uses else ():
             if not (engine == TRANSFORMERS and as_linears):
                 yield engine, f"routed experts as {scheme} in {format.name}. {way_on}"
     if len(used) > 1:
@@ -75,12 +76,13 @@ def _of_model_type(format: Format, decisions: list[Decision], config: Config) ->
             way_on = f"Use --format {COMPRESSED_TENSORS.name}, or --skip them"
             yield TRANSFORMERS, f"{listed(unconverted)} in the fp8 format on a GPU. {way_on}"
         return
-    dense = [decision for decision in decisions if decision.scheme is None]
+    if config.model_type in BROKEN_IN_COMPRESSED_TENSORS:
+        yield TRANSFORMERS, f"this architecture in {format.name}. Use --format native, and fp8q.load()"
+    dense = [decision for decision in decisions if decision.scheme is None and decision.keep is not MTP]
     if split and split.as_linears and any(decision.stack for decision in dense):
         yield TRANSFORMERS, f"this architecture's experts unquantized in {format.name}. Quantize them all"
     # It passes every weight that it splits or merges through one scheme's decoder, and only FP8's lets a dense one by.
-    if any(decision.scheme and decision.scheme.codes != E4M3 for decision in decisions):
-        for decision in dense if loading.converted else ():
-            if ends_like(module_name(decision.weight.name), loading.converted):
-                yield TRANSFORMERS, f"an unquantized {decision.weight.name} beside int8 or FP4 weights. {_WAY_ON}"
-                return
+    if loading.converted and (scheme := leading_scheme(decisions)) and scheme.codes != E4M3:
+        names = (decision.weight.name for decision in dense)
+        if name := next((name for name in names if ends_like(module_name(name), loading.converted)), None):
+            yield TRANSFORMERS, f"an unquantized {name} beside {scheme.name} weights. {_WAY_ON}"

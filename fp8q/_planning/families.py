@@ -22,6 +22,8 @@ TOWER_SEGMENTS = (
     "vit", "mlp1", "sam_model",
     "vae", "first_stage_model", "cond_stage_model", "conditioner", "text_encoders",
 )  # fmt: skip
+# Their bare model is named like a tower, yet it is the model.
+TOWER_TYPES = frozenset({"vit_mae"})
 
 # Small gates, and weights that model code reads without calling their layer.
 READ_DIRECTLY = ("dt_proj", "x_proj", "in_proj_ba", "indexer", "wo_a")
@@ -31,6 +33,9 @@ CONV1D_TYPES = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transforme
 CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
 # These use a layer class of their own throughout.
 NO_LINEAR_TYPES = frozenset({"ibert"})
+
+# transformers loads these from compressed-tensors with mismatched dtypes, and their forward pass fails.
+BROKEN_IN_COMPRESSED_TENSORS = frozenset({"ctrl", "hy_v4"})
 
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 

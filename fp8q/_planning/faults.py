@@ -8,7 +8,6 @@ from fp8q._formats.model_types import loading_of
 from fp8q._formats.reading import Model
 from fp8q._planning import selection
 from fp8q._planning.decisions import Decision, survey
-from fp8q._planning.sets import scheme_set
 from fp8q._text import listed
 
 
@@ -54,7 +53,7 @@ def _divided_sets(decisions: list[Decision]) -> Iterator[str]:
     for decision in decisions:
         if decision.keep is None or decision.keep.matrix:
             scheme = decision.scheme.name if decision.scheme else "dense"
-            sets[scheme_set(decision.weight.name, decision.stack)][scheme].append(decision.weight.name)
+            sets[decision.set_name][scheme].append(decision.weight.name)
     for name, by_scheme in sets.items():
         if len(by_scheme) > 1:
             members = "; ".join(f"{listed(names, 2)}: {scheme}" for scheme, names in by_scheme.items())

@@ -1,15 +1,14 @@
 """What a plan's config has to tell loaders: which modules are quantized and which are not, under every name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized, module_name
+from fp8q._checkpoint.weights import Quantized, Weight, module_name
 from fp8q._formats.format import Layout
-from fp8q._formats.model_types import Loading, ends_like, loading_of, suffixes
-from fp8q._planning.decisions import Decision
-from fp8q._planning.experts import expert_layer, stack_layer
+from fp8q._formats.model_types import Loading, loading_of, suffixes
+from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.selection import HEAD
-from fp8q._planning.sets import fused_name
 from fp8q._schemes import Scheme
 
 _USUAL_HEAD = "lm_head"
@@ -17,20 +16,24 @@ _USUAL_HEAD = "lm_head"
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
 
-def describe_layout(
-    decisions: list[Decision], weights: list[Quantized], config: Config, experts: Scheme | None, pow2: bool
-) -> Layout:
+def describe_layout(decisions: list[Decision], targets: list[Weight], config: Config, pow2: bool) -> Layout:
     loading = loading_of(config)
-    quantized = {module.name: weight.encoding.scheme for weight in weights for module in weight.modules}
-    names = {module: loading.names(module) for module in quantized}
-    if len(set(quantized.values())) > 1:  # SGLang tries the class target before it splits a fused name
-        names = {module: [*each, fused_name(module)] for module, each in names.items()}
-    heads = [module_name(d.weight.name) for d in decisions if d.scheme and d.keep is HEAD]
-    kept = (name for decision in decisions if decision.scheme is None for name in _kept_modules(decision, loading))
-    dense = [*_unseen(loading, [name for head in heads for name in names[head]])]
-    dense += (name for module in dict.fromkeys(kept) for name in loading.names(module))
-    taken = {name for each in names.values() for name in each}
-    return Layout(quantized, [name for name in dict.fromkeys(dense) if name not in taken], names, heads, experts, pow2)
+    coded: dict[Scheme, list[str]] = {scheme: [] for scheme in [leading_scheme(decisions)] if scheme}
+    for decision, target in zip(decisions, targets, strict=True):
+        if isinstance(target, Quantized) and decision.scheme:
+            modules = coded.setdefault(decision.scheme, [])
+            modules += [module.name for module in target.modules]
+            modules.append(decision.set_name)  # engines ask about a fused set, or a layer's experts, under one name
+    quantized = {scheme: _all_names(modules, loading) for scheme, modules in coded.items()}
+    heads = _all_names((module_name(d.weight.name) for d in decisions if d.scheme and d.keep is HEAD), loading)
+    kept = _all_names((name for d in decisions if d.scheme is None for name in _kept_modules(d, loading)), loading)
+    taken = set().union(*quantized.values())
+    dense = [name for name in dict.fromkeys([*_unseen(loading, heads), *kept]) if name not in taken]
+    return Layout(quantized, dense, heads, pow2, config.is_encoder_decoder)
+
+
+def _all_names(modules: Iterable[str], loading: Loading) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(map(loading.names, dict.fromkeys(modules)))))
 
 
 def _unseen(loading: Loading, quantized_heads: list[str]) -> Iterator[str]:
@@ -41,9 +44,9 @@ def _unseen(loading: Loading, quantized_heads: list[str]) -> Iterator[str]:
 def _kept_modules(decision: Decision, loading: Loading) -> Iterator[str]:
     weight = decision.weight
     if decision.stack:
-        yield (layer := stack_layer(weight.name))
-        yield from (f"{layer}.{projection}" for projection in _FIRST_EXPERT)
+        yield decision.set_name
+        yield from (f"{decision.set_name}.{projection}" for projection in _FIRST_EXPERT)
     elif len(weight.shape) == 2 and weight.name.endswith(".weight"):
-        yield from filter(None, (expert_layer(weight.name), module_name(weight.name)))
-    elif len(weight.shape) == 2:  # a bare parameter on disk can be a linear's weight in memory
-        yield from loading.names(weight.name)[1:] if ends_like(weight.name, loading.converted) else ()
+        yield from filter(None, (decision.experts, module_name(weight.name)))
+    elif len(weight.shape) == 2 and len(loading.names(weight.name)) > 1:
+        yield weight.name  # a bare parameter on disk can be a linear's weight in memory

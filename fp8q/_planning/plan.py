@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.header import Shard, lay_out
-from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
+from fp8q._checkpoint.header import Shard, Tensor, lay_out
+from fp8q._checkpoint.weights import Weight
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import HEADER_KEYS
@@ -85,8 +85,13 @@ def place(source: Checkpoint, format: Format | None, steps: list[Step], config: 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:
     """Codes go last, so that neighbouring weights' codes are one write, and their scales another."""
-    codes = [module.codes for weight in weights if isinstance(weight, Quantized) for module in weight.modules]
-    last = {id(tensor) for tensor in codes}
-    return lay_out(
-        name, [t for weight in weights for t in stored_tensors(weight) if id(t) not in last] + codes, metadata
-    )
+    front: list[Tensor] = []
+    codes = []
+    for weight in weights:
+        if isinstance(weight, Tensor):
+            front.append(weight)
+            continue
+        for module in weight.modules:
+            codes.append(module.codes)
+            front += module.companions
+    return lay_out(name, front + codes, metadata)

@@ -1,24 +1,20 @@
 """The plan that quantizes a model: a pure function of its headers, its config and the options."""
 
-from collections import Counter
-from functools import cache
-
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Encoding, Quantized
-from fp8q._elements import F32, FLOATS, INT8, Element
+from fp8q._checkpoint.weights import Quantized
+from fp8q._elements import F32, INT8
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
-from fp8q._kernels.interface import Recipe
 from fp8q._planning import advice, engines, tensor_parallel
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import Decision, decide, survey
-from fp8q._planning.dequantization import dense_target
-from fp8q._planning.experts import SPLIT_FLAG, find_split, restack, split_names
+from fp8q._planning.decisions import decide, survey
+from fp8q._planning.experts import SPLIT_FLAG, find_split, restack
 from fp8q._planning.layout import describe_layout
-from fp8q._planning.plan import Plan, Step, place
-from fp8q._schemes import FP8_BLOCK, Ladder, Scheme
+from fp8q._planning.plan import Plan, place
+from fp8q._planning.steps import make_steps
+from fp8q._schemes import FP8_BLOCK
 
 
 def plan_quantization(model: Model, choices: Choices) -> Plan:
@@ -35,10 +31,9 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(s.name for s in expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
-    held_as = _model_dtype(decisions, config) if format.scales_in_model_dtype else F32
-    steps = [_step(decision, format, config, choices, held_as) for decision in decisions]
+    steps = list(make_steps(decisions, format, config, choices))
     quantized = [step.target for step in steps if isinstance(step.target, Quantized)]
-    layout = describe_layout(decisions, quantized, config, next(iter(expert_schemes), None), choices.scales == "pow2")
+    layout = describe_layout(decisions, [step.target for step in steps], config, choices.scales == "pow2")
     declared = format.quantization_config(layout)
     if declared and any(len(weight.modules) > 1 for weight in quantized):
         declared[SPLIT_FLAG] = True
@@ -91,42 +86,3 @@ def _check_requantizable(model: Model, choices: Choices, format: Format) -> None
     was_pow2 = (model.checkpoint.config.quantization or {}).get("scale_fmt") == "ue8m0"
     if same and (choices.format or model.format) is model.format and (was_pow2 or not to_pow2):
         raise CheckpointError(f"{found}. Use it as it is, or requantize it to another scheme with -s.")
-
-
-def _model_dtype(decisions: list[Decision], config: Config) -> Element:
-    """What transformers loads the model as, and casts its scales to."""
-    return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
-
-
-def _step(decision: Decision, format: Format, config: Config, choices: Choices, held_as: Element) -> Step:
-    weight, scheme = decision.weight, decision.scheme
-    if scheme is None:
-        return Step(weight, dense_target(weight), decision.reason)
-    encoding = format.encoding(scheme)
-    transposed = decision.inputs_first != scheme.transposed
-    *stack, rows, columns = weight.shape
-    rows, columns = (columns, rows) if transposed else (rows, columns)
-    if decision.stack and not format.holds_stacks and (split := find_split(config)):
-        names = split_names(weight, split)
-        modules = [format.module(name, encoding, (rows * stack[0] // len(names), columns)) for name in names]
-    else:
-        modules = [format.module(weight.name, encoding, (*stack, rows, columns))]
-    target = Quantized(weight.name, weight.dtype, weight.shape, encoding, modules, transposed)
-    recipe = _recipe(encoding, choices.scales, choices.ladder(scheme), held_as, weight.dtype)
-    return Step(weight, target, decision.reason, recipe, not scheme.transposed, format.marker(scheme))
-
-
-@cache
-def _recipe(encoding: Encoding, scales: str, ladder: Ladder, held_as: Element, dtype: str) -> Recipe:
-    scheme: Scheme = encoding.scheme
-    floats = scheme.scales == F32
-    return Recipe(
-        codes=scheme.codes,
-        block=scheme.block,
-        scales=scheme.scales,
-        pow2=floats and scales == "pow2",
-        held_as=held_as if floats else F32,
-        ceiling=min(held_as.ceiling, FLOATS[dtype].ceiling),
-        ladder=ladder,
-        high_nibble_first=encoding.high_nibble_first,
-    )

@@ -5,6 +5,7 @@ error and computes garbage. So when in doubt a weight is kept, with the reason.
 """
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -49,7 +50,7 @@ _HEAD = re.compile(_segments(r"(\w*_)?heads?", "embed_out"))
 _MTP = re.compile(_segments(r"mtp\w*"))
 _TOWER = re.compile("|".join((*families.TOWER_WORDS, _segments(*families.TOWER_SEGMENTS))))
 _READ_DIRECTLY = re.compile(_segments(*families.READ_DIRECTLY))
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.", re.ASCII)
+_LAYER = re.compile(r"\.layers\.(\d{1,9})\.", re.ASCII)
 
 
 class Selector:
@@ -60,7 +61,7 @@ class Selector:
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
         self._fragile = loading.fragile
-        self._by_pattern: dict[str, Keep | None] = {}
+        self._by_pattern = cache(self._judge)
 
     def keep(self, weight: Weight, stack: bool = False) -> Keep | None:
         """Why this weight stays as it is, or None if it should be quantized."""
@@ -70,17 +71,15 @@ class Selector:
             return NOT_MATRIX
         if not (weight.name.endswith(".weight") or stack):
             return PARAMETER
-        pattern = layer_pattern(module_name(weight.name), "0")
-        if pattern not in self._by_pattern:
-            keep = self._by_name(pattern.lower())
-            if (keep is None or keep.linear) and not stack and ends_like(pattern, self._fragile):
-                keep = FRAGILE
-            self._by_pattern[pattern] = keep
-        if keep := self._by_pattern[pattern]:
+        if keep := self._by_pattern(layer_pattern(module_name(weight.name), "0")):
             return keep
-        if self._first_mtp and (layer := _LAYER.search(weight.name)) and int(layer[1]) >= self._first_mtp:
+        if self._first_mtp and (layer := _LAYER.search(f".{weight.name}")) and int(layer[1]) >= self._first_mtp:
             return MTP
         return SMALL if min(weight.shape[-2:]) < SMALLEST_SIDE else None
+
+    def _judge(self, module: str) -> Keep | None:
+        keep = self._by_name(module.lower())
+        return FRAGILE if (keep is None or keep.linear) and ends_like(module, self._fragile) else keep
 
     def _by_name(self, module: str) -> Keep | None:
         leaf = module.rpartition(".")[2]

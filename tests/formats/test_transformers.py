@@ -8,7 +8,7 @@ import transformers
 
 import fp8q
 from tests.formats.tiny import FAMILIES, assert_loads_exactly, outputs, quantize, reload, save_tiny, sqnr, warnings
-from tests.models import raw, stored
+from tests.models import llama, raw, save, stored
 
 STACKS_KEPT = ("gpt_oss", "granitemoe", "qwen3_vl_moe")
 DIALECT = [
@@ -56,6 +56,7 @@ def test_every_family_reloads_with_no_flags(tmp_path, family):
         *(("qwen2", options) for options in (DENSE[0], DIALECT[0])),
         ("deepseek_v3", {"rules": ["*.shared_experts.*=int8-row"]}),
         ("deepseek_v3", {"scheme": "fp8-block"}),
+        *(("t5", {"scheme": name}) for name in ("fp8-block", "int8-row", "mxfp8")),
         ("gpt_neox", {"rules": ["embed_out=int8-row"]}),
         ("vit", {"skip": ["*.0.attention.attention.*"], "rules": ["*.1.intermediate.*=int8-row"]}),
         ("gemma3", {"rules": ["*vision_tower*mlp*=int8-row", "language_model*.0.mlp*=mxfp8"]}),
@@ -127,6 +128,23 @@ def test_the_dialects_skip_list_is_right_for_the_gpu_path(tmp_path, family):
             if isinstance(module, torch.nn.Linear) or name.endswith(".experts"):
                 changed = not torch.equal(next(module.parameters()), next(after.get_submodule(name).parameters()))
                 assert should_convert_module(name, skipped) == changed, name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_renamed_modules_store_the_same_scales_in_the_models_dtype(tmp_path, dtype):
+    renamed, plain = (
+        stored(quantize(save(tmp_path / kind / "model", llama(1, dtype=dtype), {"model_type": kind})).output)
+        for kind in ("qwen2_5_vl", "qwen2")
+    )
+    name = "model.layers.0.mlp.up_proj.weight_scale"
+    assert (renamed[name].dtype, plain[name].dtype) == (dtype, torch.float32)
+    assert torch.equal(renamed[name].float(), plain[name])
+
+
+def test_an_encoder_decoder_generates_straight_after_loading(tmp_path):
+    original = save_tiny(tmp_path / "model", "t5")
+    model = reload(type(original), quantize(tmp_path / "model").output)
+    assert model.generate(torch.tensor([[5, 6, 7]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 3)
 
 
 def test_gpt2_is_refused_with_the_way_on(tmp_path):

@@ -1,0 +1,169 @@
+"""Size, SQNR and KL divergence for every scheme and way of choosing scales, as the tables of docs/choosing-a-scheme.md.
+
+    python benchmarks/accuracy.py [--model SOURCE] [--text FILE] [--calibration FILE] [SCHEME]...
+
+By default it calibrates on software licences and measures on Python's language reference, which every installation has.
+It gives the figures of `fp8q eval`, but runs the source only once, and keeps its logits: 1.6 GB for the default model.
+"""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from math import prod
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+# transformers would take kernels.py, beside this script, for the package of that name.
+sys.path.remove(str(Path(__file__).resolve().parent))
+
+import torch
+import xxhash
+
+import fp8q
+from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
+from fp8q._formats.reading import Model, read_model
+from fp8q._formats.registry import COMFYUI
+from fp8q._quality.architecture import find_architecture
+from fp8q._quality.divergence import Divergence
+from fp8q._quality.language_model import running
+from fp8q._quality.placement import place
+from fp8q._quality.state_dict import lazy_tensors
+from fp8q._quality.text_file import TextFile
+from fp8q._quality.transformers_extra import quiet_transformers
+from fp8q._quality.windows import tokenized
+from fp8q._schemes import SCHEMES
+from fp8q._text import decibels, format_size
+
+# The chapters that are mostly prose.
+CHAPTERS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "comparisons", "types")
+
+# As read from the engines' sources.
+HARDWARE = {
+    "fp8-row": "FP8 matmuls from SM 8.9 (Ada, Hopper); weight-only on older GPUs",
+    "fp8-block": "FP8 matmuls from SM 8.9",
+    "fp8-tensor": "FP8 matmuls from SM 8.9; weight-only on older GPUs",
+    "mxfp8": "MXFP8 matmuls from SM 10.0 (Blackwell)",
+    "int8-row": "int8 matmuls from SM 7.5 (Turing)",
+    "nvfp4": "weight-only; in ComfyUI, FP4 matmuls from SM 10.0",
+    "mxfp4": "weight-only; on Blackwell, vLLM rounds activations to 4 bits too",
+}
+
+
+class Judge:
+    """Holds the source's predictions, to compare any number of outputs with."""
+
+    def __init__(self, source: str, text: Path, tokens: int, device: str) -> None:
+        self._source = _open(source)
+        self._architecture = find_architecture(self._source.checkpoint)
+        self._placement = place(self._source, 1, device, None)
+        with tokenized(TextFile(text), self._architecture, tokens) as windows:
+            self._batches = list(windows.batches(self._placement.batch))
+        self._expected = list(self._predictions(self._source))
+        self._by_weights: dict[int, Divergence] = {}
+
+    def judge(self, output: str) -> Divergence:
+        """Outputs with equal weights are run once."""
+        digest = xxhash.xxh3_64()
+        for _, tensor in sorted(fp8q.load(output).items()):
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        if (key := digest.intdigest()) not in self._by_weights:
+            self._by_weights[key] = self._compare(self._predictions(_open(output)))
+        return self._by_weights[key]
+
+    def judge_source(self) -> Divergence:
+        return self._compare(self._expected)
+
+    def _compare(self, predictions: Iterable[torch.Tensor]) -> Divergence:
+        divergence = Divergence()
+        for expected, logits, batch in zip(self._expected, predictions, self._batches, strict=True):
+            divergence.add(expected, logits, batch[:, 1:])
+        return divergence
+
+    def _predictions(self, model: Model) -> Iterator[torch.Tensor]:
+        with running(model, lazy_tensors(model), self._architecture, self._placement) as language_model:
+            yield from (language_model.logits(batch[:, :-1]) for batch in self._batches)
+
+
+def _open(location: str) -> Model:
+    return read_model(read_checkpoint(open_folder(location)))
+
+
+def licences() -> str:
+    """Python's, and the Apache licence that huggingface_hub comes with."""
+    apache = [file.read_text() for file in importlib.metadata.files("huggingface_hub") or () if file.name == "LICENSE"]
+    return "\n".join([Path(os.__file__).with_name("LICENSE.txt").read_text(encoding="utf-8"), *apache])
+
+
+def saved(path: Path, text: str) -> Path:
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def accuracy_rows(source: str, scheme: str, judge: Judge, importance: Path) -> Iterator[list[str]]:
+    """One row for each way of choosing scales that changes the SQNR."""
+    options: dict[str, Any] = {"scheme": scheme, "output": importance.with_name("output"), "fsync": False}
+    # Where a model's shapes do not fit a scheme, other formats fall back to another one.
+    if any(tensor.scheme not in (scheme, None) for tensor in fp8q.quantize(source, dry_run=True, **options).tensors):
+        options["format"] = "native"
+    seen: dict[str, float] = {}  # KL by SQNR
+    ways = {"absmax": {}, "search": {"scales": "search"}, "importance": {"importance": importance}}
+    for way, choice in ways.items():
+        result = fp8q.quantize(source, overwrite=True, **options, **choice)
+        if (sqnr := decibels(result.sqnr_db)) in seen:
+            continue
+        divergence = judge.judge(result.output)
+        quantized = [tensor for tensor in result.tensors if tensor.scheme]
+        bits = 8 * sum(t.output_bytes for t in quantized) / sum(prod(t.shape) for t in quantized)
+        size = ["", "", ""] if seen else [f"`{scheme}`", f"{bits:.2f}", format_size(result.output_bytes)]
+        change = f"{divergence.kl / next(iter(seen.values())) - 1:+.0%}".replace("-", "−") if seen else ""
+        seen[sqnr] = divergence.kl
+        agreement, perplexity = f"{divergence.top1_agreement:.1%}", f"{divergence.perplexity:.2f}"
+        yield [*size, way, sqnr, f"{divergence.kl:.4f}", change, agreement, perplexity]
+
+
+def serving_row(source: str, scheme: str) -> list[str]:
+    plan = fp8q.quantize(source, scheme=scheme, dry_run=True)
+    engines = ", ".join(plan.engines) + "; ComfyUI with `--format comfyui`" * (scheme in COMFYUI.schemes)
+    return [f"`{scheme}`", f"`{plan.format}`", engines, HARDWARE.get(scheme, "whatever your own kernels need")]
+
+
+def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
+    for row in chain([head, ["---"] * len(head)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("schemes", nargs="*", default=list(SCHEMES), metavar="SCHEME", help="default: all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id")
+    parser.add_argument("--text", type=Path, help="the text to measure KL on")
+    parser.add_argument("--calibration", type=Path, help="the text to measure importance on")
+    parser.add_argument("--tokens", type=int, default=8192, help="the most to take of each text")
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    source, tokens, device = arguments.model, arguments.tokens, arguments.device
+    with tempfile.TemporaryDirectory() as temporary, quiet_transformers("eval"):
+        folder = Path(temporary)
+        calibration = arguments.calibration or saved(folder / "licences.txt", licences())
+        text = arguments.text or saved(folder / "reference.txt", "\n".join(topics[name] for name in CHAPTERS))
+        importance = folder / "importance.safetensors"
+        calibrated = fp8q.calibrate(source, importance, text=calibration, max_tokens=tokens, device=device)
+        judge = Judge(source, text, tokens, device)
+        print_table(
+            ["Scheme", "Bits a weight", "Size", "Scales", "SQNR", "KL", "KL against absmax", "Top-1", "Perplexity"],
+            (row for scheme in arguments.schemes for row in accuracy_rows(source, scheme, judge, importance)),
+        )
+    itself = judge.judge_source()
+    print(f"Calibrated on {calibrated.tokens:,} tokens and measured on {itself.tokens:,} others,", end=" ")
+    print(f"where the source's perplexity is {itself.perplexity:.2f}.\n")
+    print_table(["Scheme", "Format", "Engines", "Hardware"], (serving_row(source, s) for s in arguments.schemes))
+
+
+if __name__ == "__main__":
+    main()

@@ -18,6 +18,10 @@ class CheckpointError(Error):
     """An input is missing, damaged, unreachable, or of a kind that fp8q does not read."""
 
 
+class UnreachableError(CheckpointError):
+    """The Hub gave no answer, which says nothing about the checkpoint."""
+
+
 class OutputError(Error):
     """The output cannot be written: it is taken or in use, or the disk failed or is full."""
 

@@ -1,16 +1,18 @@
 """Checksums that can be computed in parallel and in any order.
 
 A tensor's or file's checksum is the sum, modulo 2**64, of XXH3-64 over each of its pieces, seeded with the piece's
-offset. Piece sizes follow from shapes alone, so no chunk size or worker count changes a checksum.
+offset. Pieces follow from shapes alone, so no buffer size or worker count changes a checksum. Their sizes are part of
+the manifest's format.
 """
-
-from typing import Any
 
 import xxhash
 
 MODULUS = 2**64
-PIECE_BYTES = 2**20  # for plain bytes
-_PIECE_WEIGHTS = 2**19  # for a matrix
+# Pieces are large because each costs a few hand-overs of the GIL, and with sixteen threads those set the pace.
+PIECE_BYTES = 2**24  # for plain bytes
+_PIECE_WEIGHTS = 2**23  # for a matrix
+
+Hasher = xxhash.xxh3_64
 
 
 def piece_rows(columns: int, multiple: int) -> int:
@@ -18,10 +20,6 @@ def piece_rows(columns: int, multiple: int) -> int:
     return max(1, _PIECE_WEIGHTS // max(1, columns) // multiple) * multiple
 
 
-def checksum(data: Any, piece_bytes: int = PIECE_BYTES, offset: int = 0) -> int:
-    """The share of a checksum that comes from `data`, flat bytes that start at a piece's edge, `offset` bytes in."""
-    # Older releases of xxhash hold the GIL in the one-shot functions, but not in the constructor.
-    if 0 < len(data) <= piece_bytes:
-        return xxhash.xxh3_64(data, offset).intdigest()
-    starts = range(0, len(data), piece_bytes)
-    return sum(xxhash.xxh3_64(data[at : at + piece_bytes], offset + at).intdigest() for at in starts) % MODULUS
+def checksum(content: bytes) -> int:
+    starts = range(0, len(content), PIECE_BYTES)
+    return sum(Hasher(content[at : at + PIECE_BYTES], at).intdigest() for at in starts) % MODULUS

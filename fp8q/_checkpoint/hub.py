@@ -11,9 +11,9 @@ from huggingface_hub import constants, utils
 
 from fp8q._checkpoint.background import in_background, map_requests, result
 from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
-from fp8q._checkpoint.hub_client import COMMIT, HubClient, UnreachableError
+from fp8q._checkpoint.hub_client import COMMIT, HubClient
 from fp8q._checkpoint.staging import check_space, unwritable
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, UnreachableError
 
 _DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard that is needed next
 

@@ -17,7 +17,7 @@ from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from fp8q._checkpoint.staging import unwritable
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, UnreachableError
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -31,10 +31,6 @@ _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 T = TypeVar("T")
-
-
-class UnreachableError(CheckpointError):
-    """The Hub gave no answer, as opposed to a refusal."""
 
 
 class _StatusError(Exception):

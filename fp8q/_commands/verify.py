@@ -12,7 +12,7 @@ from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._checkpoint.manifest import Manifest, read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import RunOptions, check_names, start_engine
-from fp8q._errors import CheckpointError, UsageError
+from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.faults import find_faults
@@ -120,6 +120,8 @@ def _read_output(folder: Folder, manifest: Manifest | None) -> tuple[Model | Non
     try:
         model = read_model(checkpoint := read_checkpoint(folder))
     except CheckpointError as error:
+        if isinstance(error, UnreachableError):
+            raise
         if manifest is None and (checkpoint or not any(".safetensors" in name for name in folder.sizes)):
             raise
         return None, [str(error)]

@@ -1,34 +1,25 @@
-"""Cutting jobs into batches that fit an arena: a large matrix into several, and small ones together."""
+"""Dealing jobs' pieces into batches: a large piece alone, and small ones together."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from fp8q._engine.job import Job
 
-
-class Chunk(NamedTuple):
-    job: Job
-    first: int
-    last: int
-
-
-Batch = list[Chunk]
+Batch = list[tuple[Job, int]]  # each piece's job and first row
 
 
 def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
     batch: Batch = []
     room = capacity
     for job in jobs:
-        pieces = max(1, min(capacity // max(1, job.footprint), -(-job.rows // job.piece_rows)))
-        rows, size = pieces * job.piece_rows, pieces * job.footprint
-        for start, stop in job.gaps():
-            for first in range(start, stop, rows):
-                if size > room and batch:
-                    yield batch
-                    batch, room = [], capacity
-                batch.append(Chunk(job, first, min(first + rows, stop)))
-                room -= size
+        for first in job.pieces:
+            if first in job.done:
+                continue
+            if job.piece_footprint > room and batch:
+                yield batch
+                batch, room = [], capacity
+            batch.append((job, first))
+            room -= job.piece_footprint
     if batch:
         yield batch
 

@@ -20,7 +20,6 @@ from fp8q._engine.runner import Advance
 from fp8q._engine.shares import Node, Share, share_out
 from fp8q._engine.writer import Writer, Written
 from fp8q._errors import DeviceError, Error, UsageError
-from fp8q._schemes import NO_SEARCH
 
 _RETRIES = 5  # of a task whose worker died
 _CANCEL_SECONDS = 0.5
@@ -52,9 +51,8 @@ class Cluster:
 
     def _share_out(self, writer: Writer, names: Sequence[str], nodes: list[Node]) -> list[Share]:
         plan = writer.plan
-        searching = any(step.recipe and step.recipe.ladder != NO_SEARCH for step in plan.steps)
         copies = [name for name in names if name in plan.source.extras]
-        shares = share_out([name for name in names if name not in copies], nodes, self._device, searching)
+        shares = share_out([name for name in names if name not in copies], nodes, self._device, plan.searches)
         return [Share(copies, cpus=1), *shares] if copies else shares
 
 

@@ -3,8 +3,9 @@
 import ctypes
 import re
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import cast
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 from fp8q._errors import DeviceError, UsageError
 from fp8q._kernels.interface import Bytes, Kernels
 
-# Importing torch and starting CUDA take about four seconds, and slow the CPU kernels' threads meanwhile.
-GPU_START_SECONDS = 6.0
+# CUDA usually starts sooner than Numba is imported. Where it does not, `auto` lets the CPU begin.
+_PATIENCE_SECONDS = 1.0
 _DRIVER = "libcuda.so.1"
 
 
@@ -38,54 +39,42 @@ def check_device(device: str) -> str:
 
 class Devices:
     def __init__(self, device: str) -> None:
-        self._auto, self._wait = device == "auto", device.startswith("cuda")
-        self._index = int(device.partition(":")[2] or 0)
-        self._gpu: Future[Callable[[int], Kernels]] | None = None
-        if self._wait and not self._start_gpu():
+        self._auto, self._index = device == "auto", int(device.partition(":")[2] or 0)
+        self._wanted = device != "cpu" and _has_driver()
+        if device.startswith("cuda") and not self._wanted:
             raise DeviceError(f"--device {device}: this machine has no NVIDIA GPU or driver. Use --device cpu.")
+        self._gpu: Future[Callable[[int], Kernels]] | None = None
+        self._deadline: float | None = None  # until when kernels wait for the GPU; None is for as long as it takes
 
     @property
     def starting(self) -> bool:
-        """Whether kernels would have to wait for the GPU."""
-        return self._wait and self._gpu is not None and not self._gpu.done()
+        return self._gpu is not None and not self._gpu.done()
 
     @property
     def unused_gpu(self) -> str | None:
         """Why `auto` did without the GPU that it tried to start."""
-        return (
-            str(self._gpu.exception())
-            if self._auto and self._gpu and self._gpu.done() and self._gpu.exception()
-            else None
-        )
+        return str(error) if self._gpu and self._gpu.done() and (error := self._gpu.exception()) else None
 
-    def expect(self, cpu_seconds: float, one_device: bool = False) -> None:
-        """Let `auto` start the GPU for a job that would outlast its start.
-
-        `one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined.
-        """
-        if self._auto and cpu_seconds > GPU_START_SECONDS and self._gpu is None:
-            self._wait = self._start_gpu() and one_device
+    def start(self, one_device: bool = False) -> None:
+        """`one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined."""
+        if self._wanted and self._gpu is None:
+            self._gpu = Future()
+            self._deadline = time.monotonic() + _PATIENCE_SECONDS if self._auto and not one_device else None
+            threading.Thread(target=self._load_gpu, args=(self._gpu,), daemon=True).start()
 
     def kernels(self, current: Kernels) -> Kernels:
         """What a worker that holds `current` should use now."""
         if current.device.startswith("cuda"):
             return current
-        if self._gpu and (self._wait or self._gpu.done()) and not (self._auto and self._gpu.exception()):
-            return self._gpu.result()(self._index)
+        if self._gpu:
+            wait([self._gpu], self._deadline and max(0, self._deadline - time.monotonic()))
+            if self._gpu.done() and not (self._auto and self._gpu.exception()):
+                return self._gpu.result()(self._index)
         if current.device:
             return current
         from fp8q._kernels.cpu.backend import CpuKernels
 
         return CpuKernels()
-
-    def _start_gpu(self) -> bool:
-        try:
-            ctypes.CDLL(_DRIVER)
-        except OSError:
-            return False
-        self._gpu = Future()
-        threading.Thread(target=self._load_gpu, args=(self._gpu,), daemon=True).start()
-        return True
 
     def _load_gpu(self, ready: Future[Callable[[int], Kernels]]) -> None:
         try:
@@ -97,3 +86,10 @@ class Devices:
             ready.set_exception(error)
         except Exception as error:  # a broken driver or Triton fails in ways of its own
             ready.set_exception(DeviceError(f"The GPU could not be started ({error}). Use --device cpu."))
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL(_DRIVER))
+    except OSError:
+        return False

@@ -19,10 +19,10 @@ DEFAULT_MEMORY = 512 * 2**20
 MOST_WORKERS = 16  # by then the page cache is the limit
 FILES_AT_ONCE = 4
 
-_ARENA = 12 * 2**20
-_STRIP_ARENA = 64 * 2**20  # a strip is read in as many runs as its matrix has rows, so it should be wide
+_LEAST_ARENA = 2**20  # a small budget goes to fewer workers rather than to smaller buffers
+_MOST_ARENA = 48 * 2**20
+_BYTES_FOR_A_WORKER = 2**18  # of the average job: smaller ones leave more workers waiting for the GIL
 _STOP_SECONDS = 1.0
-_WEIGHTS_PER_SECOND = 1.5e9  # on one core, for each scale tried
 
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
 Recorder = Callable[[int, Batch, list[Done], int], None]
@@ -39,37 +39,39 @@ class Engine:
         self.advance: Callable[[int], object] = lambda size: None  # told of progress, in bytes
         self.used: Counter[str] = Counter()  # bytes computed on each device
         self._budget = max_memory or DEFAULT_MEMORY
-        self._cores = cores or usable_cores()
         # One more than the cores, so that they stay busy while a thread waits for the disk.
-        self._workers = [Worker(self.devices) for _ in range(min(self._cores + 1, MOST_WORKERS))]
-
-    def expect(self, weights: int, searching: bool = False) -> None:
-        """Announce the work to come: how many weights the kernels will see, counting each scale tried."""
-        self.devices.expect(weights / _WEIGHTS_PER_SECOND / min(self._cores, MOST_WORKERS), searching)
+        self._workers = [Worker(self.devices) for _ in range(min((cores or usable_cores()) + 1, MOST_WORKERS))]
 
     def require(self, jobs: Iterable[Job]) -> int:
         """The least arena that these jobs can run in."""
-        least, name = max(((job.footprint, job.name) for job in jobs), default=(0, ""))
+        large = (job for job in jobs if job.piece_footprint > min(_LEAST_ARENA, self._budget))
+        least, name = max(((job.footprint(job.multiple), job.name) for job in large), default=(0, ""))
         if least > self._budget:
             raise UsageError(
                 f"{name} cannot be cut into chunks of less than {format_size(least)}, and the buffers are limited to "
                 f"{format_size(self._budget)}. Pass --max-memory {least // 10**6 + 1}MB or more."
             )
-        return least
+        return max(least, min(_LEAST_ARENA, self._budget))
 
     def run(self, queues: Sequence[Sequence[Job]], record: Recorder | None = None) -> None:
         """Finish these jobs, one queue for each file. Their results are left in `Job.done`."""
-        jobs = [job for queue in queues for job in queue]
-        wanted = _STRIP_ARENA if any(job.source and job.source.strips for job in jobs) else _ARENA
-        capacity = max(self.require(jobs), min(wanted, self._budget // len(self._workers)), 1)
-        count = min(len(self._workers), self._budget // capacity)
-        self._workers[count:] = [Worker(self.devices) for _ in self._workers[count:]]  # which frees their arenas
-        if self.devices.starting:
+        if not (jobs := [job for queue in queues for job in queue]):
+            return
+        count, capacity = self._size_ring(jobs)
+        for number, worker in enumerate(self._workers):
+            worker.shrink(self._budget // count if number < count else 0)
+        if self.devices.starting:  # large copies need no kernels, so they can go meanwhile
             queues = [sorted(queue, key=lambda job: job.computes or job.size < capacity) for queue in queues]
-        if jobs:
-            _Run(self, interleave(batches(queue, capacity) for queue in queues), capacity, record).on(
-                self._workers[:count]
-            )
+        work = interleave(batches(queue, capacity) for queue in queues)
+        _Run(self, work, capacity, record).on(self._workers[:count])
+
+    def _size_ring(self, jobs: list[Job]) -> tuple[int, int]:
+        """How many workers to use, and the size of each one's arena."""
+        least = self.require(jobs)
+        total = sum(job.piece_footprint * len(job.pieces) for job in jobs)
+        count = min(len(self._workers), self._budget // least, 2 + total // len(jobs) // _BYTES_FOR_A_WORKER)
+        wanted = max(min(total // count, _MOST_ARENA // 4), *(job.piece_footprint for job in jobs))
+        return count, max(least, min(wanted, _MOST_ARENA, self._budget // count))
 
 
 class _Run:
@@ -90,7 +92,8 @@ class _Run:
             self._wait(lambda: bool(self._errors) or not self._running, float("inf"))
         except BaseException as error:
             self._errors.insert(0, error)
-        # A thread that is still compiling or downloading is left behind. It writes nothing more, and keeps its files.
+        self._files.abandoned = bool(self._errors)
+        # A thread that is still compiling or downloading is left behind, and keeps its files open.
         if self._wait(lambda: not self._running, time.monotonic() + _STOP_SECONDS) and not self._errors:
             self._files.close()
         if self._errors:
@@ -117,16 +120,12 @@ class _Run:
             return None if self._errors else next(self._work, None)
 
     def _finish(self, worker: Worker, queue: int, batch: Batch) -> None:
-        results, writes = worker.run(batch, self._files, self._capacity)
-        if self._errors:
-            return
-        self._files.write(writes)
-        if self._record:
-            self._record(queue, batch, results, sum(array.size for _, array in writes))
+        results, written = worker.run(batch, self._files, self._capacity)
+        if self._record and not self._files.abandoned:
+            self._record(queue, batch, results, written)
         with self._changed:
-            for (job, first, last), done in zip(batch, results, strict=True):
-                job.done.append(done)
-                size = job.progress(first, last)
-                self._engine.advance(size)
+            for (job, first), done in zip(batch, results, strict=True):
+                job.done[first] = done
+                self._engine.advance(size := job.progress(first))
                 if job.computes:
                     self._engine.used[worker.kernels.device] += size

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from io import FileIO
 from operator import itemgetter
 
@@ -24,6 +25,7 @@ class Files:
     def __init__(self) -> None:
         self._open: dict[tuple[int, str], FileIO] = {}
         self._lock = threading.Lock()
+        self.abandoned = False  # the run has failed, and a thread that outlives it must write no more
 
     def read(self, transfers: list[Transfer]) -> None:
         runs = list(_runs([t for t in transfers if t[0].width == t[0].stride]))
@@ -41,6 +43,8 @@ class Files:
             raise CheckpointError(f"{path}: it got shorter while fp8q read it. Copy it again.") from None
 
     def write(self, transfers: list[Transfer]) -> None:
+        if self.abandoned:
+            raise CancelledError
         for region, buffers in _runs(transfers):
             try:
                 _complete(os.pwritev, self._descriptor(region), buffers, region.offset)

@@ -15,10 +15,8 @@ Work = Callable[[Kernels, int, Dense, list[Bytes]], Deviation]
 
 
 class Done(NamedTuple):
-    """A finished chunk of a job."""
+    """A finished piece of a job."""
 
-    first: int
-    last: int
     source_checksum: int
     checksums: list[int]  # one for each stored track
     deviation: Deviation
@@ -28,7 +26,8 @@ class Done(NamedTuple):
 class Job:
     name: str  # of the weight or file
     rows: int
-    piece_rows: int  # chunks are whole pieces
+    multiple: int  # where the rows may be cut
+    piece_rows: int  # a piece is what one worker takes, and what is checksummed and resumed
     source: Rows | None
     stored: list[Track]
     work: Work | None = None
@@ -36,14 +35,11 @@ class Job:
     kernels: bool = False  # whether `work` uses them
     number: int = 0  # among its weight's jobs
     size: int = 0  # its share of the progress bar
-    done: list[Done] = field(default_factory=list)
-    footprint: int = field(init=False)  # the most bytes of an arena that one piece takes
+    done: dict[int, Done] = field(default_factory=dict)  # by the piece's first row
+    piece_footprint: int = field(init=False)
 
     def __post_init__(self) -> None:
-        rows = min(self.rows, self.piece_rows)
-        self.footprint = self.source.footprint(rows) if self.source else 0
-        for track in () if self.copies else self.stored:
-            self.footprint += track.footprint(rows)
+        self.piece_footprint = self.footprint(self.piece_rows)
 
     @property
     def copies(self) -> bool:
@@ -54,15 +50,21 @@ class Job:
     def computes(self) -> bool:
         return self.kernels or (self.source is not None and self.source.computed)
 
-    def progress(self, first: int, last: int) -> int:
-        return self.size * last // self.rows - self.size * first // self.rows
+    @property
+    def pieces(self) -> range:
+        return range(0, self.rows, self.piece_rows)
 
-    def gaps(self) -> list[tuple[int, int]]:
-        """The rows that are still to do."""
-        if not self.done:
-            return [(0, self.rows)]
-        edges = [0, *(edge for done in sorted(self.done) for edge in done[:2]), self.rows]
-        return [(first, last) for first, last in zip(edges[::2], edges[1::2], strict=True) if first < last]
+    def progress(self, first: int) -> int:
+        """One piece's share of the progress bar."""
+        return self.size * min(first + self.piece_rows, self.rows) // self.rows - self.size * first // self.rows
+
+    def footprint(self, rows: int) -> int:
+        """The most bytes of an arena that so many rows take."""
+        rows = min(rows, self.rows)
+        size = self.source.footprint(rows) if self.source else 0
+        for track in () if self.copies else self.stored:
+            size += track.footprint(rows)
+        return size
 
 
 class Outcome(NamedTuple):
@@ -84,11 +86,11 @@ def _outcome(jobs: list[Job]) -> Outcome:
     extents: dict[str, Extent] = {}
     for job in jobs:
         for number, track in enumerate(job.stored):
-            tensor, checksum, matrices = track.tensor, sum([done.checksums[number] for done in job.done]), 1
+            tensor, checksum, matrices = track.tensor, sum([done.checksums[number] for done in job.done.values()]), 1
             if earlier := extents.get(tensor.name):
                 checksum, matrices = checksum + earlier.checksum, earlier.matrices + 1
             place = tensor.name, tensor.file, tensor.offset, tensor.size
             extents[tensor.name] = Extent(*place, track.piece_bytes(job.piece_rows), matrices, checksum % MODULUS)
-    chunks = [done for job in jobs for done in job.done]
-    deviation = chunks[0].deviation if len(chunks) == 1 else Deviation.total(done.deviation for done in chunks)
-    return Outcome(deviation, sum([done.source_checksum for done in chunks]) % MODULUS, list(extents.values()))
+    pieces = [done for job in jobs for done in job.done.values()]
+    deviation = Deviation.total(done.deviation for done in pieces)
+    return Outcome(deviation, sum([done.source_checksum for done in pieces]) % MODULUS, list(extents.values()))

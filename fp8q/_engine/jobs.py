@@ -22,7 +22,9 @@ def plain_jobs(origin: Paths, source: Weight, paths: Paths, target: Tensor, work
     """Write the source's bytes, or its dequantized values, as a plain tensor. With `work`, read that tensor instead."""
     for number, (rows, count, piece, track) in enumerate(_plain_matrices(origin, source, paths, target)):
         size = source.size * count * rows.width // max(1, target.size)
-        yield Job(target.name, count, piece, rows, [track], work, writes=work is None, number=number, size=size)
+        yield Job(
+            target.name, count, rows.multiple, piece, rows, [track], work, writes=work is None, number=number, size=size
+        )
 
 
 def coded_jobs(
@@ -33,9 +35,10 @@ def coded_jobs(
     size = source.size // len(parts)
     for number, part in enumerate(parts):
         rows = rows_of(origin, source, Window(part.expert, part.first_row, part.rows, part.columns, target.transposed))
-        piece = piece_rows(part.columns, lcm(rows.multiple, row_multiple(target.encoding)))
+        multiple = lcm(rows.multiple, row_multiple(target.encoding))
+        sizes = part.rows, multiple, piece_rows(part.columns, multiple)
         stored = part_tracks(paths, part, target.encoding)
-        yield Job(target.name, part.rows, piece, rows, stored, partial(work, part), writes, True, number, size)
+        yield Job(target.name, *sizes, rows, stored, partial(work, part), writes, True, number, size)
 
 
 def peak_jobs(origin: Paths, source: Weight) -> Iterator[Job]:
@@ -44,16 +47,15 @@ def peak_jobs(origin: Paths, source: Weight) -> Iterator[Job]:
     size, work = source.size // len(matrices), partial(find_peak, source.name)
     for window in matrices:
         rows = rows_of(origin, source, window)
-        piece = piece_rows(window.columns, rows.multiple)
-        yield Job(source.name, window.rows, piece, rows, [], work, kernels=True, number=window.expert, size=size)
+        sizes = window.rows, rows.multiple, piece_rows(window.columns, rows.multiple)
+        yield Job(source.name, *sizes, rows, [], work, kernels=True, number=window.expert, size=size)
 
 
 def checksum_jobs(paths: Paths, extent: Extent) -> Iterator[Job]:
     tensor, each = Tensor(extent.name, "U8", (extent.size,), extent.file, extent.offset), extent.size // extent.matrices
     for number in range(extent.matrices):
-        yield Job(
-            extent.name, each, extent.piece_bytes, None, [Track(paths, tensor, number * each, each, 1)], size=each
-        )
+        track = Track(paths, tensor, number * each, each, 1)
+        yield Job(extent.name, each, 1, extent.piece_bytes, None, [track], size=each)
 
 
 def _plain_matrices(

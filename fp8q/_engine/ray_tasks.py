@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +108,7 @@ def check_worker(assignment: Assignment) -> None:
 def fill(assignment: Assignment, share: Share, tally: Any) -> Written:
     check_worker(assignment)  # this node may have joined since the run began
     engine = Engine(assignment.device if share.gpus else "cpu", assignment.max_memory, share.cpus)
-    engine.devices.expect(inf, one_device=True)  # a GPU that Ray has set aside is used, however short the task
+    engine.devices.start(one_device=True)  # a GPU that Ray has set aside is used, however short the task
     written = LocalRunner(engine).run(assignment.writer, share.files, _reporter(tally, share.files[0]))
     # Each task knows its GPU as cuda:0, so the number would mislead.
     written.devices = Counter({device.partition(":")[0]: size for device, size in written.devices.items()})

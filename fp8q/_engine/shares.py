@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 def share_out(shards: Sequence[str], nodes: Sequence[Node], device: str, searching: bool) -> list[Share]:
-    """A task on CPUs takes one shard. One on a GPU takes several, since it spends seconds starting the GPU."""
+    """A task on CPUs takes one shard. One on a GPU takes several, so that the GPU is started once."""
     with_gpus = [node for node in nodes if node.gpus and device != "cpu"]
     if device.startswith("cuda") and not with_gpus:
         raise DeviceError(f"--device {device}: no node of the Ray cluster has a GPU. Use --device cpu.")

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from fp8q._checkpoint.checksum import checksum
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._engine.arena import aligned
-from fp8q._kernels.interface import Bytes
 from fp8q._schemes import WHOLE
 
 
@@ -29,7 +27,7 @@ class Track(NamedTuple):
     start: int  # bytes into the tensor
     rows: int
     width: int  # bytes in a row
-    share: int = 1  # job rows for each of its rows; WHOLE if every chunk takes all of it
+    share: int = 1  # job rows for each of its rows; WHOLE if every piece takes all of it
     column_bits: int = 0  # if set, a job's rows are this matrix's columns, each so many bits wide
     padded_to: int = 1  # its rows come in tiles of this many
 
@@ -52,13 +50,9 @@ class Track(NamedTuple):
     def piece_bytes(self, piece_rows: int) -> int:
         return max(1, (piece_rows // self.share if self.share else self.rows) * self.width)
 
-    def checksum(self, data: Bytes, first: int, piece_rows: int) -> int:
-        """What the chunk that starts at a job's row `first` adds to the tensor's checksum."""
-        if self.share == WHOLE and first:  # every chunk sees all of it, and only one may count it
-            return 0
-        return checksum(
-            data.ravel(), self.piece_bytes(piece_rows), self.start + first // (self.share or 1) * self.width
-        )
+    def seed(self, first: int) -> int:
+        """Where in the tensor the piece lies that starts at a job's row `first`."""
+        return self.start + (first // self.share * self.width if self.share else 0)
 
 
 def bytes_track(paths: Paths, tensor: Tensor) -> Track:

@@ -1,13 +1,15 @@
-"""What one thread does with one batch: read, compute, checksum, write."""
+"""What one thread does with one batch: read, compute, write."""
 
-from fp8q._checkpoint.checksum import checksum
 from fp8q._engine.arena import ALIGNMENT, Arena
-from fp8q._engine.batches import Batch, Chunk
+from fp8q._engine.batches import Batch
 from fp8q._engine.devices import NO_KERNELS, Devices
 from fp8q._engine.files import Files, Transfer
 from fp8q._engine.job import Done
+from fp8q._engine.piece import Piece
 from fp8q._engine.tracks import Region
-from fp8q._kernels.interface import Bytes, Deviation, Kernels
+from fp8q._kernels.interface import Bytes, Kernels
+
+Chunk = tuple[Piece, tuple[int, int]]  # and its rows
 
 
 class Worker:
@@ -18,9 +20,32 @@ class Worker:
         self.kernels: Kernels = NO_KERNELS
         self._arena: Arena | None = None
 
-    def run(self, batch: Batch, files: Files, capacity: int) -> tuple[list[Done], list[Transfer]]:
-        """Returns each chunk's result, and what is to be written."""
+    def shrink(self, most: int) -> None:
+        if self._arena and self._arena.size > most:
+            self._arena = None
+
+    def run(self, batch: Batch, files: Files, capacity: int) -> tuple[list[Done], int]:
+        """Returns each piece's result, and how many bytes were written."""
         arena = self._prepare(batch, capacity)
+        pieces = [Piece(job, first) for job, first in batch]
+        if len(pieces) == 1:
+            written = sum(self._move([(pieces[0], rows)], arena, files) for rows in pieces[0].chunks(capacity))
+        else:
+            written = self._move([(piece, (piece.first, piece.last)) for piece in pieces], arena, files)
+        return [piece.finish() for piece in pieces], written
+
+    def _prepare(self, batch: Batch, capacity: int) -> Arena:
+        if any(job.computes for job, _ in batch):
+            kernels = self._devices.kernels(self.kernels)
+            if kernels is not self.kernels and kernels.device != "cpu":
+                self._arena = None  # a GPU wants pinned memory
+            self.kernels = kernels
+        if self._arena is None or self._arena.size < capacity:
+            self._arena = None
+            self._arena = Arena(self.kernels.allocate(capacity + ALIGNMENT))
+        return self._arena
+
+    def _move(self, chunks: list[Chunk], arena: Arena, files: Files) -> int:
         reads: list[Transfer] = []
         writes: list[Transfer] = []
 
@@ -29,45 +54,17 @@ class Worker:
             transfers += zip(regions, arrays, strict=True)
             return arrays
 
+        arena.reset()
         buffers = []
-        for job, first, last in batch:
-            source = reserve(job.source.regions(first, last), reads) if job.source else []
-            regions = [] if job.copies else [track.region(first, last) for track in job.stored]
+        for piece, rows in chunks:
+            job = piece.job
+            source = reserve(job.source.regions(*rows), reads) if job.source else []
+            regions = [] if job.copies else [track.region(*rows) for track in job.stored]
             buffers.append((source, reserve(regions, writes if job.writes else reads)))
         files.read(reads)
-        results = []
-        for chunk, (source, stored) in zip(batch, buffers, strict=True):
-            results.append(self._compute(chunk, source, stored, arena))
-            if chunk.job.copies:
-                writes.append((chunk.job.stored[0].region(chunk.first, chunk.last), stored[0]))
-        return results, writes
-
-    def _prepare(self, batch: Batch, capacity: int) -> Arena:
-        if any(chunk.job.computes for chunk in batch):
-            kernels = self._devices.kernels(self.kernels)
-            if kernels is not self.kernels and kernels.device != "cpu":
-                self._arena = None  # a GPU wants pinned memory
-            self.kernels = kernels
-        if self._arena is None or self._arena.size != capacity:
-            self._arena = None
-            self._arena = Arena(self.kernels.allocate(capacity + ALIGNMENT))
-        self._arena.reset()
-        return self._arena
-
-    def _compute(self, chunk: Chunk, read: list[Bytes], stored: list[Bytes], arena: Arena) -> Done:
-        job, first, last = chunk
-        deviation, source_checksum = Deviation(), 0
-        if job.source:
-            values = job.source.dense(read, first, last, arena, self.kernels)
-            width = job.source.width
-            if job.stored:
-                source_checksum = checksum(
-                    values.data.ravel(), job.piece_rows * width, (job.number * job.rows + first) * width
-                )
-            if job.work:
-                deviation = job.work(self.kernels, first, values, stored)
-            elif job.copies:
-                stored.append(values.data)
-                return Done(first, last, source_checksum, [source_checksum], deviation)
-        checksums = [t.checksum(a, first, job.piece_rows) for t, a in zip(job.stored, stored, strict=True)]
-        return Done(first, last, source_checksum, checksums, deviation)
+        for (piece, rows), (source, stored) in zip(chunks, buffers, strict=True):
+            piece.compute(rows, source, stored, arena, self.kernels)
+            if piece.job.copies:
+                writes.append((piece.job.stored[0].region(*rows), stored[0]))
+        files.write(writes)
+        return sum(array.size for _, array in writes)

@@ -3,29 +3,27 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from math import prod
 
 from fp8q._checkpoint.checksum import PIECE_BYTES, checksum
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.manifest import Extent
-from fp8q._checkpoint.staging import Parts, unwritable
+from fp8q._checkpoint.staging import Parts
 from fp8q._checkpoint.weights import Quantized, stored_tensors
-from fp8q._engine import journal
 from fp8q._engine.batches import Batch
 from fp8q._engine.coded import shared_context
 from fp8q._engine.engine import FILES_AT_ONCE, Engine, waves
 from fp8q._engine.job import Done, Job, Outcome, outcomes
 from fp8q._engine.jobs import coded_jobs, peak_jobs, plain_jobs
+from fp8q._engine.journal import Journal
 from fp8q._engine.work import Quantizing, quantize
 from fp8q._engine.writeback import Writeback
 from fp8q._kernels.interface import Context
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.sets import fused_name
-from fp8q._schemes import NO_SEARCH
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Written:
 
 
 def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
-    return Extent(name, file, offset, len(content), PIECE_BYTES, 1, checksum(memoryview(content)))
+    return Extent(name, file, offset, len(content), PIECE_BYTES, 1, checksum(content))
 
 
 class Writer:
@@ -77,13 +75,11 @@ class Writer:
         return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
     def announce(self, names: Iterable[str], engine: Engine) -> None:
-        """Tell the engine what is coming, and refuse at once what it could not do."""
+        """Refuse at once what the engine could not do, and let it start its device."""
         steps = [step for name in names for step in self._steps[name]]
         unlike = {(s.source.shape, s.source.dtype, type(s.source), s.recipe, s.inputs_last): s for s in steps}
         engine.require(job for step in unlike.values() for job in self._jobs(step, {}))
-        ladders = [(step.source.shape, step.recipe.ladder) for step in steps if step.recipe]
-        tries = sum(prod(shape) * (ladder.last - ladder.first + 1) for shape, ladder in ladders)
-        engine.expect(tries, searching=any(ladder != NO_SEARCH for _, ladder in ladders))
+        engine.devices.start(one_device=self.plan.searches)
 
     def write(self, names: Sequence[str], engine: Engine) -> Written:
         written = Written()
@@ -133,18 +129,17 @@ class Writer:
     def _run(
         self, wave: Sequence[str], engine: Engine, writeback: Writeback, written: Written, queues: list[list[Job]]
     ) -> list[Job]:
-        def record(queue: int, batch: Batch, results: list[Done], size: int) -> None:
-            try:
-                journal.append(self.parts, wave[queue], batch, results)
-            except OSError as error:
-                raise unwritable(wave[queue], error) from None
-            writeback.wrote(wave[queue], size)
+        with ExitStack() as stack:
+            journals = [stack.enter_context(closing(Journal(self.parts, name))) for name in wave]
+            for journal, jobs in zip(journals, queues, strict=True):
+                engine.advance(restored := journal.restore(jobs, engine))
+                written.resumed += restored
 
-        for name, jobs in zip(wave, queues, strict=True):
-            restored = journal.restore(self.parts, name, jobs, engine) if jobs else 0
-            written.resumed += restored
-            engine.advance(restored)
-        engine.run(queues, record)
+            def record(queue: int, batch: Batch, results: list[Done], size: int) -> None:
+                journals[queue].append(batch, results)
+                writeback.wrote(wave[queue], size)
+
+            engine.run(queues, record)
         return [job for jobs in queues for job in jobs]
 
     def _create(self, name: str) -> None:
@@ -176,5 +171,5 @@ def _peaks(scans: list[Job]) -> dict[tuple[str, int], float]:
     peaks: dict[tuple[str, int], float] = defaultdict(float)
     for job in scans:
         key = fused_name(job.name), job.number
-        peaks[key] = max(peaks[key], *(done.deviation.worst for done in job.done))
+        peaks[key] = max(peaks[key], *(done.deviation.worst for done in job.done.values()))
     return peaks

@@ -92,6 +92,8 @@ class Deviation(NamedTuple):
     @staticmethod
     def total(parts: Iterable["Deviation"]) -> "Deviation":
         """The parts' sum, which does not depend on their order."""
+        if len(parts := list(parts)) == 1:
+            return parts[0]
         signal, noise, worst, strays = zip(Deviation(), *parts, strict=True)
         return Deviation(fsum(signal), fsum(noise), nan if any(map(isnan, worst)) else max(worst), sum(strays))
 

@@ -12,6 +12,7 @@ from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import HEADER_KEYS
 from fp8q._kernels.interface import Recipe
+from fp8q._schemes import NO_SEARCH
 
 
 class Step(NamedTuple):
@@ -39,6 +40,10 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
+
+    @property
+    def searches(self) -> bool:
+        return any(step.recipe and step.recipe.ladder != NO_SEARCH for step in self.steps)
 
     @property
     def sizes(self) -> dict[str, int]:

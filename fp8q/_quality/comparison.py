@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from math import inf, prod
+from math import inf
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.manifest import Extent, Manifest
@@ -55,7 +55,8 @@ class Comparison:
         by_file = defaultdict(list)
         for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
             by_file[original.file].append((original, weight))
-        engine.expect(sum(prod(weight.shape) for _, weight in self._pairs if isinstance(weight, Quantized)))
+        if any(isinstance(weight, Quantized) for pair in self._pairs for weight in pair):
+            engine.devices.start()
         with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
             for wave in waves(sorted(by_file)):
                 queues = [[job for pair in by_file[name] for job in self._jobs(*pair)] for name in wave]

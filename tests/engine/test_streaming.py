@@ -46,15 +46,18 @@ def expected(weight, scheme):
     specs=st.lists(st.tuples(SIDES, SIDES, st.sampled_from(list(ELEMENTS))), min_size=1, max_size=5),
     shards=st.integers(1, 6),
     arena=st.integers(1, 300_000),
+    piece=st.integers(1, 50_000),
     cores=st.integers(1, 5),
 )
-def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(name, specs, shards, arena, cores):
+def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(name, specs, shards, arena, piece, cores):
     tensors = {f"layers.{n}.fc.weight": noise(*shape, seed=n, dtype=dtype) for n, (*shape, dtype) in enumerate(specs)}
     size = 48 if name == "fp8-group" else None
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(checksum, "_PIECE_WEIGHTS", 700),
-        mock.patch.multiple(engine, _ARENA=arena, _STRIP_ARENA=arena, usable_cores=lambda: cores),
+        mock.patch.object(checksum, "_PIECE_WEIGHTS", piece),
+        mock.patch.multiple(
+            engine, _MOST_ARENA=arena, _LEAST_ARENA=arena // 2 + 1, _BYTES_FOR_A_WORKER=1, usable_cores=lambda: cores
+        ),
     ):
         source = save(Path(scratch, "model"), tensors, None, min(shards, len(tensors)))
         result = fp8q.quantize(source, scheme=name, group_size=size, rules={"*": name}, fsync=False)
@@ -73,7 +76,7 @@ def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(name, sp
 
 @pytest.mark.parametrize("scheme", ["fp8-row", "fp8-tensor", "fp8-block", "mxfp8-swizzled", "int8-col-t", "nvfp4"])
 def test_the_memory_limit_bounds_the_buffers_and_changes_no_byte(tmp_path, scheme):
-    source = save(tmp_path / "model", {"model.layers.0.mlp.fc.weight": noise(4096, 2048), "big": noise(2**22)})
+    source = save(tmp_path / "model", {"model.layers.0.mlp.fc.weight": noise(4224, 2048), "big": noise(2**22)})
     fp8q.quantize(source, tmp_path / "roomy", scheme=scheme, fsync=False)
     fp8q.verify(tmp_path / "roomy")
     tracemalloc.start()
@@ -120,8 +123,8 @@ def test_small_tensors_are_read_and_written_together(tmp_path, monkeypatch):
     spies = {name: mock.Mock(wraps=getattr(os, name)) for name in ("preadv", "pwritev")}
     for name, spy in spies.items():
         monkeypatch.setattr(os, name, spy)
-    fp8q.quantize(source)
-    assert spies["preadv"].call_count == spies["pwritev"].call_count == 1
+    assert len(fp8q.quantize(source).tensors) == 273
+    assert 0 < spies["preadv"].call_count <= 4 and 0 < spies["pwritev"].call_count <= 12
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ import pytest
 
 import fp8q
 from fp8q._checkpoint import checksum, staging
-from fp8q._engine import engine, journal, writeback
+from fp8q._engine import engine, writeback
+from fp8q._engine.journal import Journal
 from fp8q._kernels.cpu.backend import CpuKernels
 from tests.models import contents, llama, noise, save
 
 CALLS = [(os, name) for name in ("pwritev", "fsync", "rename", "ftruncate", "mkdir", "rmdir", "unlink")]
-CALLS += [(Path, "write_bytes"), (journal, "append")]
+CALLS += [(Path, "write_bytes"), (Journal, "append")]
 
 
 class Killed(BaseException):
@@ -55,8 +56,8 @@ def failing(after, error, calls=CALLS):
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(checksum, "_PIECE_WEIGHTS", 8192)
-    monkeypatch.setattr(engine, "_ARENA", 120_000)
-    monkeypatch.setattr(engine, "_STRIP_ARENA", 120_000)
+    monkeypatch.setattr(engine, "_MOST_ARENA", 120_000)
+    monkeypatch.setattr(engine, "_LEAST_ARENA", 100_000)
     monkeypatch.setattr(writeback, "_EVERY_BYTES", 50_000)
 
 
@@ -168,8 +169,8 @@ def test_work_is_redone_after_a_change(one_tensor, tmp_path, change):
 
 
 def test_a_source_that_changes_during_the_run_is_not_published(one_tensor, tmp_path, monkeypatch):
-    append = journal.append
-    monkeypatch.setattr(journal, "append", lambda *a: (edit_unnoticeably(one_tensor / "model.safetensors"), append(*a)))
+    append = Journal.append
+    monkeypatch.setattr(Journal, "append", lambda *a: (edit_unnoticeably(one_tensor / "model.safetensors"), append(*a)))
     with pytest.raises(fp8q.CheckpointError, match="changed during the run"):
         fp8q.quantize(one_tensor, tmp_path / "out")
     assert os.listdir(tmp_path) == ["model"]

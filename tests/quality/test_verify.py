@@ -67,7 +67,7 @@ def test_figures_are_measured_and_not_taken_from_the_manifest(output):
 
 
 def test_checksums_are_as_documented(tmp_path):
-    tensors = {"model.layers.0.mlp.fc.weight": noise(3000, 512), "table": noise(600_000)}
+    tensors = {"model.layers.0.mlp.fc.weight": noise(17_000, 512), "table": noise(9_000_000)}
     fp8q.quantize(save(tmp_path / "model", tensors), tmp_path / "out")
     data = (tmp_path / "out/model.safetensors").read_bytes()
     for row in json.loads((tmp_path / "out" / MANIFEST).read_text())["tensors"]:

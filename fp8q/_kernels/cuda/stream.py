@@ -37,6 +37,7 @@ class Stream:
         self._release_with(self, "cuEventDestroy_v2", self._done)
         self._arena, self._capacity = 0, 0
         self._free_arena: Any = None
+        self._pinned: weakref.WeakValueDictionary[range, Any] = weakref.WeakValueDictionary()
         self._brief = False
 
     def _release_with(self, owner: object, function: str, handle: int) -> Any:
@@ -49,6 +50,7 @@ class Stream:
             address = fetch("cuMemHostAlloc", max(size, 1), _PORTABLE)
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._release_with(memory, "cuMemFreeHost", address)
+        self._pinned[range(address, address + size)] = memory
         return np.frombuffer(memoryview(memory), np.uint8)
 
     @contextmanager
@@ -72,10 +74,16 @@ class Stream:
         self._free_arena = self._release_with(self, "cuMemFree_v2", self._arena)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, self._handle, brief=self._brief)
+        host = array.ctypes.data
+        call("cuMemcpyHtoDAsync_v2", address, host, array.nbytes, self._handle, brief=self._returns_soon(host))
 
     def launch(self, launch: Launch, pointers: Sequence[int]) -> None:
         self._gpu.launch(launch, self._handle, pointers, brief=True)
 
     def download(self, address: int, array: NDArray[Any]) -> None:
-        call("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, self._handle, brief=self._brief)
+        host = array.ctypes.data
+        call("cuMemcpyDtoHAsync_v2", host, address, array.nbytes, self._handle, brief=self._returns_soon(host))
+
+    def _returns_soon(self, host: int) -> bool:
+        """A copy to or from pinned memory is only queued. Any other is waited for."""
+        return self._brief or any(host in addresses for addresses in self._pinned)

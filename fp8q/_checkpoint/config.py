@@ -48,6 +48,10 @@ class Config:
         return "_class_name" in self.document and self.model_type is None
 
     @property
+    def ties_head(self) -> bool:
+        return next(self._values("tie_word_embeddings"), None) is True
+
+    @property
     def is_encoder_decoder(self) -> bool:
         return self.document.get("is_encoder_decoder") is True
 

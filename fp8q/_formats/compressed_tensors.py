@@ -57,6 +57,9 @@ class CompressedTensors(Format):
         first, *rest = layout.quantized
         heads = [head for head in layout.heads if head in layout.quantized[first]]
         groups = [_group(first, [_EVERY_LINEAR, *heads]), *(_group(other, _targets(other, layout)) for other in rest)]
+        # transformers decodes weights at the model's first forward pass, or on request as it loads a single scheme.
+        # generate() runs an encoder before that pass, and some models read a packed module's `weight` as they load.
+        decode_on_load = layout.encoder_decoder or first.codes.bits == 4
         formats = {group["format"] for group in groups}
         return {
             "quant_method": self.name,
@@ -64,9 +67,7 @@ class CompressedTensors(Format):
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": with_twins(layout.dense, layout.quantized_but()),
-            # transformers decodes weights at the whole model's first forward pass, but generate() runs an encoder
-            # before that. This has it decode them as it loads, which it can do for one scheme only.
-            **({"dequantize": True} if layout.encoder_decoder and not rest else {}),
+            **({"dequantize": True} if decode_on_load and not rest else {}),
         }
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:

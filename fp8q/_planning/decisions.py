@@ -8,7 +8,7 @@ from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import loading_of
-from fp8q._planning import families, selection
+from fp8q._planning import selection
 from fp8q._planning.choices import Choices, matching
 from fp8q._planning.experts import expert_layer, find_split, find_stacks, stack_layer
 from fp8q._planning.selection import Keep, Selector, layer_pattern
@@ -60,7 +60,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
     """What the built-in rules make of each weight, with the scheme that it has now."""
     stacks = find_stacks(weights)
     keeps: list[Keep | None] = []
-    for towers in (config.model_type in families.TOWER_TYPES, True):
+    for towers in (False, True):
         selector = Selector(config, loading_of(config), towers)
         keeps = [selector.keep(weight, weight.name in stacks) for weight in weights]
         if None in keeps or selection.CONV1D in keeps:
@@ -125,7 +125,7 @@ def leading_scheme(decisions: list[Decision]) -> Scheme | None:
 
 def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[str]]:
     """Which of its matches a rule selects. It takes a weight that loaders would misread only if it names no other."""
-    barred = () if format.holds_stacks else (selection.CONV1D, selection.PARAMETER)
+    barred = () if format.holds_stacks else (selection.CONV1D, selection.PARAMETER, selection.TIED)
     possible = [d for d in matched if d.keep is None or (d.keep.matrix and d.keep not in barred)]
     if not possible:
         first = matched[0]

@@ -22,9 +22,6 @@ TOWER_SEGMENTS = (
     "vit", "mlp1", "sam_model",
     "vae", "first_stage_model", "cond_stage_model", "conditioner", "text_encoders",
 )  # fmt: skip
-# Their bare model is named like a tower, yet it is the model.
-TOWER_TYPES = frozenset({"vit_mae"})
-
 # Small gates, and weights that model code reads without calling their layer.
 READ_DIRECTLY = ("dt_proj", "x_proj", "in_proj_ba", "indexer", "wo_a")
 

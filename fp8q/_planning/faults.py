@@ -29,7 +29,7 @@ def _not_linear(decisions: list[Decision]) -> Iterator[str]:
 def _unlisted(model: Model, decisions: list[Decision]) -> Iterator[str]:
     assert model.format and model.reader
     sure: list[selection.Keep | None] = [None, selection.TOWER, selection.SMALL]
-    sure += [selection.HEAD] if model.format.converts_head else []
+    sure += [selection.HEAD, selection.TIED] if model.format.converts_head else []
     # Experts are not linears in transformers, so a tool that quantized none of them does not list them.
     routed = any(decision.scheme and decision.routed for decision in decisions)
     dense = [d for d in decisions if not d.scheme and d.keep in sure and not d.stack and (routed or not d.routed)]
@@ -45,7 +45,7 @@ def _has_tied_head(model: Model) -> bool:
     config = model.checkpoint.config
     causal = "ForCausalLM" in str(config.document.get("architectures"))
     stored = any("lm_head" in name or "embed_out" in name for name in model.checkpoint.tensors)
-    return causal and bool(config.document.get("tie_word_embeddings")) and not (stored or loading_of(config).unseen)
+    return causal and config.ties_head and not (stored or loading_of(config).unseen)
 
 
 def _divided_sets(decisions: list[Decision]) -> Iterator[str]:

@@ -30,6 +30,7 @@ TABLE = Keep("embedding, norm or convolution")
 ROUTER = Keep("router")
 OUTSIDE = Keep("outside the repeated layers")
 HEAD = Keep("output head", linear=True)
+TIED = Keep("tied to the embedding")
 MTP = Keep("multi-token prediction", linear=True)
 TOWER = Keep("vision or audio tower", linear=True)
 CONV1D = Keep("Conv1D, which loaders do not quantize")
@@ -57,6 +58,8 @@ class Selector:
     def __init__(self, config: Config, loading: Loading, towers: bool = False) -> None:
         """With `towers`, they are quantized: for a model that is nothing else."""
         self._towers = towers
+        self._own_name = f"{config.model_type}_".replace("-", "_")
+        self._tied = config.ties_head
         self._conv1d = not families.CONV1D_TYPES.isdisjoint(config.model_types)
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
@@ -79,6 +82,8 @@ class Selector:
 
     def _judge(self, module: str) -> Keep | None:
         keep = self._by_name(module.lower())
+        if self._tied and module.endswith("lm_head"):
+            return TIED
         return FRAGILE if (keep is None or keep.linear) and ends_like(module, self._fragile) else keep
 
     def _by_name(self, module: str) -> Keep | None:
@@ -89,6 +94,8 @@ class Selector:
         # The prefix is left out so that "rembert." does not hide a whole model, except for lists: "embed_tokens.0".
         if _TABLE.search(module if leaf.isdigit() else module[integer.end() :]):
             return TABLE
+        first, _, rest = module.partition(".")
+        part = rest if self._own_name.startswith(f"{first}_") else module  # "vit." in vit_mae is no tower
         rules = (
             (ROUTER, _ROUTER.search(module)),
             (CONV1D, self._conv1d and leaf in families.CONV1D_LEAVES),
@@ -96,7 +103,7 @@ class Selector:
             (READ_DIRECTLY, _READ_DIRECTLY.search(module)),
             (HEAD, _HEAD.search(module)),
             (MTP, _MTP.search(module)),
-            (TOWER, not self._towers and _TOWER.search(module)),
+            (TOWER, not self._towers and _TOWER.search(part)),
         )
         return next((keep for keep, applies in rules if applies), None)
 

@@ -1,11 +1,18 @@
+import json
 import re
 
 import pytest
+from compressed_tensors.utils.match import match_name
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._formats.patterns import _combined
+from fp8q._formats.reading import read_model
 from fp8q._formats.twins import with_twins
+from fp8q._planning.choices import parse_choices
+from fp8q._planning.quantization import plan_quantization
+from tests.planning.headers import hollow, layer
 
 PIECES = [
     "a",
@@ -47,3 +54,24 @@ def test_twins_survive_another_prefix_and_stay_few(name, matches):
     kept, others = ([f"{stem}.{n}.mlp.up_proj" for n in range(700)] for stem in ("visual.blocks", "model.layers"))
     [twin] = with_twins(kept, others)[len(kept) :]
     assert bool(re.match(twin.removeprefix("re:"), name)) == matches
+
+
+@pytest.mark.parametrize(
+    ("name", "ignored"),
+    [
+        ("model.layers.0.self_attn.qkv_proj", False),
+        ("model.layers.0.mlp.experts", False),
+        ("model.layers.1.mlp.experts", True),
+        ("model.layers.1.mlp.experts.0.gate_proj", True),
+    ],
+)
+def test_the_ignore_list_is_right_for_the_names_that_engines_ask_about(tmp_path, name, ignored):
+    others = {
+        "audio_tower.layers.0.self_attn.qkv_proj.weight": (128, 128),
+        "model.layers.0.mlp.experts.0.gate_proj.weight": (128, 128),
+        "model.layers.1.mlp.experts.gate_up_proj": (2, 256, 128),
+        "model.layers.1.mlp.experts.down_proj": (2, 128, 128),
+    }
+    model = read_model(read_checkpoint(open_folder(hollow(tmp_path, layer() | others))))
+    config = json.loads(plan_quantization(model, parse_choices({})).documents["config.json"])
+    assert any(match_name(name, entry) for entry in config["quantization_config"]["ignore"]) == ignored

@@ -57,6 +57,8 @@ def test_every_family_reloads_with_no_flags(tmp_path, family):
         ("deepseek_v3", {"rules": ["*.shared_experts.*=int8-row"]}),
         ("deepseek_v3", {"scheme": "fp8-block"}),
         *(("t5", {"scheme": name}) for name in ("fp8-block", "int8-row", "mxfp8")),
+        ("falcon", {"scheme": "nvfp4"}),
+        ("mamba", {"scheme": "mxfp4"}),
         ("gpt_neox", {"rules": ["embed_out=int8-row"]}),
         ("vit", {"skip": ["*.0.attention.attention.*"], "rules": ["*.1.intermediate.*=int8-row"]}),
         ("gemma3", {"rules": ["*vision_tower*mlp*=int8-row", "language_model*.0.mlp*=mxfp8"]}),

@@ -1,4 +1,4 @@
-"""The GPU back end against the reference: in the interpreter everywhere, and on a GPU where there is one."""
+"""Both back ends against the reference. The Triton kernels run in the interpreter, and on a GPU if there is one."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -40,11 +40,11 @@ RECIPES = PLAIN | {
 SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "int8-row", "mxfp8", "nvfp4", "mxfp4"]
 
 
-@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernels(request, monkeypatch):
     if request.param == "interpreter":
         monkeypatch.setattr(backend, "Stream", InterpretedStream)
-    return backend.CudaKernels(0)
+    return CpuKernels() if request.param == "cpu" else backend.CudaKernels(0)
 
 
 def random(shape, dtype=torch.bfloat16, seed=0):

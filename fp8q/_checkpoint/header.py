@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -132,13 +133,16 @@ def _tensor(name: str, entry: Any, file: str, start: int, where: str) -> Tensor:
 def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
     """Give each tensor its place in a new shard. The format allows no gaps, so wide types go first to stay aligned."""
     tensors = sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype])
-    entries: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
+    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+    # Written by hand, since most tensors share a dtype and shape, and a table for each takes twice as long.
+    kind = cache(lambda dtype, shape: f'"dtype":"{dtype}","shape":{encode(shape)}')
+    entries = [f'"{_METADATA}":{encode(dict(sorted(metadata.items())))}'] if metadata else []
     end = 0
     for tensor in tensors:
-        tensor.file, tensor.offset = name, end
+        tensor.file, tensor.offset, start = name, end, end
         end += tensor.size
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (tensor.offset, end)}
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
+        entries.append(f'{encode(tensor.name)}:{{{kind(tensor.dtype, tensor.shape)},"data_offsets":[{start},{end}]}}')
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     for tensor in tensors:
         tensor.offset += 8 + len(text)

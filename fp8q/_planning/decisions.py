@@ -1,6 +1,7 @@
 """Each weight's scheme, or why it is kept: the built-in rules, then the user's, then what the format can hold."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from fp8q._checkpoint.config import Config
@@ -59,10 +60,10 @@ class Decision:
 def survey(weights: list[Weight], config: Config) -> list[Decision]:
     """What the built-in rules make of each weight, with the scheme that it has now."""
     stacks = find_stacks(weights)
+    layers = [stack_layer(weight.name) if weight.name in stacks else expert_layer(weight.name) for weight in weights]
     keeps: list[Keep | None] = []
     for towers in (False, True):
-        selector = Selector(config, loading_of(config), towers)
-        keeps = [selector.keep(weight, weight.name in stacks) for weight in weights]
+        keeps = list(_keeps(Selector(config, loading_of(config), towers), weights, layers, stacks))
         if None in keeps or selection.CONV1D in keeps:
             break
     return [
@@ -71,11 +72,26 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
             keep,
             weight.name in stacks,
             stacks.get(weight.name, keep is selection.CONV1D),
-            stack_layer(weight.name) if weight.name in stacks else expert_layer(weight.name),
+            layer,
             weight.encoding.scheme if isinstance(weight, Quantized) else None,
         )
-        for weight, keep in zip(weights, keeps, strict=True)
+        for weight, keep, layer in zip(weights, keeps, layers, strict=True)
     ]
+
+
+def _keeps(
+    selector: Selector, weights: list[Weight], layers: list[str | None], stacks: Container[str]
+) -> Iterator[Keep | None]:
+    """The experts of a layer differ only in their numbers, so one is judged for all."""
+    judged: dict[tuple[object, ...], Keep | None] = {}
+    for weight, layer in zip(weights, layers, strict=True):
+        if layer is None or weight.name in stacks:
+            yield selector.keep(weight, weight.name in stacks)
+            continue
+        kind = layer, weight.name[len(layer) + 1 :].partition(".")[2], weight.dtype, weight.shape
+        if kind not in judged:
+            judged[kind] = selector.keep(weight)
+        yield judged[kind]
 
 
 def decide(decisions: list[Decision], config: Config, choices: Choices, format: Format) -> list[str]:

@@ -25,11 +25,11 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
     format = _choose_format(choices, config, bool(experts))
     _check_requantizable(model, choices, format)
     notices = decide(decisions, config, choices, format)
-    expert_schemes = {d.scheme for d in experts if d.scheme}
+    expert_schemes = {d.scheme.name for d in experts if d.scheme}
     if format.needs_config and len(expert_schemes) > 1:
         raise UsageError(
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
-            f"{' and '.join(sorted(s.name for s in expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
+            f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
     steps = list(make_steps(decisions, format, config, choices))
     quantized = [step.target for step in steps if isinstance(step.target, Quantized)]

@@ -56,13 +56,15 @@ def _like(example: Step, weight: Weight) -> Step:
     """The same step under another module's name."""
     model, name = example.target, module_name(weight.name)
     assert isinstance(model, Quantized)
-    old = model.modules[0]
-
-    def renamed(tensor: Tensor) -> Tensor:
-        return Tensor(name + tensor.name[len(old.name) :], tensor.dtype, tensor.shape)
-
-    outer, marker = old.global_scale and renamed(old.global_scale), old.marker and renamed(old.marker)
-    module = Module(name, renamed(old.codes), renamed(old.scales), outer, marker)
+    old, codes, scales, outer, marker = model.modules[0]
+    cut = len(old)
+    module = Module(
+        name,
+        Tensor(name + codes.name[cut:], codes.dtype, codes.shape),
+        Tensor(name + scales.name[cut:], scales.dtype, scales.shape),
+        outer and Tensor(name + outer.name[cut:], outer.dtype, outer.shape),
+        marker and Tensor(name + marker.name[cut:], marker.dtype, marker.shape),
+    )
     target = Quantized(weight.name, weight.dtype, weight.shape, model.encoding, [module], model.transposed)
     return Step(weight, target, *example[2:])
 

@@ -59,8 +59,10 @@ class Devices:
         """`one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined."""
         if self._wanted and self._gpu is None:
             self._gpu = Future()
-            self._deadline = time.monotonic() + _PATIENCE_SECONDS if self._auto and not one_device else None
+            self._deadline = None if one_device else time.monotonic() + _PATIENCE_SECONDS
             threading.Thread(target=self._load_gpu, args=(self._gpu,), daemon=True).start()
+        if self._gpu and not self._auto:
+            self._gpu.result()  # a GPU that was asked for by name must fail before anything is staged
 
     def kernels(self, current: Kernels) -> Kernels:
         """What a worker that holds `current` should use now."""
@@ -68,7 +70,7 @@ class Devices:
             return current
         if self._gpu:
             wait([self._gpu], self._deadline and max(0, self._deadline - time.monotonic()))
-            if self._gpu.done() and not (self._auto and self._gpu.exception()):
+            if self._gpu.done() and not self._gpu.exception():
                 return self._gpu.result()(self._index)
         if current.device:
             return current

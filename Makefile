@@ -25,7 +25,7 @@ wheel: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
-	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python benchmarks/kernels.py; else echo "Kernels: not run, no GPU."; fi
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python benchmarks/kernel_speed.py; else echo "Kernels: not run, no GPU."; fi
 
 $(VENV)/.installed: pyproject.toml
 	PYTHON="$(PYTHON)" scripts/make_venv.sh "$(VENV)"

@@ -9,7 +9,6 @@ It gives the figures of `fp8q eval`, but runs the source only once, and keeps it
 import argparse
 import importlib.metadata
 import os
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -17,9 +16,6 @@ from math import prod
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
-
-# transformers would take kernels.py, beside this script, for the package of that name.
-sys.path.remove(str(Path(__file__).resolve().parent))
 
 import torch
 import xxhash

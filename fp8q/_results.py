@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+DEQUANTIZED = "dequantized"  # the reason given for a tensor that `dequantize` restored
+
 
 @dataclass(frozen=True)
 class TensorReport:

@@ -39,7 +39,10 @@ class Folder(Paths, Protocol):
         """While this is open, these files are brought to this machine in the background, in order."""
 
     def stamp(self, name: str) -> str:
-        """Text that changes whenever the file does."""
+        """Text that tells the file, as it was when `sizes` listed it, from any other version of it."""
+
+    def has_changed(self, name: str) -> bool:
+        """Since it was listed."""
 
     def origin(self, output: Path) -> dict[str, str]:
         """What a manifest in `output` says to find this folder again."""
@@ -60,8 +63,12 @@ class LocalFolder:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
+        return {name: status.st_size for name, status in self._listing.items()}
+
+    @cached_property
+    def _listing(self) -> dict[str, os.stat_result]:
         try:
-            return dict(sorted(_sized(self.location) if self.single else _walk(self.root, "")))
+            return dict(sorted(_listed(self.location) if self.single else _walk(self.root, "")))
         except OSError as error:
             raise unreadable(error.filename, error) from None
 
@@ -80,12 +87,10 @@ class LocalFolder:
         return nullcontext()
 
     def stamp(self, name: str) -> str:
-        try:
-            status = self.path(name).stat()
-        except OSError as error:
-            raise unreadable(self.path(name), error) from None
-        # Unlike mtime, ctime cannot be set back.
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return _stamp(self._listing[name])
+
+    def has_changed(self, name: str) -> bool:
+        return not self.path(name).exists() or _stamp(self.path(name).stat()) != self.stamp(name)
 
     def origin(self, output: Path) -> dict[str, str]:
         # A file keeps its own name, since a link's target in a Hub cache has none that means anything.
@@ -97,17 +102,21 @@ class LocalFolder:
         return self.location.parent / f"{name}-{suffix}"
 
 
-def _sized(path: Path, prefix: str = "") -> Iterator[tuple[str, int]]:
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # unlike mtime, ctime cannot be set back
+
+
+def _listed(path: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
     """Pipes and devices are passed over. A dangling link is listed, so that reading it fails by name."""
     status = path.stat() if path.exists() else path.lstat()
     if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-        yield prefix + path.name, status.st_size
+        yield prefix + path.name, status
 
 
-def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, int]]:
+def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
     for path in folder.iterdir():
         if not path.is_dir():
-            yield from _sized(path, prefix)
+            yield from _listed(path, prefix)
         elif _belongs_to_model(path):
             yield from _walk(path, f"{prefix}{path.name}/")
 

@@ -1,6 +1,8 @@
 """The safetensors header, read as strictly as the library reads it, and written for a plan."""
 
 import json
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -23,6 +25,7 @@ DTYPE_BITS = {dtype: bits for bits, dtypes in _DTYPES_BY_BITS.items() for dtype 
 MAX_RANK = 32
 
 _METADATA = "__metadata__"
+_NEGATIVE = re.compile(rb"-\d")
 _FIELDS = {"dtype", "shape", "data_offsets"}
 _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy this shard again."
@@ -96,14 +99,18 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(table := dict(pairs)) < len(pairs):
-            raise ValueError(f"{next(key for key, _ in pairs if table.pop(key, unique) is unique)} appears twice")
+            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise CheckpointError(f"{where}: {twice} appears twice in the header. {_AGAIN}")
         return table
 
-    hooks: dict[str, Any] = {"parse_float": refuse, "parse_constant": refuse, "object_pairs_hook": unique}
-    if b"-" in raw:
+    hooks: dict[str, Any] = {"parse_float": refuse, "parse_constant": refuse}
+    if _NEGATIVE.search(raw):
         hooks["parse_int"] = lambda digits: refuse(digits) if digits[0] == "-" else int(digits)
     try:
         entries = json_text.parse(raw.decode(), f"{where}: the header", **hooks)
+        # Each key has a colon, so where the counts agree no key was dropped, and the slow search is spared.
+        if raw.count(b":") != len(entries) + sum(len(entry) for entry in entries.values() if type(entry) is dict):
+            json.loads(raw, object_pairs_hook=unique)
         if b"\\u" in raw:
             json.dumps(entries, ensure_ascii=False).encode()  # fails on half a surrogate pair
     except (UnicodeError, RecursionError):

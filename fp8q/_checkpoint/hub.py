@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import constants, utils
 
 from fp8q._checkpoint.background import in_background, map_requests, result
+from fp8q._checkpoint.disk import check_space, unwritable
 from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
 from fp8q._checkpoint.hub_client import COMMIT, HubClient
-from fp8q._checkpoint.staging import check_space, unwritable
 from fp8q._errors import CheckpointError, UnreachableError
 
 _DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard that is needed next
@@ -85,6 +85,9 @@ class HubFolder:
 
     def stamp(self, name: str) -> str:
         return self._commit
+
+    def has_changed(self, name: str) -> bool:
+        return False
 
     def origin(self, output: Path) -> dict[str, str]:
         return {"hub_id": self.label, "commit": self._commit}

@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
-from fp8q._checkpoint.staging import unwritable
+from fp8q._checkpoint.disk import unwritable
 from fp8q._errors import CheckpointError, UnreachableError
 
 COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -15,6 +15,8 @@ from fp8q._version import VERSION
 
 FORMAT_VERSION = 1
 MAX_PIECE_BYTES = 2**32
+# Each piece costs time and memory to check, however small it is.
+FREE_PIECES, BYTES_PER_PIECE = 100_000, 2**16
 
 
 class Extent(NamedTuple):
@@ -108,6 +110,9 @@ def _parse(document: dict[str, Any], where: str) -> Manifest:
     format, options = _field(document, "format", str, type(None)), _field(document, "options", dict)
     manifest = Manifest(format, options, source, sizes, files, tensors)
     _check_coverage(manifest)
+    extra = sum(e.matrices * -(-e.size // e.matrices // e.piece_bytes) - 1 for e in manifest.extents if e.size)
+    if extra > FREE_PIECES + sum(sizes.values()) // BYTES_PER_PIECE:
+        raise ValueError(f"piece_bytes or matrices (past the limit of {FREE_PIECES:,} small pieces)")
     return manifest
 
 

@@ -7,25 +7,27 @@ The staging folder lies beside OUTPUT, or inside it where OUTPUT cannot be renam
     parts/        files being written, and their journals, under names that no loader takes
     new/          the finished files under their real names, on their way to becoming OUTPUT
     arriving/     what `new` is called while its files move into an OUTPUT that cannot be renamed
+    arrivals      the names in it, so that exactly those can be taken back
     old/          the output being replaced
 """
 
 import errno
 import fcntl
+import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
+from fp8q._checkpoint.disk import check_space, sync, unwritable
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._checkpoint.inventory import CONFIG, INDEX_SUFFIX
 from fp8q._errors import OutputError
-from fp8q._text import format_size
 
 _SUFFIX = ".fp8q-staging"
 
@@ -42,30 +44,6 @@ class Parts:
 
     def journal(self, name: str) -> Path:
         return self.path(name).with_suffix(".journal")
-
-
-def unwritable(what: object, error: OSError) -> OutputError:
-    remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk and its permissions"
-    return OutputError(f"{what}: cannot be written ({error.strerror}). {remedy}, then run the same command again.")
-
-
-def check_space(what: object, needed: int, free: int, alternative: str) -> None:
-    if needed > free:
-        raise OutputError(
-            f"{what}: not enough space: it needs {needed:,} bytes ({format_size(needed)}) and "
-            f"{free:,} bytes ({format_size(free)}) are free. Free some space, or {alternative}."
-        )
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):  # some cannot sync folders
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def check_apart(output: Path, sources: Iterable[Path]) -> None:
@@ -96,8 +74,11 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
 class Staging:
     def __init__(self, output: Path, overwrite: bool, durable: bool) -> None:
         self.output, self._overwrite = output, overwrite
-        self._in_place = (output / _SUFFIX).is_dir() or (output.is_dir() and not _renameable(output))
-        self.root = output / _SUFFIX if self._in_place else output.with_name(f".{output.name}{_SUFFIX}")
+        inside, beside = output / _SUFFIX, output.with_name(f".{output.name}{_SUFFIX}")
+        # Renaming the current folder would strand the user's shell, but a run that is under way comes first.
+        current = output == Path.cwd() and not beside.exists()
+        self._in_place = inside.is_dir() or (output.is_dir() and (current or not _renameable(output)))
+        self.root = inside if self._in_place else beside
         self.parts = Parts(self.root / "parts", durable)
         self._new, self._arriving, self._old = self.root / "new", self.root / "arriving", self.root / "old"
 
@@ -119,16 +100,18 @@ class Staging:
     def begin(self, fingerprint: str, sizes: dict[str, int]) -> str | None:
         """Get ready to write files of these sizes. Returns a notice if there was earlier work."""
         record, notice = self.root / "fingerprint", None
-        if _entries(self.parts.folder):
+        same = record.exists() and record.read_bytes() == fingerprint.encode()
+        if _entries(self.parts.folder) and same:
             notice = "Resuming an interrupted run. Its work is reused where its checksums still hold."
-            if not (record.exists() and record.read_bytes() == fingerprint.encode()):
-                notice = "Starting afresh: the source or the options have changed since the interrupted run."
-                self.discard()
+        elif _entries(self.parts.folder):
+            notice = "Starting afresh: the source or the options have changed since the interrupted run."
+            self.discard()
         self.parts.folder.mkdir(exist_ok=True)
         staged = sum(path.stat().st_blocks * 512 for path in self.parts.folder.iterdir())
         needed, free = sum(sizes.values()) - staged, shutil.disk_usage(self.root).free
         check_space(self.output, needed, free, "choose another -o")
-        self._write(record, fingerprint.encode())
+        if not same:
+            self._write(record, fingerprint.encode())
         return notice
 
     def discard(self) -> None:
@@ -147,6 +130,7 @@ class Staging:
         check_replaceable(self.output, self._overwrite)  # hours may have passed
         if self._in_place:
             self._move(self.output, self._old, arriving=False)
+            self._write(self.root / "arrivals", json.dumps(_entries(self._new)).encode())
             os.rename(self._new, self._arriving)
             self._sync(self.root)
             self._move(self._arriving, self.output, arriving=True)
@@ -163,7 +147,8 @@ class Staging:
     def _recover(self) -> None:
         """Bring an interrupted `publish` back to its start, or tidy up after one that got through."""
         if _entries(self._arriving):
-            self._move(self.output, self._arriving, arriving=False)
+            arrivals = json.loads((self.root / "arrivals").read_bytes())
+            self._move(self.output, self._arriving, arriving=False, only=arrivals)
             os.rename(self._arriving, self._new)
         if self._old.exists() and not self._new.exists():
             self.discard()
@@ -181,10 +166,11 @@ class Staging:
         if not any(self.parts.folder.glob("*.part")):
             self.discard()
 
-    def _move(self, source: Path, target: Path, arriving: bool) -> None:
+    def _move(self, source: Path, target: Path, arriving: bool, only: Container[str] | None = None) -> None:
         """Move a model file by file, so that it loads only while it is whole."""
         target.mkdir(exist_ok=True)
-        for name in sorted(_entries(source), key=_loadability, reverse=not arriving):
+        names = [name for name in _entries(source) if only is None or name in only]
+        for name in sorted(names, key=_loadability, reverse=not arriving):
             self._sync(source, target)
             os.rename(source / name, target / name)
         self._sync(source, target)
@@ -233,5 +219,4 @@ def _renameable(folder: Path) -> bool:
     with suppress(OSError):  # ismount() misses a bind mount within one file system
         mounts = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
     escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(folder))
-    fixed = os.path.ismount(folder) or escaped in mounts or not os.access(folder.parent, os.W_OK)
-    return not fixed and folder != Path.cwd()  # renaming it would strand the user's shell
+    return not (os.path.ismount(folder) or escaped in mounts) and os.access(folder.parent, os.W_OK)

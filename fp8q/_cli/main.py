@@ -20,7 +20,7 @@ FAILED, INTERRUPTED = 2, 130
 
 def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each of the host's cores
-    gc.set_threshold(200_000)  # imports and plans make many objects, and little garbage
+    gc.set_threshold(2_000_000)  # imports and plans make many objects, and little garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -5,11 +5,12 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._results import DEQUANTIZED, Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._text import counted, decibels, format_size
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_OTHERS = "(others)"
+_NUMBER = re.compile(r"\.\d+(?![^.])")
 
 
 def conversion(result: Conversion) -> Iterator[str]:
@@ -88,7 +89,7 @@ def _field(label: str, text: str) -> str:
 
 def _counts(tensors: Sequence[TensorReport]) -> str:
     schemes = Counter(tensor.scheme for tensor in tensors)
-    restored = sum(tensor.reason == "dequantized" for tensor in tensors)
+    restored = sum(tensor.reason == DEQUANTIZED for tensor in tensors)
     kept = schemes.pop(None, 0) - restored
     done = [f"{count:,} quantized as {scheme}" for scheme, count in schemes.most_common()]
     return ", ".join([*done, *([f"{restored:,} dequantized"] if restored else []), f"{kept:,} kept"])
@@ -119,29 +120,26 @@ def _load_commands(result: Conversion) -> Iterator[str]:
     yield from [commands[engine] for engine in engines if engine] or [f"fp8q.load({path!r})"]
 
 
+def _fate(tensor: TensorReport) -> str:
+    if tensor.reason == DEQUANTIZED:
+        return DEQUANTIZED
+    return f"{tensor.scheme or 'kept'}: {tensor.reason}" if tensor.reason else tensor.scheme or "kept"
+
+
 def _groups(tensors: Sequence[TensorReport]) -> Iterator[str]:
     """One line for all the layers and experts that are treated alike, and no more lines than fit a screen."""
     groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
     for tensor in tensors:
-        fate = f"{tensor.scheme or 'kept'}{f': {tensor.reason}' if tensor.reason else ''}"
-        groups[_NUMBER.sub("*", tensor.name), fate.replace("kept: dequantized", "dequantized")].append(tensor)
-    ranked = sorted(groups, key=lambda key: -sum(tensor.input_bytes for tensor in groups[key]))
-    for pattern, fate in ranked[_MOST_GROUPS:] if len(ranked) > _MOST_GROUPS + 4 else ():
-        groups["(others)", fate] += groups.pop((pattern, fate))
+        groups[_NUMBER.sub(".*", f".{tensor.name}")[1:], _fate(tensor)].append(tensor)
+    largest_first = sorted(groups, key=lambda key: -sum(tensor.input_bytes for tensor in groups[key]))
+    for pattern, fate in largest_first[_MOST_GROUPS:]:
+        groups[_OTHERS, fate] += groups.pop((pattern, fate))
     rows = [("tensors", "count", "before", "after", "scheme")]
-    for (pattern, fate), members in sorted(
-        groups.items(), key=lambda item: (item[1][0].scheme is None, item[0][0][0] == "(", item[0])
-    ):
-        before, after = (sum(sizes) for sizes in zip(*((t.input_bytes, t.output_bytes) for t in members), strict=True))
-        rows.append(
-            (
-                members[0].name if len(members) == 1 else pattern,
-                f"{len(members):,}",
-                format_size(before),
-                format_size(after),
-                fate,
-            )
-        )
+    for pattern, fate in sorted(groups, key=lambda key: (groups[key][0].scheme is None, key[0] == _OTHERS, key)):
+        members = groups[pattern, fate]
+        sizes = sum(t.input_bytes for t in members), sum(t.output_bytes for t in members)
+        name = members[0].name if len(members) == 1 else pattern
+        rows.append((name, f"{len(members):,}", format_size(sizes[0]), format_size(sizes[1]), fate))
     width = min(72, max(len(row[0]) for row in rows))
-    for name, count, before_text, after_text, fate in rows:
-        yield f"{name:<{width}} {count:>6} {before_text:>9} {after_text:>9}  {fate}"
+    for name, count, before, after, fate in rows:
+        yield f"{name:<{width}} {count:>6} {before:>9} {after:>9}  {fate}"

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import xxhash
 
 from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.folder import MANIFEST, locate
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._checkpoint.manifest import Entry, Manifest
@@ -43,7 +44,7 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
     if ray is None:
         return LocalRunner(start_engine(options))
     if not find_spec("ray"):
-        raise UsageError("--ray needs the ray extra. In fp8q's checkout, run `pip install '.[ray]'`.")
+        raise UsageError("--ray needs the ray extra. To install fp8q[ray], run `pip install '.[ray]'` in its checkout.")
     from fp8q._engine.cluster import Cluster
 
     return Cluster(ray, *device_and_memory(options))
@@ -77,13 +78,12 @@ def convert(request: Request, runner: Runner) -> Conversion:
 def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
     plan, options, source = request.plan, request.options, request.plan.source
     output = request.output.resolve()
-    check_apart(output, (source.folder.root / name for name in source.files))
+    check_apart(output, (source.folder.root / name for name in source.folder.sizes))
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
     writer = Writer(plan, staging.parts, request.importance)
     runner.prepare(writer)
     with staging.locked():
-        stamps = _stamps(source)
-        earlier = staging.begin(_fingerprint(request, stamps), plan.sizes)
+        earlier = staging.begin(_fingerprint(request), plan.sizes)
         notices = announce([*plan.notices, *([earlier] if earlier else [])])
         label = "Quantizing" if plan.format else "Dequantizing"
         try:
@@ -92,9 +92,9 @@ def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
         except NotFiniteError:
             staging.discard()
             raise
-        if changed := [name for name, stamp in _stamps(source).items() if stamp != stamps[name]]:
+        if changed := next(_changed_inputs(request), None):
             staging.discard()
-            raise CheckpointError(f"{source.folder.label}: {changed[0]} changed during the run. Run fp8q again.")
+            raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
         documents = plan.documents | {MANIFEST: _manifest(request, written, output).render()}
         for name, content in documents.items():
             staging.write(name, content)
@@ -102,13 +102,20 @@ def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
     return written, notices + announce(written.notices)
 
 
-def _stamps(source: Checkpoint) -> dict[str, str]:
-    names = source.files + [name for name in (source.index, CONFIG) if name in source.folder.sizes]
-    return {name: source.folder.stamp(name) for name in names}
+def _source_files(source: Checkpoint) -> list[str]:
+    return source.files + [name for name in (source.index, CONFIG) if name and name in source.folder.sizes]
 
 
-def _fingerprint(request: Request, stamps: dict[str, str]) -> str:
+def _changed_inputs(request: Request) -> Iterator[str]:
+    source = request.plan.source
+    yield from (locate(source.folder, name) for name in _source_files(source) if source.folder.has_changed(name))
+    if (importance := request.importance) and importance.folder.has_changed(importance.folder.location.name):
+        yield importance.folder.label
+
+
+def _fingerprint(request: Request) -> str:
     plan = request.plan
+    stamps = {name: plan.source.folder.stamp(name) for name in _source_files(plan.source)}
     digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, stamps]).encode())
     for content in (*plan.documents.values(), *(shard.header for shard in plan.shards)):
         digest.update(content)

@@ -36,7 +36,7 @@ class Cluster:
         self._address, self._device, self._max_memory = address, device, max_memory
 
     def prepare(self, writer: Writer) -> None:
-        writer.announce(writer.files, Engine("cpu", self._max_memory))
+        writer.prepare(writer.files, Engine("cpu", self._max_memory))
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         # Workers fetch a Hub model's shards. The driver adds the config and the index to its own cache.

@@ -21,6 +21,7 @@ FILES_AT_ONCE = 4
 
 _LEAST_ARENA = 2**20  # a small budget goes to fewer workers rather than to smaller buffers
 _MOST_ARENA = 48 * 2**20
+_ARENA_FOR_A_WORKER = 2 * 2**20  # few workers do best within the cache; many, with few hand-overs of the GIL
 _BYTES_FOR_A_WORKER = 2**18  # of the average job: smaller ones leave more workers waiting for the GIL
 _STOP_SECONDS = 1.0
 
@@ -70,8 +71,10 @@ class Engine:
         least = self.require(jobs)
         total = sum(job.piece_footprint * len(job.pieces) for job in jobs)
         count = min(len(self._workers), self._budget // least, 2 + total // len(jobs) // _BYTES_FOR_A_WORKER)
-        wanted = max(min(total // count, _MOST_ARENA // 4), *(job.piece_footprint for job in jobs))
-        return count, max(least, min(wanted, _MOST_ARENA, self._budget // count))
+        wanted = max(total // count, *(job.piece_footprint for job in jobs))
+        strips = any(job.source and job.source.strips for job in jobs)  # a narrow strip is read in tiny runs
+        most = _MOST_ARENA if strips else min(_MOST_ARENA, _ARENA_FOR_A_WORKER * count)
+        return count, max(least, min(wanted, most, self._budget // count))
 
 
 class _Run:
@@ -94,8 +97,8 @@ class _Run:
             self._errors.insert(0, error)
         self._files.abandoned = bool(self._errors)
         # A thread that is still compiling or downloading is left behind, and keeps its files open.
-        if self._wait(lambda: not self._running, time.monotonic() + _STOP_SECONDS) and not self._errors:
-            self._files.close()
+        if self._wait(lambda: not self._running, time.monotonic() + _STOP_SECONDS):
+            self._errors += self._files.close()
         if self._errors:
             raise self._errors[0]
 

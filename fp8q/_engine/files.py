@@ -8,10 +8,11 @@ from concurrent.futures import CancelledError
 from io import FileIO
 from operator import itemgetter
 
+from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.folder import Paths, unreadable
-from fp8q._checkpoint.staging import Parts, unwritable
+from fp8q._checkpoint.staging import Parts
 from fp8q._engine.tracks import Region
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, OutputError
 from fp8q._kernels.interface import Bytes
 
 Transfer = tuple[Region, Bytes]
@@ -53,12 +54,15 @@ class Files:
             except OSError as error:
                 raise unwritable(region.file, error) from None
 
-    def close(self) -> None:
+    def close(self) -> list[OutputError]:
+        """Returns the failures: NFS reports a failed write here."""
+        errors = []
         for (_, name), file in self._open.items():
             try:
                 file.close()
-            except OSError as error:  # NFS reports failed writes here
-                raise unwritable(name, error) from None
+            except OSError as error:
+                errors.append(unwritable(name, error))
+        return errors
 
     def _descriptor(self, region: Region) -> int:
         key = id(region.paths), region.file

@@ -10,7 +10,8 @@ from io import FileIO
 
 import xxhash
 
-from fp8q._checkpoint.staging import Parts, unwritable
+from fp8q._checkpoint.disk import unwritable
+from fp8q._checkpoint.staging import Parts
 from fp8q._engine.batches import Batch
 from fp8q._engine.engine import Engine
 from fp8q._engine.job import Done, Job

@@ -22,7 +22,7 @@ class LocalRunner:
         self._engine = engine
 
     def prepare(self, writer: Writer) -> None:
-        writer.announce(writer.files, self._engine)
+        writer.prepare(writer.files, self._engine)
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         self._engine.advance = advance

@@ -74,7 +74,7 @@ class Writer:
         """The source's files that these are made from, in the order in which they are needed."""
         return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
-    def announce(self, names: Iterable[str], engine: Engine) -> None:
+    def prepare(self, names: Iterable[str], engine: Engine) -> None:
         """Refuse at once what the engine could not do, and let it start its device."""
         steps = [step for name in names for step in self._steps[name]]
         unlike = {(s.source.shape, s.source.dtype, type(s.source), s.recipe, s.inputs_last): s for s in steps}

@@ -7,6 +7,7 @@ from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Plan, Step, place
+from fp8q._results import DEQUANTIZED
 
 
 def dense_target(weight: Weight, dtype: Element | None = None) -> Tensor:
@@ -20,7 +21,7 @@ def plan_dequantization(model: Model, dtype: Element | None) -> Plan:
     if not model.quantized:
         raise CheckpointError(f"{checkpoint.folder.label}: it is not quantized, so there is nothing to undo.")
     steps = [
-        Step(weight, dense_target(weight, dtype), "dequantized" if isinstance(weight, Quantized) else "not quantized")
+        Step(weight, dense_target(weight, dtype), DEQUANTIZED if isinstance(weight, Quantized) else "not quantized")
         for weight in restack(model.weights, config)
     ]
     return place(checkpoint, None, steps, config.rewritten(None, dtype) if config.present else None)

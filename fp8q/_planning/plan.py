@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
@@ -32,7 +33,8 @@ class Plan:
     format: Format | None  # None for dequantized weights
     steps: list[Step]
     shards: list[Shard]
-    documents: dict[str, bytes]  # the config and the index
+    index: str | None  # its file name
+    config: dict[str, Any] | None
     notices: list[str] = field(default_factory=list)
     tensor_parallel: list[int] = field(default_factory=list)
     engines: list[str] = field(default_factory=list)
@@ -45,6 +47,18 @@ class Plan:
     def searches(self) -> bool:
         return any(step.recipe and step.recipe.ladder != NO_SEARCH for step in self.steps)
 
+    @cached_property
+    def documents(self) -> dict[str, bytes]:
+        """The index and the config, by file name."""
+        documents = {}
+        if self.index:
+            total = sum(shard.size - len(shard.header) for shard in self.shards)
+            weight_map = {tensor.name: shard.name for shard in self.shards for tensor in shard.tensors}
+            documents[self.index] = json_text.render_index(total, weight_map)
+        if self.config is not None:
+            documents[inventory.CONFIG] = json_text.render(self.config)
+        return documents
+
     @property
     def sizes(self) -> dict[str, int]:
         """Every file of the output but the manifest."""
@@ -56,7 +70,7 @@ class Plan:
 
 
 def place(source: Checkpoint, format: Format | None, steps: list[Step], config: dict[str, Any] | None) -> Plan:
-    """Lay the steps' targets out in shards that mirror the source's, and write the index."""
+    """Lay the steps' targets out in shards that mirror the source's."""
     single = format is not None and format.single_file
     index = source.index or inventory.index_name(source.shards[0].name)
     renamed = {shard.name: shard.name for shard in source.shards}
@@ -72,20 +86,14 @@ def place(source: Checkpoint, format: Format | None, steps: list[Step], config: 
         _lay_out(name, weights, carried[name] | (format.metadata(weights) if format else {}))
         for name, weights in targets.items()
     ]
-    weight_map = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
-    if len(weight_map) < sum(len(shard.tensors) for shard in shards):
-        name = Counter(tensor.name for shard in shards for tensor in shard.tensors).most_common(1)[0][0]
+    names = [tensor.name for shard in shards for tensor in shard.tensors]
+    if len(set(names)) < len(names):
+        name = Counter(names).most_common(1)[0][0]
         raise CheckpointError(
             f"{source.folder.label}: it already has a tensor {name}, so it looks partly quantized. "
             "Start from the unquantized model, or --skip that tensor's weight."
         )
-    documents = {}
-    if not single:
-        total = sum(shard.size - len(shard.header) for shard in shards)
-        documents[index] = json_text.render_index(total, weight_map)
-        if config is not None:
-            documents[inventory.CONFIG] = json_text.render(config)
-    return Plan(source, format, steps, shards, documents, list(source.notices))
+    return Plan(source, format, steps, shards, None if single else index, None if single else config, [*source.notices])
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fp8q._checkpoint.checkpoint import Location
+from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.folder import Folder, LocalFolder
-from fp8q._checkpoint.staging import unwritable
 from fp8q._errors import OutputError
 
 

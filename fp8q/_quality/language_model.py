@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp8q._checkpoint.staging import unwritable
+from fp8q._checkpoint.disk import unwritable
 from fp8q._errors import CheckpointError, DeviceError, Error
 from fp8q._formats.reading import Model
 from fp8q._quality.architecture import Architecture

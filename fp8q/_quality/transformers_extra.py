@@ -15,7 +15,8 @@ def quiet_transformers(command: str) -> Iterator[None]:
         logging = import_module("transformers.utils.logging")
     except ImportError as error:
         raise UsageError(
-            f"`fp8q {command}` needs the eval extra ({error}). Install it: pip install 'fp8q[eval]'"
+            f"`fp8q {command}` needs the eval extra ({error}). "
+            "To install fp8q[eval], run `pip install '.[eval]'` in its checkout."
         ) from None
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)

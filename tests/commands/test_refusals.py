@@ -109,7 +109,8 @@ def test_an_output_that_would_destroy_the_source(source, tmp_path, refused, over
 
 def test_an_earlier_output_that_the_source_links_into(source, tmp_path, refused):
     fp8q.quantize(source, tmp_path / "out")
-    (source / "notes.json").symlink_to(tmp_path / "out/config.json")
+    (source / "config.json").rename(tmp_path / "out/original.json")
+    (source / "config.json").symlink_to(tmp_path / "out/original.json")
     refused(source, "is the source, or contains it", overwrite=True)
 
 
@@ -129,9 +130,12 @@ def test_a_strangers_file_named_like_the_manifest_does_not_allow_overwriting(sou
     refused(source, "not an fp8q output", overwrite=True)
 
 
-def test_a_second_run_on_the_same_output(source, tmp_path, refused):
+def test_a_second_run_on_the_same_output(source, tmp_path, refused, monkeypatch):
+    (tmp_path / "out").mkdir()
     with Staging(tmp_path / "out", overwrite=False, durable=False).locked():
         refused(source, "already running")
+        monkeypatch.chdir(tmp_path / "out")
+        refused(source, "already running", ".")
 
 
 def test_too_little_space(source, refused, monkeypatch):

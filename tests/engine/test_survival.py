@@ -9,10 +9,14 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import fp8q
 from fp8q._checkpoint import checksum, staging
+from fp8q._checkpoint.checkpoint import read_checkpoint
+from fp8q._checkpoint.folder import LocalFolder
+from fp8q._checkpoint.importance import model_identity, render_importance
 from fp8q._engine import engine, writeback
 from fp8q._engine.journal import Journal
 from fp8q._kernels.cpu.backend import CpuKernels
@@ -177,14 +181,14 @@ def test_a_source_that_changes_during_the_run_is_not_published(one_tensor, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "error", "message"),
+    ("owner", "name", "after", "error", "message"),
     [
-        (os, "preadv", OSError(errno.EIO, "Input/output error"), "model.safetensors: cannot be read"),
-        (CpuKernels, "quantize", fp8q.DeviceError("out of memory"), "out of memory"),
+        (os, "preadv", 9, OSError(errno.EIO, "Input/output error"), "model.safetensors: cannot be read"),
+        (CpuKernels, "quantize", 40, fp8q.DeviceError("out of memory"), "out of memory"),
     ],
 )
-def test_a_failing_worker_stops_the_run_and_keeps_its_work(one_tensor, tmp_path, owner, name, error, message):
-    with pytest.raises(fp8q.Error, match=message), failing(9, error, [(owner, name)]):
+def test_a_failing_worker_stops_the_run_and_keeps_its_work(one_tensor, tmp_path, owner, name, after, error, message):
+    with pytest.raises(fp8q.Error, match=message), failing(after, error, [(owner, name)]):
         fp8q.quantize(one_tensor, tmp_path / "out")
     assert fp8q.quantize(one_tensor, tmp_path / "out").resumed_bytes
     assert fp8q.verify(tmp_path / "out").ok
@@ -216,3 +220,36 @@ def test_the_current_folder_is_filled_in_place(source, tmp_path, monkeypatch):
     fp8q.quantize(source, ".")
     assert "config.json" in os.listdir(".")
     assert fp8q.verify().ok
+
+
+def test_a_file_added_to_a_half_published_folder_is_not_lost(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_renameable", lambda folder: False)
+    output = tmp_path / "out"
+    output.mkdir()
+    with failing(8, Killed, [(os, "rename")]):
+        fp8q.quantize(source, output)
+    assert 0 < len(visible(output)) < 5
+    (output / "notes.txt").write_text("mine")
+    with pytest.raises(fp8q.OutputError, match="not empty"):
+        fp8q.quantize(source, output)
+    assert visible(output) == {"notes.txt": b"mine"}
+
+
+def test_a_full_disk_while_resuming_costs_no_staged_work(one_tensor, tmp_path, monkeypatch):
+    def truncate_and_fail(path, content):
+        open(path, "wb").close()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    interrupt(one_tensor, tmp_path / "out")
+    with mock.patch.object(Path, "write_bytes", truncate_and_fail), pytest.raises(fp8q.OutputError, match="Free some"):
+        fp8q.quantize(one_tensor, tmp_path / "out")
+    assert fp8q.quantize(one_tensor, tmp_path / "out").resumed_bytes
+
+
+def test_an_importance_file_that_changes_during_the_run_is_not_mixed_in(one_tensor, tmp_path, monkeypatch):
+    identity, file = model_identity(read_checkpoint(LocalFolder(one_tensor))), tmp_path / "importance"
+    file.write_bytes(render_importance({"model.layers.0.mlp.fc.weight": np.ones(256, np.float32)}, identity))
+    append = Journal.append
+    monkeypatch.setattr(Journal, "append", lambda *a: (edit_unnoticeably(file), append(*a)))
+    with pytest.raises(fp8q.CheckpointError, match="importance: it changed during the run"):
+        fp8q.quantize(one_tensor, tmp_path / "out", importance=file)

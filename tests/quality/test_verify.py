@@ -68,7 +68,10 @@ def test_figures_are_measured_and_not_taken_from_the_manifest(output):
 
 def test_checksums_are_as_documented(tmp_path):
     tensors = {"model.layers.0.mlp.fc.weight": noise(17_000, 512), "table": noise(9_000_000)}
-    fp8q.quantize(save(tmp_path / "model", tensors), tmp_path / "out")
+    (save(tmp_path / "model", tensors) / "vocab.txt").write_bytes(vocabulary := b"word " * 4_000_000)
+    fp8q.quantize(tmp_path / "model", tmp_path / "out")
+    total = xxhash.xxh3_64_intdigest(vocabulary[: 2**24]) + xxhash.xxh3_64_intdigest(vocabulary[2**24 :], 2**24)
+    assert json.loads((tmp_path / "out" / MANIFEST).read_text())["files"][-1]["checksum"] == f"{total % 2**64:016x}"
     data = (tmp_path / "out/model.safetensors").read_bytes()
     for row in json.loads((tmp_path / "out" / MANIFEST).read_text())["tensors"]:
         for extent in row["stored"]:
@@ -181,6 +184,7 @@ def test_config_and_tensors_must_agree(source, output):
         (lambda m: m.update(format_version=2), "newer"),
         (lambda m: m["tensors"].pop(), "offset or size"),
         (lambda m: m["tensors"][0]["stored"][0].update(piece_bytes=0), "piece_bytes"),
+        (lambda m: [e.update(piece_bytes=1) for row in m["tensors"] for e in row["stored"]], "past the limit"),
         (lambda m: m.update(tensors=[None]), "missing or wrong"),
     ],
 )

@@ -218,3 +218,28 @@ def store(typing: Any, row: Any, at: Any, stop: Any, bits: Any, items: Any) -> A
         _access(context, builder, signature, values, emit)
 
     return types.void(row, types.int64, types.int64, types.int64, _INTS), lower
+
+
+@intrinsic
+def transpose_square(typing: Any, source: Any, target: Any) -> Any:
+    """Write the transpose of one matrix's first 16×16 items to another's. Items within a row must adjoin."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        vector = ir.VectorType(context.get_data_type(source.dtype), LANES).as_pointer()
+
+        def rows(kind: Any, value: ir.Value) -> list[ir.Value]:
+            array = context.make_array(kind)(context, builder, value)
+            start, stride = builder.bitcast(array.data, cgutils.voidptr_t), builder.extract_value(array.strides, 0)
+            offsets = (builder.mul(stride, stride.type(row)) for row in range(LANES))
+            return [builder.bitcast(builder.gep(start, [offset]), vector) for offset in offsets]
+
+        half = LANES // 2
+        order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        square = [builder.load(row, align=1) for row in rows(source, values[0])]
+        for _ in range(half.bit_length()):  # each round of interleaving rotates an item's row-and-column bits by one
+            pairs = zip(square[:half], square[half:], strict=True)
+            square = [_shuffle(builder, a, order[at : at + LANES], b) for a, b in pairs for at in (0, LANES)]
+        for row, items in zip(rows(target, values[1]), square, strict=True):
+            builder.store(items, row, align=1)
+
+    return types.void(source, target), lower

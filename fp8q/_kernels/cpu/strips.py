@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from fp8q._kernels.cpu.jit import inline, specialised
+from fp8q._kernels.cpu.jit import specialised
+from fp8q._kernels.cpu.lanes import LANES, transpose_square
 from fp8q._kernels.interface import Bytes
 
-_TILE = 32
+_BAND = 64  # rows at a time, so that whole cache lines are written
 _pread = types.ExternalFunction("pread", types.ssize_t(types.intc, types.uintp, types.size_t, types.int64))
 
 
@@ -38,19 +39,17 @@ def _gather_kernel() -> Callable[..., Any]:
     return gather
 
 
-@inline
-def _transpose_tile(source: Any, target: Any, top: int, left: int, rows: int, columns: int) -> None:
-    for column in range(np.uint64(left), np.uint64(left + columns)):  # unsigned, or each index is tested for wrapping
-        for row in range(np.uint64(top), np.uint64(top + rows)):
-            target[column, row] = source[row, column]
-
-
 @specialised
 def _transpose_kernel(item_bytes: int) -> Callable[..., Any]:
     def transpose(source: Any, target: Any) -> None:
         rows, columns = source.shape
-        for top in range(0, rows, _TILE):
-            for left in range(0, columns, _TILE):
-                _transpose_tile(source, target, top, left, min(_TILE, rows - top), min(_TILE, columns - left))
+        high, wide = rows - rows % LANES, columns - columns % LANES
+        for band in range(0, high, _BAND):
+            for left in range(0, wide, LANES):
+                for top in range(band, min(band + _BAND, high), LANES):
+                    transpose_square(source[top:, left:], target[left:, top:])
+        for row in range(rows):
+            for column in range(wide if row < high else 0, columns):
+                target[column, row] = source[row, column]
 
     return transpose

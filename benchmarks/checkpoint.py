@@ -1,6 +1,7 @@
 """Time whole fp8q processes against the I/O floor, and against llm-compressor if it is installed.
 
 Each figure is the best wall time of the repeats, with that run's peak resident memory. Compare figures of one run.
+The device is `auto` unless a label names one.
 """
 
 import argparse
@@ -82,10 +83,9 @@ class Bench:
         self.time("floor, synced", [*FLOOR, self.model, self.output, "sync"])
         for scheme in PEER_PRESETS:
             for device in self.devices:
-                flags = ("-s", scheme, "--device", device)
-                self.time(f"{scheme}, {device}", self.quantize(*flags, "--no-fsync"))
-                if device != "cpu" or len(self.devices) == 1:
-                    self.time(f"{scheme}, {device}, synced", self.quantize(*flags))
+                self.time(f"{scheme}, {device}", self.quantize("-s", scheme, "--device", device, "--no-fsync"))
+            self.time(f"{scheme}, verify", [*FP8Q, "verify", self.output], before=os.sync)
+            self.time(f"{scheme}, synced", self.quantize("-s", scheme))
 
     def peer(self) -> None:
         python, device = self.arguments.peer_python, self.devices[:2][-1]
@@ -98,17 +98,12 @@ class Bench:
         return None
 
     def schemes(self) -> None:
-        for scheme in SCHEMES:
-            self.time(f"{scheme}, default device", self.quantize("-s", scheme, "--no-fsync"))
-            if scheme in PEER_PRESETS:
-                self.time(f"{scheme}, verify", [*FP8Q, "verify", self.output], before=lambda: None)
+        for scheme in (name for name in SCHEMES if name not in PEER_PRESETS):
+            self.time(scheme, self.quantize("-s", scheme, "--no-fsync"))
 
     def search(self) -> None:
         for scheme in ("fp8-row", "nvfp4"):
-            for device in self.devices[1:] or self.devices:
-                for scales in ("absmax", "search"):
-                    flags = ("-s", scheme, "--device", device, "--scales", scales, "--no-fsync")
-                    self.time(f"{scheme}, {device}, {scales}", self.quantize(*flags))
+            self.time(f"{scheme}, search", self.quantize("-s", scheme, "--scales", "search", "--no-fsync"))
 
     def cold(self) -> None:
         self.time("cold cache: floor, synced", [*FLOOR, self.model, self.output, "sync"], self.evict, repeats=1)

@@ -89,6 +89,8 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     config = Config(read_document(folder, inventory.CONFIG, json_text.MAX_CONFIG_BYTES) if has_config else None)
     extras, left = inventory.sort_out(folder, {*names, str(index), inventory.CONFIG})
     notices = [f"Not copied, as other forms of the weights: {listed(left, 5)}."] if left else []
+    if folder.unfollowed:
+        notices.append(f"Not copied, as links to folders: {listed(folder.unfollowed)}. Copy any that the model needs.")
     if weight_map and (unlisted := [name for name in tensors if name not in weight_map]):
         notices.append(f"The index omits {counted(len(unlisted), 'tensor')}, kept all the same: {listed(unlisted)}.")
     return Checkpoint(folder, shards, tensors, config, index, extras, notices)

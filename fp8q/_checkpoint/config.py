@@ -71,4 +71,6 @@ class Config:
             kept = {k: clean(v) if type(v) is dict else v for k, v in section.items() if k not in _QUANTIZATION_KEYS}
             return kept | {key: dtype.torch_name for key in _DTYPE_KEYS if dtype and type(kept.get(key)) is str}
 
-        return clean(self.document) | ({"quantization_config": quantization} if quantization else {})
+        unnamed = dtype and self.model_type and not any(self.document.get(key) for key in _DTYPE_KEYS)
+        added = {"quantization_config": quantization, "dtype": dtype.torch_name if dtype and unnamed else None}
+        return clean(self.document) | {key: value for key, value in added.items() if value}

@@ -32,6 +32,10 @@ class Folder(Paths, Protocol):
     def sizes(self) -> dict[str, int]:
         """Every file, sorted by name."""
 
+    @property
+    def unfollowed(self) -> list[str]:
+        """Links to folders, whose files are not listed."""
+
     def read(self, name: str, start: int, size: int) -> bytes:
         """Up to `size` bytes of a file, without fetching the rest of it."""
 
@@ -63,7 +67,11 @@ class LocalFolder:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return {name: status.st_size for name, status in self._listing.items()}
+        return {name: status.st_size for name, status in self._listing.items() if not stat.S_ISDIR(status.st_mode)}
+
+    @property
+    def unfollowed(self) -> list[str]:
+        return [name for name in self._listing if name not in self.sizes]
 
     @cached_property
     def _listing(self) -> dict[str, os.stat_result]:
@@ -117,16 +125,16 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
     for path in folder.iterdir():
         if not path.is_dir():
             yield from _listed(path, prefix)
-        elif _belongs_to_model(path):
+        elif is_housekeeping(path.name) or (path / MANIFEST).exists():
+            continue
+        elif path.is_symlink():
+            yield prefix + path.name, path.stat()
+        else:
             yield from _walk(path, f"{prefix}{path.name}/")
 
 
 def is_housekeeping(folder_name: str) -> bool:
     return folder_name.startswith(".") or folder_name in ("__pycache__", "lost+found")
-
-
-def _belongs_to_model(folder: Path) -> bool:
-    return not (is_housekeeping(folder.name) or folder.is_symlink() or (folder / MANIFEST).exists())
 
 
 def locate(folder: Folder, name: str) -> str:
@@ -143,6 +151,6 @@ def check_inside(name: object, where: str) -> str:
     if not isinstance(name, str) or not name or "\0" in name:
         raise CheckpointError(f"{where}: {name!r} is not a file name. Fetch the file again.")
     path = PureWindowsPath(name)  # it knows both separators, and drives
-    if path.anchor or ".." in path.parts:
+    if path.root or ".." in path.parts:
         raise CheckpointError(f"{where}: it names {name}, which leaves the folder. Do not trust this checkpoint.")
     return name.removeprefix("./")

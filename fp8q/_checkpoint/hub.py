@@ -27,6 +27,7 @@ class HubFolder:
         self._client = HubClient(repo_id)
         self._cache = _cache_folder(repo_id)
         self._downloads: dict[str, Future[Path]] = {}
+        self.unfollowed: list[str] = []
         self._documents: set[str] = set()  # files that were read whole, which an offline run will need too
         try:
             self._commit, listed = self._client.listing(self._revision)

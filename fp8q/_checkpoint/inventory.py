@@ -40,7 +40,7 @@ def find_shards(folder: Folder) -> list[str]:
     if not shards or ("model_index.json" in folder.sizes and CONFIG not in folder.sizes):
         raise CheckpointError(f"{folder.label}: {_explain_absence(folder.sizes)}")
     numbered = [match for match in map(_NUMBERED.fullmatch, shards) if match]
-    if not numbered:
+    if not numbered or folder.label.endswith(shards[0]):  # one shard of a set may be asked for by name
         return shards
     stem, digits, count, tail = numbered[0].groups()
     first = 0 if int(digits) == 0 else 1

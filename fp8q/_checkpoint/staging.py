@@ -17,6 +17,7 @@ import json
 import os
 import re
 import shutil
+import stat
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -50,13 +51,14 @@ def check_apart(output: Path, sources: Iterable[Path]) -> None:
     """Refuse an output whose replacement would take any of the source with it, by whatever link or mount."""
     if not output.exists():
         return
-    places = {place for source in sources for path in (source, source.resolve()) for place in (path, *path.parents)}
+    paths = [path for source in sources for path in (source, Path(os.path.realpath(source)))]
+    places = {place for path in paths for place in (path, *path.parents)}
     if any(place.exists() and place.samefile(output) for place in places):
         raise OutputError(f"{output} is the source, or contains it: writing there would destroy it. Choose another -o.")
 
 
 def check_replaceable(output: Path, overwrite: bool) -> None:
-    if output.exists() and not output.is_dir():
+    if os.path.lexists(output) and not output.is_dir():
         raise OutputError(f"{output} exists and is not a folder. Choose another -o; --overwrite replaces no file.")
     if not _entries(output):
         return
@@ -219,4 +221,6 @@ def _renameable(folder: Path) -> bool:
     with suppress(OSError):  # ismount() misses a bind mount within one file system
         mounts = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
     escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % match[0][0], os.fsencode(folder))
-    return not (os.path.ismount(folder) or escaped in mounts) and os.access(folder.parent, os.W_OK)
+    parent = folder.parent.stat()
+    guarded = parent.st_mode & stat.S_ISVTX and os.geteuid() not in (0, parent.st_uid, folder.stat().st_uid)
+    return not (os.path.ismount(folder) or escaped in mounts or guarded) and os.access(folder.parent, os.W_OK)

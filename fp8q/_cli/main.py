@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from fp8q._cli import streams
 from fp8q._cli.commands import cli
 from fp8q._errors import Error
 from fp8q._text import printable
@@ -22,9 +23,7 @@ def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each of the host's cores
     gc.set_threshold(2_000_000)  # imports and plans make many objects, and little garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    streams.harden()
     status = main(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -75,7 +75,7 @@ def calibrate(
         tokens=windows.tokens,
         covered=list(means),
         uncovered=uncovered,
-        device=str(placement.device),
+        device=str(language_model.device),
         seconds=time.monotonic() - started,
         notices=notices,
     )

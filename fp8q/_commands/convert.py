@@ -1,10 +1,13 @@
 """From a plan to a published output: what `quantize` and `dequantize` share."""
 
 import json
+import os
+import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,7 @@ from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._checkpoint.manifest import Entry, Manifest
 from fp8q._checkpoint.staging import Staging, check_apart
-from fp8q._checkpoint.weights import scheme_name
+from fp8q._checkpoint.weights import Quantized, scheme_name
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
 from fp8q._engine.runner import LocalRunner, Runner
@@ -25,8 +28,9 @@ from fp8q._engine.writer import Writer, Written, constant_extent
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.plan import Plan, Step
-from fp8q._quality.figures import figures, report
+from fp8q._quality.figures import figures, least_sqnr_db, report
 from fp8q._results import Conversion
+from fp8q._text import counted, listed
 from fp8q._version import VERSION
 
 
@@ -52,11 +56,12 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
 
 def convert(request: Request, runner: Runner) -> Conversion:
     plan, dry_run = request.plan, request.options.get("dry_run", False)
-    written = Written()
+    written, output = Written(), Path(os.path.realpath(request.output))
+    check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))
     if dry_run:
         notices = announce(plan.notices)
     else:
-        written, notices = _produce(request, runner)
+        written, notices = _produce(request, output, runner)
     measured = {name: outcome.deviation for name, outcome in written.weights.items()}
     return Conversion(
         output=str(request.output),
@@ -75,10 +80,8 @@ def convert(request: Request, runner: Runner) -> Conversion:
     )
 
 
-def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
-    plan, options, source = request.plan, request.options, request.plan.source
-    output = request.output.resolve()
-    check_apart(output, (source.folder.root / name for name in source.folder.sizes))
+def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[str]]:
+    plan, options = request.plan, request.options
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
     writer = Writer(plan, staging.parts, request.importance)
     runner.prepare(writer)
@@ -99,7 +102,17 @@ def _produce(request: Request, runner: Runner) -> tuple[Written, list[str]]:
         for name, content in documents.items():
             staging.write(name, content)
         staging.publish([*writer.files, *documents])
-    return written, notices + announce(written.notices)
+    return written, notices + announce([*written.notices, *_about_poor_results(plan, written)])
+
+
+def _about_poor_results(plan: Plan, written: Written) -> Iterator[str]:
+    quantized = (step.target for step in plan.steps if isinstance(step.target, Quantized))
+    poor = [w.name for w in quantized if (written.weights[w.name].deviation.sqnr_db or inf) < least_sqnr_db(w)]
+    if poor:
+        yield (
+            f"Warning: {counted(len(poor), 'tensor')} lost more than `fp8q verify` allows: {listed(poor)}. "
+            f"Quantize again with --skip {shlex.quote(poor[0])}, or with a --rule for a finer scheme."
+        )
 
 
 def _source_files(source: Checkpoint) -> list[str]:

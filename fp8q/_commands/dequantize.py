@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,7 +35,7 @@ def dequantize(
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
     plan = plan_dequantization(model, element)
     recorded = {"dtype": element and element.torch_name, "source_format": model.format_name}
-    return convert(Request(plan, Path(output).expanduser(), recorded, options, started), runner)
+    return convert(Request(plan, Path(os.path.expanduser(output)), recorded, options, started), runner)
 
 
 def find_float(dtype: object) -> Element | None:

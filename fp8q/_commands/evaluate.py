@@ -67,7 +67,7 @@ def evaluate(
         perplexity=divergence.perplexity,
         source_perplexity=divergence.source_perplexity,
         tokens=divergence.tokens,
-        device=str(placement.device),
+        device=str(quantized.device),
         seconds=time.monotonic() - started,
         notices=[*notices, WEIGHTS_ONLY],
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,7 +40,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         "importance": importance and importance.digest,
         "source_format": model.format_name,
     }
-    path = Path(output).expanduser() if output else model.checkpoint.folder.default_output(choices.scheme.name)
+    path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
     return convert(Request(plan, path, recorded, options, started, importance), runner)
 
 

@@ -130,5 +130,5 @@ class _Run:
             for (job, first), done in zip(batch, results, strict=True):
                 job.done[first] = done
                 self._engine.advance(size := job.progress(first))
-                if job.computes:
+                if job.computes and job.stored:  # a first pass would count a tensor twice
                     self._engine.used[worker.kernels.device] += size

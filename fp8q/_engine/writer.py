@@ -30,7 +30,7 @@ from fp8q._planning.sets import fused_name
 class Written:
     weights: dict[str, Outcome] = field(default_factory=dict)
     files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
-    resumed: int = 0  # bytes of progress that an earlier run had made
+    resumed: int = 0  # the source's bytes that an earlier run had done
     devices: Counter[str] = field(default_factory=Counter)  # bytes computed on each
     notices: list[str] = field(default_factory=list)
 
@@ -133,7 +133,7 @@ class Writer:
             journals = [stack.enter_context(closing(Journal(self.parts, name))) for name in wave]
             for journal, jobs in zip(journals, queues, strict=True):
                 engine.advance(restored := journal.restore(jobs, engine))
-                written.resumed += restored
+                written.resumed += restored if any(job.writes for job in jobs) else 0
 
             def record(queue: int, batch: Batch, results: list[Done], size: int) -> None:
                 journals[queue].append(batch, results)

@@ -1,9 +1,12 @@
 """Anyone's checkpoint as a list of weights, from its headers and config."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.folder import MANIFEST
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
 from fp8q._elements import FLOATS
@@ -11,6 +14,7 @@ from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import is_fp8
 from fp8q._formats.format import Fault, Format, Reader
 from fp8q._formats.registry import FORMATS
+from fp8q._text import listed
 
 # Tensors that give away a format that fp8q does not read, even where the config is silent.
 _TELLTALES = {
@@ -30,6 +34,13 @@ class Model:
     reader: Reader | None
     weights: list[Weight]  # in file order, without those that have a fault
     faults: dict[str, str]  # by the name of the stored tensor
+    auxiliary: list[str]  # tensors that mean something only beside these codes, and are not among the weights
+
+    @property
+    def notices(self) -> list[str]:
+        """For an output that is made from this model."""
+        dropped = [f"Left out, as scales that only the source's format uses: {listed(self.auxiliary)}."]
+        return self.checkpoint.notices + (dropped if self.auxiliary else [])
 
     @property
     def format_name(self) -> str | None:
@@ -63,11 +74,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
             faults[tensor.name] = str(fault)
     claimed = {tensor.name for weight in found.values() for tensor in stored_tensors(weight)}
     modules = {weight.modules[0].name for weight in found.values()}
+    auxiliary = dict.fromkeys(_auxiliary(checkpoint, modules) if reader else ())
     weights: list[Weight] = []
     for name, tensor in checkpoint.tensors.items():
         if name in found:
             weights.append(found[name])
-        elif name in claimed or name in faults or (reader and _is_auxiliary(name, modules)):
+        elif name in claimed or name in faults or name in auxiliary:
             continue
         elif fault_text := _orphan(tensor, checkpoint, reader is not None):
             faults[name] = fault_text
@@ -76,13 +88,18 @@ def read_model(checkpoint: Checkpoint) -> Model:
     for name in (weight.name for weight in weights if isinstance(weight, Tensor) and reader):
         if any(name + suffix in found for suffix in ("_codes", "_packed")):
             faults[name] = f"{name} is stored twice, dense and quantized"
-    return Model(checkpoint, format, reader, weights, _first_of_each_module(faults))
+    return Model(checkpoint, format, reader, weights, _first_of_each_module(faults), list(auxiliary))
 
 
-def _is_auxiliary(name: str, quantized: set[str]) -> bool:
-    """Some models give these names to parameters of their own, so the module must be quantized or hold a cache."""
-    module, _, leaf = name.rpartition(".")
-    return bool(_AUXILIARY.fullmatch(leaf)) and (module in quantized or leaf.startswith(("k_", "v_", "q_", "kv_")))
+def _auxiliary(checkpoint: Checkpoint, quantized: set[str]) -> Iterator[str]:
+    """Some models give these names to parameters of their own. fp8q writes none, and other tools' are single values."""
+    per_head = (checkpoint.config.quantization or {}).get("kv_cache_scheme")
+    for name, tensor in () if MANIFEST in checkpoint.folder.sizes else checkpoint.tensors.items():
+        module, _, leaf = name.rpartition(".")
+        if _AUXILIARY.fullmatch(leaf):
+            cache, single = leaf.startswith(("k_", "v_", "q_", "kv_")), prod(tensor.shape) == 1
+            if (single or per_head) if cache else module in quantized and (single or leaf.startswith("weight")):
+                yield name
 
 
 def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | None:
@@ -91,7 +108,7 @@ def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | No
         return f"{tensor.name} holds FP8 codes ({tensor.dtype}), with no scale that a config or marker describes"
     if "weight_" in tensor.name and (match := _SCALE.fullmatch(tensor.name)):
         weight = checkpoint.tensors.get(match[1])
-        if quantized or not (weight and weight.dtype in FLOATS):
+        if not (weight and weight.dtype in FLOATS) or (quantized and len(weight.shape) == 2):
             return f"{tensor.name} belongs to no weight that a config or marker describes as quantized"
     return None
 

@@ -76,7 +76,7 @@ def _several(value: str | Iterable[str]) -> Iterable[str]:
 
 
 def _split_rule(rule: str) -> tuple[str, str]:
-    glob, _, scheme = rule.rpartition("=")
+    glob, _, scheme = rule.rpartition("=") if isinstance(rule, str) else ("", "", "")
     if not glob:
         raise UsageError(f"--rule takes GLOB=SCHEME, such as '*.down_proj=int8-row', not {rule!r}.")
     return glob, scheme

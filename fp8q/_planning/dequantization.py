@@ -24,4 +24,4 @@ def plan_dequantization(model: Model, dtype: Element | None) -> Plan:
         Step(weight, dense_target(weight, dtype), DEQUANTIZED if isinstance(weight, Quantized) else "not quantized")
         for weight in restack(model.weights, config)
     ]
-    return place(checkpoint, None, steps, config.rewritten(None, dtype) if config.present else None)
+    return place(model, None, steps, config.rewritten(None, dtype) if config.present else None)

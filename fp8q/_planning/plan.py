@@ -11,6 +11,7 @@ from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._checkpoint.weights import Weight
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
+from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
 from fp8q._kernels.interface import Recipe
 from fp8q._schemes import NO_SEARCH
@@ -69,9 +70,9 @@ class Plan:
         )
 
 
-def place(source: Checkpoint, format: Format | None, steps: list[Step], config: dict[str, Any] | None) -> Plan:
+def place(model: Model, format: Format | None, steps: list[Step], config: dict[str, Any] | None) -> Plan:
     """Lay the steps' targets out in shards that mirror the source's."""
-    single = format is not None and format.single_file
+    source, single = model.checkpoint, format is not None and format.single_file
     index = source.index or inventory.index_name(source.shards[0].name)
     renamed = {shard.name: shard.name for shard in source.shards}
     if single and len(renamed) > 1:
@@ -93,7 +94,7 @@ def place(source: Checkpoint, format: Format | None, steps: list[Step], config: 
             f"{source.folder.label}: it already has a tensor {name}, so it looks partly quantized. "
             "Start from the unquantized model, or --skip that tensor's weight."
         )
-    return Plan(source, format, steps, shards, None if single else index, None if single else config, [*source.notices])
+    return Plan(source, format, steps, shards, None if single else index, None if single else config, model.notices)
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:

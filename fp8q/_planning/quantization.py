@@ -37,7 +37,7 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
     declared = format.quantization_config(layout)
     if declared and any(len(weight.modules) > 1 for weight in quantized):
         declared[SPLIT_FLAG] = True
-    plan = place(model.checkpoint, format, steps, config.rewritten(declared) if config.present else None)
+    plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
     obstacles = engines.obstacles(format, decisions, config)
     plan.engines = engines.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(quantized, config)

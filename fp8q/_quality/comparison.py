@@ -20,11 +20,9 @@ from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.experts import restack
-from fp8q._quality.figures import report
+from fp8q._quality.figures import least_sqnr_db, report
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
-
-MIN_SQNR_DB = {8: 20.0, 4: 12.0}  # by the bits in a code
 
 # Tools that go through a model class drop buffers that it rebuilds, and may write out a tied head.
 _HARMLESS = re.compile(r"(\.inv_freq|\.position_ids|^lm_head\.weight)$")
@@ -150,7 +148,7 @@ def unpadded(weight: Weight, original: Weight) -> Weight:
 
 
 def _judge(weight: Quantized, deviation: Deviation, min_sqnr: float | None) -> list[str]:
-    usual = MIN_SQNR_DB[weight.encoding.scheme.codes.bits]
+    usual = least_sqnr_db(weight)
     least = usual if min_sqnr is None else min_sqnr
     if not deviation.finite:
         return [f"{weight.name} holds NaN or Inf, once dequantized or in the source."]

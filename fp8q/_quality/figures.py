@@ -2,12 +2,18 @@
 
 from math import isfinite
 
-from fp8q._checkpoint.weights import Weight, scheme_name
+from fp8q._checkpoint.weights import Quantized, Weight, scheme_name
 from fp8q._elements import F32
 from fp8q._kernels.interface import Deviation
 from fp8q._results import TensorReport
 
 LOWEST_SQNR_DB = -999.0  # stands for an error that is NaN or infinite
+_MIN_SQNR_DB = {8: 20.0, 4: 12.0}  # by the bits in a code
+
+
+def least_sqnr_db(weight: Quantized) -> float:
+    """What any healthy tensor reaches."""
+    return _MIN_SQNR_DB[weight.encoding.scheme.codes.bits]
 
 
 def figures(deviation: Deviation) -> tuple[float | None, float]:

@@ -61,7 +61,9 @@ def running(
                 f"{folder.label}: {type(module).__name__} needs {listed(unfit)}, missing here or of another shape. "
                 "Check that the config and all the weights are of one model."
             )
-        yield LanguageModel(module, folder.label, placement.device)
+        # Where not one layer fits the GPU's budget, the whole model runs on the CPU.
+        on_device = any(weight.device == placement.device for weight in module.parameters())
+        yield LanguageModel(module, folder.label, placement.device if on_device else torch.device("cpu"))
 
 
 @contextmanager

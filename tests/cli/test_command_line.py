@@ -126,3 +126,10 @@ def test_a_signal_stops_the_run_and_the_same_command_resumes(tmp_path, number):
     assert "Resuming" in resumed.stderr and "resumed" in resumed.stdout
     assert contents(tmp_path / "out") == contents(fp8q.quantize(source).output)
     assert sorted(os.listdir(tmp_path)) == ["model", "model-fp8-row", "out"]
+
+
+@pytest.mark.parametrize("redirection", ["2>&1 | true", ">&- 2>&-"])
+def test_a_closed_stream_changes_neither_the_job_nor_its_status(source, redirection):
+    for arguments in ("quantize model", "verify model-fp8-row --json"):
+        script = f'set -o pipefail; "$0" -m fp8q {arguments} {redirection}'
+        assert subprocess.run(["bash", "-c", script, sys.executable], cwd=source.parent).returncode == 0

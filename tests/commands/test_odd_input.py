@@ -201,3 +201,52 @@ def test_an_output_inside_the_source_is_not_copied_into_the_next(source):
     fp8q.quantize(source, source / "first")
     fp8q.quantize(source, source / "second")
     assert contents(source / "first") == contents(source / "second")
+
+
+def test_parameters_named_like_scales_survive(tmp_path):
+    layer = "model.layers.0"
+    names = ["self_attn.q_scale", "self_attn.k_scale", "mlp.down_proj.input_scale", "input_layernorm.weight_scale"]
+    own = {f"{layer}.{name}": noise(size) for name, size in zip(names, (64, 1, 1, 256), strict=True)}
+    output = fp8q.quantize(save(tmp_path / "model", llama(1) | own)).output
+    assert fp8q.verify(output).ok
+    assert set(own) <= set(stored(fp8q.dequantize(output, tmp_path / "back").output))
+
+
+def test_another_tools_activation_scales_are_left_out_with_a_notice(source, tmp_path):
+    fp8q.quantize(source, tmp_path / "out")
+    scale, config = "model.layers.0.mlp.down_proj.input_scale", json.loads((tmp_path / "out/config.json").read_text())
+    theirs = save(tmp_path / "theirs", stored(tmp_path / "out") | {scale: torch.ones(1)}, config)
+    result = fp8q.dequantize(theirs, tmp_path / "back")
+    assert scale in " ".join(result.notices) and set(stored(result.output)) == set(llama())
+
+
+def test_dequantize_names_its_dtype_in_a_config_that_had_none(tmp_path):
+    config = {key: value for key, value in CONFIG.items() if key != "dtype"}
+    fp8q.dequantize(
+        fp8q.quantize(save(tmp_path / "model", llama(1), config)).output, tmp_path / "back", dtype="float32"
+    )
+    assert json.loads((tmp_path / "back/config.json").read_text()) == config | {"dtype": "float32"}
+
+
+def test_a_link_to_a_folder_is_reported_and_an_odd_name_is_copied(source, tmp_path):
+    (source / "1_Pooling").symlink_to(tmp_path)
+    (source / "c:notes.txt").write_text("notes")
+    result = fp8q.quantize(source)
+    assert "1_Pooling" in " ".join(result.notices) and fp8q.verify(result.output).ok
+
+
+def test_one_shard_of_a_set_can_be_the_source(source, tmp_path):
+    result = fp8q.quantize(source / "model-00001-of-00002.safetensors", tmp_path / "out")
+    assert len(result.tensors) == 11 and fp8q.verify(result.output).ok
+
+
+def test_a_result_that_verify_would_fail_is_announced(tmp_path):
+    weight = noise(64, 8192)
+    weight[:, 7] = 5
+    result = fp8q.quantize(save(tmp_path / "model", {NAME: weight}), scheme="int8-row")
+    assert f"--skip {NAME}" in result.notices[-1] and not fp8q.verify(result.output).ok
+
+
+def test_a_tensor_that_is_read_twice_is_counted_once(source):
+    result = fp8q.quantize(source, scheme="fp8-tensor", device="cpu")
+    assert result.devices == {"cpu": sum(tensor.input_bytes for tensor in result.tensors if tensor.scheme)}

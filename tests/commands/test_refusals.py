@@ -164,3 +164,9 @@ def test_cuda_without_a_gpu(source, refused, monkeypatch):
 )
 def test_wrong_options(source, refused, options, message):
     refused(source, message, **options)
+
+
+def test_a_dry_run_onto_the_source_and_a_looping_output(source, tmp_path, refused):
+    refused(source, "is the source", source, dry_run=True)
+    (tmp_path / "out").symlink_to("out")
+    refused(source, "not a folder")

@@ -105,7 +105,7 @@ def one_tensor(tmp_path):
 
 
 def interrupt(source, output, **options):
-    with failing(8, Killed, [(os, "pwritev")]) as failed:
+    with failing(4, Killed, [(Journal, "append")]) as failed:
         fp8q.quantize(source, output, **options)
     assert failed and not output.exists()
     staged = output.with_name(f".{output.name}.fp8q-staging")
@@ -128,7 +128,7 @@ def test_resuming_inside_a_tensor_redoes_only_what_is_missing(one_tensor, tmp_pa
 def test_dequantize_resumes(one_tensor, tmp_path):
     quantized = fp8q.quantize(one_tensor).output
     fp8q.dequantize(quantized, tmp_path / "whole")
-    with failing(5, Killed, [(os, "pwritev")]):
+    with failing(4, Killed, [(Journal, "append")]):
         fp8q.dequantize(quantized, tmp_path / "out")
     assert fp8q.dequantize(quantized, tmp_path / "out").resumed_bytes
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
@@ -212,6 +212,15 @@ def test_everything_is_synced_before_it_is_published(source, tmp_path, monkeypat
         assert tmp_path.stat().st_ino in synced[published[0] :]
     else:
         assert not synced
+
+
+def test_anothers_folder_under_a_sticky_parent_is_filled_in_place(source, tmp_path, monkeypatch):
+    (output := tmp_path / "shared/out").mkdir(parents=True)
+    output.parent.chmod(0o1777)
+    monkeypatch.setattr(os, "geteuid", lambda: output.stat().st_uid + 1)
+    before = output.stat()
+    fp8q.quantize(source, output)
+    assert os.path.samestat(before, output.stat()) and fp8q.verify(output).ok
 
 
 def test_the_current_folder_is_filled_in_place(source, tmp_path, monkeypatch):

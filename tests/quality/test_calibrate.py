@@ -86,7 +86,7 @@ def test_device_and_offloading_change_nothing(tmp_path, text, device, max_memory
     source = publish(tmp_path / "model", build("mixtral").float())
     _, expected = calibrated(source, text)
     result, means = calibrated(source, text, device=device, max_memory=max_memory)
-    assert result.device.startswith(device)
+    assert result.device.startswith("cpu" if max_memory == "1kB" else device)
     assert any("offloaded" in notice for notice in result.notices) == bool(max_memory)
     torch.testing.assert_close(means, expected, rtol=1e-3, atol=1e-6)
 

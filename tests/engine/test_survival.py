@@ -59,6 +59,7 @@ def failing(after, error, calls=CALLS):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
+    monkeypatch.setattr(engine, "MOST_WORKERS", 3)
     monkeypatch.setattr(checksum, "_PIECE_WEIGHTS", 8192)
     monkeypatch.setattr(engine, "_MOST_ARENA", 120_000)
     monkeypatch.setattr(engine, "_LEAST_ARENA", 100_000)
@@ -105,7 +106,7 @@ def one_tensor(tmp_path):
 
 
 def interrupt(source, output, **options):
-    with failing(4, Killed, [(Journal, "append")]) as failed:
+    with failing(18, Killed, [(os, "pwritev")]) as failed:
         fp8q.quantize(source, output, **options)
     assert failed and not output.exists()
     staged = output.with_name(f".{output.name}.fp8q-staging")

@@ -1,8 +1,10 @@
 import os
+import signal
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have the Ctrl-C tests ignore it
 
 
 def pytest_collection_modifyitems(items):

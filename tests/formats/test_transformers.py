@@ -56,7 +56,7 @@ def test_every_family_reloads_with_no_flags(tmp_path, family):
         *(("qwen2", options) for options in (DENSE[0], DIALECT[0])),
         ("deepseek_v3", {"rules": ["*.shared_experts.*=int8-row"]}),
         ("deepseek_v3", {"scheme": "fp8-block"}),
-        *(("t5", {"scheme": name}) for name in ("fp8-block", "int8-row", "mxfp8")),
+        *(("t5", {"scheme": name}) for name in ("fp8-block", "int8-row", "mxfp8", "nvfp4")),
         ("falcon", {"scheme": "nvfp4"}),
         ("mamba", {"scheme": "mxfp4"}),
         ("gpt_neox", {"rules": ["embed_out=int8-row"]}),

@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from io import FileIO
 from operator import itemgetter
@@ -29,7 +29,7 @@ class Files:
         self.abandoned = False  # the run has failed, and a thread that outlives it must write no more
 
     def read(self, transfers: list[Transfer]) -> None:
-        runs = list(_runs([t for t in transfers if t[0].width == t[0].stride]))
+        runs = _runs([t for t in transfers if t[0].width == t[0].stride])
         strips = [t for t in transfers if t[0].width != t[0].stride]
         region = None
         try:
@@ -78,7 +78,7 @@ def _open(paths: Paths, name: str) -> FileIO:
     return FileIO(paths.path(name), "r+" if isinstance(paths, Parts) else "r")
 
 
-def _runs(transfers: list[Transfer]) -> Iterator[tuple[Region, list[memoryview]]]:
+def _runs(transfers: list[Transfer]) -> list[tuple[Region, list[memoryview]]]:
     """Regions that adjoin in a file, as the first of them and all of their buffers."""
     keyed = [((id(region.paths), region.file, region.offset), region, data) for region, data in transfers if data.size]
     keyed.sort(key=itemgetter(0))
@@ -89,7 +89,7 @@ def _runs(transfers: list[Transfer]) -> Iterator[tuple[Region, list[memoryview]]
             runs.append((region, []))
         runs[-1][1].append(data.data.cast("B"))
         end = key[0], key[1], key[2] + data.size
-    return iter(runs)
+    return runs
 
 
 def _complete(call: Callable[..., int], descriptor: int, buffers: list[memoryview], offset: int) -> None:

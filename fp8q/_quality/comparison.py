@@ -33,6 +33,7 @@ class Comparison:
 
     def __init__(self, source: Model | None, output: Model | None) -> None:
         self._source, self._output = source, output
+        self._originals = restack(source.weights, source.checkpoint.config) if source and output else []
         self._pairs: list[tuple[Weight, Weight]] = []
         self._outcomes: dict[str, Outcome] = {}
         self._mismatches: list[str] = []
@@ -87,7 +88,7 @@ class Comparison:
         return quantized, [r for r in every if not r.scheme]
 
     def _pair(self, source: Model, output: Model) -> None:
-        originals = {weight.name: weight for weight in restack(source.weights, source.checkpoint.config)}
+        originals = {weight.name: weight for weight in self._originals}
         weights = output.weights
         if any(weight.name not in originals for weight in weights):
             weights = restack(weights, output.checkpoint.config, originals)
@@ -129,7 +130,7 @@ class Comparison:
         # A model that was requantized may be compared with the unquantized one, which it was not made from.
         if manifest.options.get("source_format") != self._source.format_name:
             return {}
-        now = {w.name: (w.dtype, w.shape) for w in restack(self._source.weights, self._source.checkpoint.config)}
+        now = {w.name: (w.dtype, w.shape) for w in self._originals}
         then = {entry.name: (entry.dtype, entry.shape) for entry in manifest.tensors}
         changed = [name for name in now | then if now.get(name) != then.get(name)]
         for entry in manifest.tensors:

@@ -1,1 +1,1 @@
-"""`fp8q.ops`: the public functions check their arguments, then call custom ops that both back ends implement."""
+"""Behind `ops` and `compat`: functions that check their arguments, then call custom ops with two back ends."""

@@ -20,8 +20,10 @@ _OPTIONS = "ScalarType dtype, int high, int wide, str layout, bool pow2, float e
 
 
 def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Replace a function by the op `torch.ops.fp8q._NAME`, which is private because it checks nothing."""
+
     def register(real: Callable[..., Any]) -> Any:
-        name = _LIBRARY.define(real.__name__ + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name = _LIBRARY.define(f"_{real.__name__}{schema}", tags=(torch.Tag.pt2_compliant_tag,))
         for device in ("CPU", "CUDA"):
             _LIBRARY.impl(name, real, device)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient

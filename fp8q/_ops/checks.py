@@ -16,6 +16,8 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
 def check_tensor(name: str, tensor: Tensor, dtypes: Collection[torch.dtype], dimensions: int = 0) -> None:
     if not isinstance(tensor, Tensor):
         raise UsageError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided:
+        raise UsageError(f"{name} must be a dense tensor, but its layout is {tensor.layout}.")
     if tensor.dtype not in dtypes:
         check_dtype(f"The dtype of {name}", tensor.dtype, dtypes)
     if tensor.dim() < dimensions:

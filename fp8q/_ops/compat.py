@@ -23,6 +23,7 @@ def _as_codes(tensor: Tensor) -> Tensor:
 
 def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
     """SGLang: E4M3 groups, whose amax is at least 1e-4. Any `scale_fmt` makes the scales powers of two."""
+    check_size("block_size", block_size)
     return quantize_groups(x, block_size, pow2=scale_fmt is not None, eps=_ACT_QUANT_FLOOR)
 
 
@@ -86,6 +87,8 @@ def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -
     check_tensor("input", input, VALUE_TYPES, 2)
     check_buffer("output_q", output_q, (*CODE_TYPES, torch.uint8), input)
     check_buffer("output_s", output_s, (torch.float32,), input)
+    if output_q.shape[1:] != input.shape[1:]:
+        raise UsageError(f"output_q must have the shape {list(input.shape)}, or more rows, not {list(output_q.shape)}.")
     codes, scales = (torch.atleast_1d(buffer)[: input.shape[0]] for buffer in (_as_codes(output_q), output_s))
     quantize_rows(input, dtype=codes.dtype, out=(codes, scales))
 

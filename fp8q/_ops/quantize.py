@@ -1,5 +1,6 @@
 """The public quantizers. Each takes bf16, fp16 or fp32 and returns (codes, scales), with x ≈ codes * scale."""
 
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -57,11 +58,11 @@ def quantize_groups(
     eps: a floor under each group's largest magnitude.
     """
     check_size("group_size", group_size)
-    if scale_layout != "row" and scale_layout not in COLUMN_ALIGNMENTS:
+    if scale_layout not in ("row", *COLUMN_ALIGNMENTS):
         raise UsageError(f"scale_layout must be 'row', 'column' or 'column_tma', not {scale_layout!r}.")
-    if not 0 <= eps <= F32.top:
+    if not isinstance(eps, (float, Real, torch.SymFloat)) or not 0 <= eps <= F32.top:
         raise UsageError(f"eps must be zero or a positive fp32 value, not {eps!r}.")
-    return _quantize(x, 1, Options(dtype, 1, group_size, scale_layout, pow2, float(eps)))
+    return _quantize(x, 1, Options(dtype, 1, group_size, scale_layout, bool(pow2), float(eps)))
 
 
 def quantize_blocks(
@@ -69,7 +70,7 @@ def quantize_blocks(
 ) -> tuple[Tensor, Tensor]:
     """One scale for each block: x [..., M, K] gives fp32 scales [..., ceil(M / block[0]), ceil(K / block[1])]."""
     check_block(block)
-    return _quantize(x, 2, Options(dtype, block[0], block[1], pow2=pow2))
+    return _quantize(x, 2, Options(dtype, block[0], block[1], pow2=bool(pow2)))
 
 
 def quantize_tensor(x: Tensor, *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
@@ -84,7 +85,7 @@ def quantize_mxfp8(x: Tensor, *, swizzled: bool = True, alignment: int = 32, pdl
     pdl: use programmatic dependent launch where the GPU has it.
     """
     check_size("alignment", alignment)
-    return _quantize(x, 1, mxfp8_options(swizzled, alignment, pdl))
+    return _quantize(x, 1, mxfp8_options(swizzled, alignment, bool(pdl)))
 
 
 def quantize_columns_transposed(x: Tensor) -> tuple[Tensor, Tensor]:

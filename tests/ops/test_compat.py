@@ -76,3 +76,7 @@ def test_mistakes_are_explained():
         compat.mxfp8_quantize(torch.zeros(2, 40))
     with pytest.raises(UsageError, match="scales buffer"):
         compat.sgl_per_token_quant_fp8(torch.zeros(2, 4), torch.zeros(2, 4, dtype=torch.uint8), torch.zeros(1))
+    with pytest.raises(UsageError, match=r"output_q must have the shape \[2, 4\], or more rows, not \[8\]"):
+        compat.sgl_per_token_quant_fp8(torch.zeros(2, 4), torch.zeros(8, dtype=torch.uint8), torch.zeros(2))
+    with pytest.raises(UsageError, match="block_size must be"):
+        compat.act_quant(torch.zeros(2, 4), 0)

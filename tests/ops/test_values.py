@@ -101,6 +101,13 @@ def test_scale_layouts(device, layout, strides):
     assert ops.quantize_groups(random((2, 5, 384)).to(device), scale_layout=layout)[1].stride() == strides
 
 
+def test_switches_go_by_truth():
+    x = random((3, 160))
+    assert_same(ops.quantize_groups(x, pow2="ue8m0"), groups(128, pow2=True).expected(x)[:2])
+    assert_same(ops.quantize_blocks(x, pow2=""), MAIN["blocks"].expected(x)[:2])
+    assert_same(ops.quantize_mxfp8(x, swizzled="1", pdl="1"), MAIN["mxfp8-swizzled"].expected(x)[:2])
+
+
 def test_own_buffers_are_filled_and_not_overrun(device):
     x = random((3, 160)).to(device)
     codes, scales = torch.full((500,), 7, dtype=torch.int8, device=device), torch.full((5,), 7.0, device=device)
@@ -121,6 +128,7 @@ X = torch.zeros(4, 256)
 CODES = X.to(torch.float8_e4m3fn)
 MISTAKES = {
     "must be a torch.Tensor": lambda: ops.quantize_rows(X.numpy()),
+    "must be a dense tensor": lambda: ops.quantize_rows(X.to_sparse()),
     "dtype of x must be": lambda: ops.quantize_rows(X.double()),
     "dtype must be torch.float8": lambda: ops.quantize_tensor(X, dtype=torch.float16),
     "2 or more dimensions": lambda: ops.quantize_blocks(X[0]),
@@ -129,6 +137,9 @@ MISTAKES = {
     "group_size must be": lambda: ops.quantize_groups(X, 64.0),
     "scale_layout must be": lambda: ops.quantize_groups(X, scale_layout="mx"),
     "eps must be": lambda: ops.quantize_groups(X, eps=math.nan),
+    "eps must be .*not None": lambda: ops.quantize_groups(X, eps=None),
+    "eps must be .*not tensor": lambda: ops.quantize_groups(X, eps=torch.tensor(1.0)),
+    r"scale_layout must be .*not \['row'\]": lambda: ops.quantize_groups(X, scale_layout=["row"]),
     "alignment must be": lambda: ops.quantize_mxfp8(X, alignment=0),
     "out must be a pair": lambda: ops.quantize_rows(X, out=CODES),
     "codes buffer must have the shape": lambda: ops.quantize_rows(X, out=(CODES[1:], torch.empty(4))),

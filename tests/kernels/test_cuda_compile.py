@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,8 @@ from fp8q._kernels.interface import Recipe
 from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")
+from triton.runtime.errors import PTXASError
+
 from fp8q._kernels.cuda.compiler import compile_variant
 
 MATRIX = plans.Matrices(BF16, 4096, 4096)
@@ -82,6 +85,36 @@ def test_the_cache_spares_the_imports_and_survives_damage_and_an_unwritable_home
     (entry,) = tmp_path.glob("*/peaks-sm90-*")
     entry.write_bytes(entry.read_bytes()[:-1])
     assert imports() == ["triton"]
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_folder", cache._folder.__wrapped__)
+    return tmp_path / "fp8q" / "cuda"
+
+
+def test_the_cache_needs_a_temporary_folder_only_without_a_home(empty_cache, monkeypatch):
+    monkeypatch.setattr(cache.tempfile, "gettempdir", mock.Mock(side_effect=FileNotFoundError))
+    assert cache._folder() == empty_cache
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    with pytest.raises(DeviceError, match="Set XDG_CACHE_HOME"):
+        cache._folder()
+
+
+def test_a_forgotten_interpreter_is_explained(empty_cache, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(DeviceError, match="TRITON_INTERPRET is set"):
+        cache.find_binary(LAUNCHES["peaks"].variant, 90)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(PTXASError("too old"), "sm_90 .*too old"), (OSError("disk full"), "disk full. Free some")]
+)
+def test_a_failed_compilation_is_explained(empty_cache, monkeypatch, error, message):
+    monkeypatch.setattr("triton.compile", mock.Mock(side_effect=error))
+    with pytest.raises(DeviceError, match=message):
+        cache.find_binary(LAUNCHES["peaks"].variant, 90)
 
 
 def pretend_driver(monkeypatch, major):

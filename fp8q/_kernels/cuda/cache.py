@@ -44,26 +44,42 @@ def _is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK | os.X_OK)
 
 
+def _is_usable(folder: Path) -> bool:
+    """Its files are code, so it must not be another user's."""
+    return folder.is_absolute() and _is_writable(folder) and folder.lstat().st_uid == os.getuid()
+
+
 @functools.cache
 def _folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp8q", "cuda")
-    for folder in (home, Path(tempfile.gettempdir(), f"fp8q-cuda-{os.getuid()}")):
-        # Its files are code, so it must not be another user's.
-        if folder.is_absolute() and _is_writable(folder) and folder.lstat().st_uid == os.getuid():
-            return folder
-    return Path(tempfile.mkdtemp(prefix="fp8q-cuda-"))
+    if _is_usable(home):
+        return home
+    try:
+        temporary = Path(tempfile.gettempdir(), f"fp8q-cuda-{os.getuid()}")
+        return temporary if _is_usable(temporary) else Path(tempfile.mkdtemp(prefix="fp8q-cuda-"))
+    except OSError as error:
+        raise DeviceError(
+            f"Cannot keep GPU kernels in {home} or a temporary folder ({error}). Set XDG_CACHE_HOME, or use the CPU."
+        ) from error
 
 
 def _compile(variant: Variant, arch: int) -> Binary:
     try:
-        from triton import knobs
+        from triton import TritonError, knobs
 
         from fp8q._kernels.cuda.compiler import compile_variant
     except ImportError as error:
         raise DeviceError(f"Triton cannot be imported ({error}). Install it again, or use the CPU.") from error
+    if knobs.runtime.interpret:
+        raise DeviceError("Triton compiles no GPU kernels while TRITON_INTERPRET is set. Unset it, or use the CPU.")
     if not _is_writable(Path(knobs.cache.dir)):
         knobs.cache.dir = str(_folder() / "triton")
-    compiled = compile_variant(variant, arch)
+    try:
+        compiled = compile_variant(variant, arch)
+    except OSError as error:
+        raise DeviceError(f"Cannot compile a GPU kernel: {error}. Free some disk space, or use the CPU.") from error
+    except TritonError as error:
+        raise DeviceError(f"Triton cannot compile for sm_{arch} ({error}). Update it, or use the CPU.") from error
     return Binary(compiled.asm["cubin"], compiled.metadata.shared)
 
 
@@ -75,10 +91,7 @@ def find_binary(variant: Variant, arch: int) -> Binary:
         checksum, shared_bytes = _HEADER.unpack_from(stored)
         if checksum == xxhash.xxh3_64_intdigest(stored[_HEADER.size :]):  # it fails while another process writes
             return Binary(stored[_HEADER.size :], shared_bytes)
-    try:
-        binary = _compile(variant, arch)
-    except OSError as error:
-        raise DeviceError(f"Cannot compile a GPU kernel: {error}. Free some disk space, or use the CPU.") from error
+    binary = _compile(variant, arch)
     with suppress(OSError):
         path.write_bytes(_HEADER.pack(xxhash.xxh3_64_intdigest(binary.cubin), binary.shared_bytes) + binary.cubin)
     return binary

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Entry(NamedTuple):
     sqnr_db: float | None
     max_abs_error: float | None
     source_checksum: int
-    stored: list[Extent]
+    stored: Sequence[Extent]
 
 
 @dataclass

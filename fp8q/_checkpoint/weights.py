@@ -1,6 +1,6 @@
 """A model's weights, apart from how any format names them: each is a plain Tensor or a Quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class Part(NamedTuple):
     """One stored matrix of a quantized weight."""
 
     module: Module
+    place: int  # the module's, among the weight's
     slot: int  # which of the module's matrices
     slots: int  # how many the module has
     expert: int  # which of the weight's matrices it comes from
@@ -74,11 +75,19 @@ class Quantized:
         count, slices = max(1, experts // len(self.modules)), max(1, len(self.modules) // experts)
         for number in range(experts * slices) if expert is None else range(expert * slices, (expert + 1) * slices):
             first_row = number % slices * rows // slices
-            module = self.modules[number // count]
-            yield Part(module, number % count, count, number // slices, first_row, rows // slices, columns)
+            place, slot = divmod(number, count)
+            yield Part(self.modules[place], place, slot, count, number // slices, first_row, rows // slices, columns)
 
 
 Weight = Tensor | Quantized
+
+
+def kind_of(weight: Weight) -> Hashable:
+    """Weights of one kind differ only in their names, their places and their values."""
+    if isinstance(weight, Tensor):
+        return weight.dtype, weight.shape
+    stored = [(m.codes.shape, m.scales.dtype, m.global_scale and m.global_scale.dtype) for m in weight.modules]
+    return weight.dtype, weight.shape, weight.encoding, weight.transposed, *stored
 
 
 def stored_tensors(weight: Weight) -> list[Tensor]:

@@ -19,7 +19,7 @@ class Arena:
     def reset(self) -> None:
         self._used = 0
 
-    def take(self, rows: int, width: int) -> Bytes:
-        start, size = self._used, rows * width
+    def take(self, matrices: int, rows: int, width: int) -> Bytes:
+        start, size = self._used, matrices * rows * width
         self._used += aligned(size)
-        return self._memory[start : start + size].reshape(rows, width)
+        return self._memory[start : start + size].reshape(matrices, rows, width)

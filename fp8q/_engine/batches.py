@@ -1,27 +1,41 @@
 """Dealing jobs' pieces into batches: a large piece alone, and small ones together."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from fp8q._engine.job import Job
+from fp8q._engine.job import Job, Routine
 
-Batch = list[tuple[Job, int]]  # each piece's job and first row
+
+class Bundle(NamedTuple):
+    """The piece at row `first`, of jobs that share a routine."""
+
+    routine: Routine
+    first: int
+    jobs: list[Job]
+
+
+Batch = list[Bundle]
+
+_MOST_PIECES = 1024  # in a batch: each also needs a little memory outside the arena
 
 
 def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
-    batch: Batch = []
-    room = capacity
+    """A batch takes neighbours, whatever their routines, so that it is one stretch of the file."""
+    bundled: dict[tuple[Routine, int], list[Job]] = defaultdict(list)
+    room, least = capacity, capacity // _MOST_PIECES
     for job in jobs:
-        for first in job.pieces:
+        routine = job.routine
+        for first in routine.pieces:
             if first in job.done:
                 continue
-            if job.piece_footprint > room and batch:
-                yield batch
-                batch, room = [], capacity
-            batch.append((job, first))
-            room -= job.piece_footprint
-    if batch:
-        yield batch
+            if routine.piece_footprint > room and bundled:
+                yield [Bundle(*key, members) for key, members in bundled.items()]
+                bundled, room = defaultdict(list), capacity
+            bundled[routine, first].append(job)
+            room -= max(routine.piece_footprint, least)
+    if bundled:
+        yield [Bundle(*key, members) for key, members in bundled.items()]
 
 
 def interleave(queues: Iterable[Iterator[Batch]]) -> Iterator[tuple[int, Batch]]:

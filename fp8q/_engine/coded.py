@@ -1,11 +1,11 @@
-"""One quantized matrix between its stored form and the form that kernels take."""
+"""Quantized matrices between their stored form and the form that kernels take."""
 
 from functools import cache
+from operator import attrgetter
 
 import numpy as np
 
 from fp8q._checkpoint.folder import Paths
-from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.weights import Encoding, Part
 from fp8q._elements import E4M3, E8M0, Element
 from fp8q._engine.tracks import Track
@@ -28,12 +28,12 @@ def part_tracks(paths: Paths, part: Part, encoding: Encoding) -> list[Track]:
     grid = scheme.grid(part.rows, part.columns)
     scale_rows, tile = (swizzled_shape(*grid)[0], TILE_ROWS) if scheme.swizzled else (grid[0], 1)
 
-    def track(tensor: Tensor, rows: int, share: int, tile: int = 1) -> Track:
-        size = tensor.size // part.slots
-        return Track(paths, tensor, part.slot * size, rows, size // rows, share, 0, tile)
+    def track(field: str, rows: int, share: int, tile: int = 1) -> Track:
+        size, pick = getattr(module, field).size // part.slots, attrgetter(field)
+        return Track(paths, lambda w: pick(w.modules[part.place]), part.slot * size, rows, size // rows, share, 0, tile)
 
-    tracks = [track(module.codes, module.codes.shape[-2], 1), track(module.scales, scale_rows, scheme.block[0], tile)]
-    return [*tracks, track(module.global_scale, 1, WHOLE)] if module.global_scale else tracks
+    tracks = [track("codes", module.codes.shape[-2], 1), track("scales", scale_rows, scheme.block[0], tile)]
+    return [*tracks, track("global_scale", 1, WHOLE)] if module.global_scale else tracks
 
 
 def to_coded(stored: list[Bytes], part: Part, encoding: Encoding, rows: int) -> Coded:
@@ -47,8 +47,8 @@ def to_coded(stored: list[Bytes], part: Part, encoding: Encoding, rows: int) -> 
         if module.global_scale:
             outer = _floats(stored[2], module.global_scale.dtype)
             scales = scales / outer if encoding.global_scale_divides else scales * outer
-    if codes.shape[1] > scheme.codes.row_bytes(part.columns):  # ComfyUI pads
-        codes = np.ascontiguousarray(codes[:, : scheme.codes.row_bytes(part.columns)])
+    if codes.shape[2] > scheme.codes.row_bytes(part.columns):  # ComfyUI pads
+        codes = np.ascontiguousarray(codes[..., : scheme.codes.row_bytes(part.columns)])
     return Coded(codes, scales, scheme.codes, scheme.block, encoding.high_nibble_first)
 
 

@@ -26,7 +26,7 @@ _BYTES_FOR_A_WORKER = 2**18  # of the average job: smaller ones leave more worke
 _STOP_SECONDS = 1.0
 
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
-Recorder = Callable[[int, Batch, list[Done], int], None]
+Recorder = Callable[[int, Batch, list[list[Done]], int], None]
 T = TypeVar("T")
 
 
@@ -45,8 +45,9 @@ class Engine:
 
     def require(self, jobs: Iterable[Job]) -> int:
         """The least arena that these jobs can run in."""
-        large = (job for job in jobs if job.piece_footprint > min(_LEAST_ARENA, self._budget))
-        least, name = max(((job.footprint(job.multiple), job.name) for job in large), default=(0, ""))
+        examples = {job.routine: job.target.name for job in jobs}
+        needs = ((routine.footprint(routine.multiple), name) for routine, name in examples.items())
+        least, name = max(needs, default=(0, ""))
         if least > self._budget:
             raise UsageError(
                 f"{name} cannot be cut into chunks of less than {format_size(least)}, and the buffers are limited to "
@@ -62,17 +63,20 @@ class Engine:
         for number, worker in enumerate(self._workers):
             worker.shrink(self._budget // count if number < count else 0)
         if self.devices.starting:  # large copies need no kernels, so they can go meanwhile
-            queues = [sorted(queue, key=lambda job: job.computes or job.size < capacity) for queue in queues]
+            queues = [
+                sorted(queue, key=lambda job: job.routine.computes or job.routine.size < capacity) for queue in queues
+            ]
         work = interleave(batches(queue, capacity) for queue in queues)
         _Run(self, work, capacity, record).on(self._workers[:count])
 
     def _size_ring(self, jobs: list[Job]) -> tuple[int, int]:
         """How many workers to use, and the size of each one's arena."""
         least = self.require(jobs)
-        total = sum(job.piece_footprint * len(job.pieces) for job in jobs)
+        uses = Counter(job.routine for job in jobs)
+        total = sum(count * routine.piece_footprint * len(routine.pieces) for routine, count in uses.items())
         count = min(len(self._workers), self._budget // least, 2 + total // len(jobs) // _BYTES_FOR_A_WORKER)
-        wanted = max(total // count, *(job.piece_footprint for job in jobs))
-        strips = any(job.source and job.source.strips for job in jobs)  # a narrow strip is read in tiny runs
+        wanted = max(total // count, *(routine.piece_footprint for routine in uses))
+        strips = any(r.source and r.source.strips for r in uses)  # a narrow strip is read in tiny runs
         most = _MOST_ARENA if strips else min(_MOST_ARENA, _ARENA_FOR_A_WORKER * count)
         return count, max(least, min(wanted, most, self._budget // count))
 
@@ -127,8 +131,9 @@ class _Run:
         if self._record and not self._files.abandoned:
             self._record(queue, batch, results, written)
         with self._changed:
-            for (job, first), done in zip(batch, results, strict=True):
-                job.done[first] = done
-                self._engine.advance(size := job.progress(first))
-                if job.computes and job.stored:  # a first pass would count a tensor twice
+            for (routine, first, jobs), dones in zip(batch, results, strict=True):
+                for job, done in zip(jobs, dones, strict=True):
+                    job.done[first] = done
+                self._engine.advance(size := routine.progress(first) * len(jobs))
+                if routine.computes and routine.stored:  # a first pass would count a tensor twice
                     self._engine.used[worker.kernels.device] += size

@@ -3,21 +3,39 @@
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from io import FileIO
 from operator import itemgetter
+from typing import NamedTuple
 
 from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.folder import Paths, unreadable
 from fp8q._checkpoint.staging import Parts
+from fp8q._checkpoint.weights import Weight
 from fp8q._engine.tracks import Region
 from fp8q._errors import CheckpointError, OutputError
 from fp8q._kernels.interface import Bytes
 
-Transfer = tuple[Region, Bytes]
-
 _MOST_BUFFERS = 1024  # IOV_MAX
+
+
+class Transfer(NamedTuple):
+    """The same region of several weights, and a matrix in memory for each."""
+
+    region: Region
+    weights: list[Weight]
+    matrices: Bytes
+
+
+class _Run(NamedTuple):
+    """Buffers whose bytes adjoin in a file."""
+
+    paths: Paths
+    file: str
+    offset: int
+    buffers: list[memoryview]
 
 
 class Files:
@@ -29,30 +47,28 @@ class Files:
         self.abandoned = False  # the run has failed, and a thread that outlives it must write no more
 
     def read(self, transfers: list[Transfer]) -> None:
-        runs = _runs([t for t in transfers if t[0].width == t[0].stride])
-        strips = [t for t in transfers if t[0].width != t[0].stride]
-        region = None
         try:
-            for region, buffers in runs:
-                _complete(os.preadv, self._descriptor(region), buffers, region.offset)
-            for region, strip in strips:
-                _read_strip(self._descriptor(region), region, strip)
-        except (OSError, EOFError) as error:
-            path = region and region.paths.path(region.file)
-            if isinstance(error, OSError):
-                raise unreadable(path, error) from None
-            raise CheckpointError(f"{path}: it got shorter while fp8q read it. Copy it again.") from None
+            for paths, file, offset, buffers in _runs(t for t in transfers if t.region.width == t.region.stride):
+                _complete(os.preadv, self._descriptor(paths, file), buffers, offset)
+            for region, weights, strips in (t for t in transfers if t.region.width != t.region.stride):
+                for tensor, strip in zip(map(region.locate, weights), strips, strict=True):
+                    paths, file = region.paths, tensor.file
+                    _read_strip(self._descriptor(paths, file), tensor.offset + region.start, region.stride, strip)
+        except OSError as error:
+            raise unreadable(paths.path(file), error) from None
+        except EOFError:
+            raise CheckpointError(f"{paths.path(file)}: it got shorter while fp8q read it. Copy it again.") from None
 
     def write(self, transfers: list[Transfer]) -> None:
         if self.abandoned:
             raise CancelledError
-        for region, buffers in _runs(transfers):
+        for paths, file, offset, buffers in _runs(transfers):
             try:
-                _complete(os.pwritev, self._descriptor(region), buffers, region.offset)
+                _complete(os.pwritev, self._descriptor(paths, file), buffers, offset)
             except EOFError:
-                raise unwritable(region.file, OSError(errno.EIO, "the file system took no bytes")) from None
+                raise unwritable(file, OSError(errno.EIO, "the file system took no bytes")) from None
             except OSError as error:
-                raise unwritable(region.file, error) from None
+                raise unwritable(file, error) from None
 
     def close(self) -> list[OutputError]:
         """Returns the failures: NFS reports a failed write here."""
@@ -64,10 +80,10 @@ class Files:
                 errors.append(unwritable(name, error))
         return errors
 
-    def _descriptor(self, region: Region) -> int:
-        key = id(region.paths), region.file
+    def _descriptor(self, paths: Paths, name: str) -> int:
+        key = id(paths), name
         if key not in self._open:
-            file = _open(region.paths, region.file)  # may wait for a download, so not under the lock
+            file = _open(paths, name)  # may wait for a download, so not under the lock
             with self._lock:
                 if self._open.setdefault(key, file) is not file:
                     file.close()
@@ -78,18 +94,26 @@ def _open(paths: Paths, name: str) -> FileIO:
     return FileIO(paths.path(name), "r+" if isinstance(paths, Parts) else "r")
 
 
-def _runs(transfers: list[Transfer]) -> list[tuple[Region, list[memoryview]]]:
-    """Regions that adjoin in a file, as the first of them and all of their buffers."""
-    keyed = [((id(region.paths), region.file, region.offset), region, data) for region, data in transfers if data.size]
-    keyed.sort(key=itemgetter(0))
-    runs: list[tuple[Region, list[memoryview]]] = []
-    end = None
-    for key, region, data in keyed:
-        if key != end or len(runs[-1][1]) == _MOST_BUFFERS:
-            runs.append((region, []))
-        runs[-1][1].append(data.data.cast("B"))
-        end = key[0], key[1], key[2] + data.size
-    return runs
+def _runs(transfers: Iterable[Transfer]) -> Iterator[_Run]:
+    folders: dict[int, Paths] = {}
+    by_file: dict[tuple[int, str], list[tuple[int, memoryview]]] = defaultdict(list)
+    for (paths, locate, start, rows, width, _), weights, matrices in transfers:
+        if size := rows * width:
+            folders[folder := id(paths)] = paths
+            memory = matrices.data.cast("B")
+            for at, tensor in zip(range(0, len(memory), size), map(locate, weights), strict=True):
+                by_file[folder, tensor.file].append((tensor.offset + start, memory[at : at + size]))
+    for (folder, file), places in by_file.items():
+        places.sort(key=itemgetter(0))
+        first = end = places[0][0]
+        buffers: list[memoryview] = []
+        for offset, buffer in places:
+            if offset != end or len(buffers) == _MOST_BUFFERS:
+                yield _Run(folders[folder], file, first, buffers)
+                first, buffers = offset, []
+            buffers.append(buffer)
+            end = offset + len(buffer)
+        yield _Run(folders[folder], file, first, buffers)
 
 
 def _complete(call: Callable[..., int], descriptor: int, buffers: list[memoryview], offset: int) -> None:
@@ -107,12 +131,10 @@ def _complete(call: Callable[..., int], descriptor: int, buffers: list[memoryvie
             buffers[at] = buffers[at][moved:]
 
 
-def _read_strip(descriptor: int, region: Region, strip: Bytes) -> None:
+def _read_strip(descriptor: int, offset: int, stride: int, strip: Bytes) -> None:
     from fp8q._kernels.cpu.strips import gather
 
     row = 0
-    while (row := row + gather(descriptor, region.offset + row * region.stride, region.stride, strip[row:])) < len(
-        strip
-    ):
-        _complete(os.preadv, descriptor, [strip[row].data], region.offset + row * region.stride)
+    while (row := row + gather(descriptor, offset + row * stride, stride, strip[row:])) < len(strip):
+        _complete(os.preadv, descriptor, [strip[row].data], offset + row * stride)
         row += 1

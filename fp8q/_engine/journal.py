@@ -6,6 +6,7 @@ It is never trusted alone: a piece counts only if its line is whole and the stag
 import json
 import os
 from dataclasses import replace
+from functools import cache
 from io import FileIO
 
 import xxhash
@@ -14,8 +15,10 @@ from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.staging import Parts
 from fp8q._engine.batches import Batch
 from fp8q._engine.engine import Engine
-from fp8q._engine.job import Done, Job
+from fp8q._engine.job import Done, Job, Routine
 from fp8q._kernels.interface import Deviation
+
+_LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.
 
 
 class Journal:
@@ -26,9 +29,12 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def append(self, batch: Batch, results: list[Done]) -> None:
-        rows = [(_key(job), first, *done) for (job, first), done in zip(batch, results, strict=True)]
-        text = json.dumps(rows).encode()
+    def append(self, batch: Batch, results: list[list[Done]]) -> None:
+        rows = [
+            (_label(routine), first, [job.target.name for job in jobs], dones)
+            for (routine, first, jobs), dones in zip(batch, results, strict=True)
+        ]
+        text = json.dumps(rows, check_circular=False).encode()
         try:
             self._file.write(b"\n%s %s\n" % (_seal(text), text))  # the first newline ends a line that was torn
         except OSError as error:
@@ -37,21 +43,25 @@ class Journal:
     def restore(self, jobs: list[Job], engine: Engine) -> int:
         """Mark the pieces that are already in the staged file as done, and return their size on the progress bar."""
         claims = self._read()
-        claimed = [(job, claims[key]) for job in (jobs if claims else ()) if (key := _key(job)) in claims]
-        if claimed:
-            self._forget_cached()
-        checks = [_reading_back(job, pieces) for job, pieces in claimed]
+        if not claims:
+            return 0
+        self._forget_cached()
+        claimed = [(job, claims[key]) for job in jobs if (key := (job.target.name, _label(job.routine))) in claims]
+        reading_back = cache(_reading_back)
+        checks = [Job(reading_back(job.routine), job.source, job.target, _others(job, c)) for job, c in claimed]
         engine.run([checks])
         for (job, pieces), check in zip(claimed, checks, strict=True):
             job.done |= {first: done for first, done in pieces.items() if check.done[first].checksums == done.checksums}
-        return sum(job.progress(first) for job, _ in claimed for first in job.done)
+        return sum(job.routine.progress(first) for job, _ in claimed for first in job.done)
 
-    def _read(self) -> dict[str, dict[int, Done]]:
-        claims: dict[str, dict[int, Done]] = {}
+    def _read(self) -> dict[tuple[str, str], dict[int, Done]]:
+        """By the weight's name and the routine's label, then by the piece's first row."""
+        claims: dict[tuple[str, str], dict[int, Done]] = {}
         for line in self._parts.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
-            for key, first, source, checksums, deviation in json.loads(text) if seal == _seal(text) else ():
-                claims.setdefault(key, {})[first] = Done(source, checksums, Deviation(*deviation))
+            for label, first, names, dones in json.loads(text) if seal == _seal(text) else ():
+                for name, (source, checksums, deviation) in zip(names, dones, strict=True):
+                    claims.setdefault((name, label), {})[first] = Done(source, tuple(checksums), Deviation(*deviation))
         return claims
 
     def _forget_cached(self) -> None:
@@ -61,15 +71,19 @@ class Journal:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _key(job: Job) -> str:
-    return f"{job.name} {job.number} {'write' if job.writes else 'peak'}"
+def _label(routine: Routine) -> str:
+    return f"{'write' if routine.writes else 'peak'} {routine.number}"
 
 
 def _seal(text: bytes) -> bytes:
-    return xxhash.xxh3_64_hexdigest(text).encode()
+    return xxhash.xxh3_64_hexdigest(text, _LAYOUT).encode()
 
 
-def _reading_back(job: Job, pieces: dict[int, Done]) -> Job:
-    """A job that only checksums these pieces."""
-    others = {first: Done(0, [], Deviation()) for first in job.pieces if first not in pieces}
-    return replace(job, source=None, work=None, writes=False, kernels=False, size=0, done=others)
+def _reading_back(routine: Routine) -> Routine:
+    """One that only checksums what this one wrote."""
+    return replace(routine, source=None, work=None, writes=False, kernels=False, size=0)
+
+
+def _others(job: Job, pieces: dict[int, Done]) -> dict[int, Done]:
+    """Every other piece, marked as done."""
+    return {first: Done(0, (), Deviation()) for first in job.routine.pieces if first not in pieces}

@@ -1,4 +1,4 @@
-"""Any weight as rows of floats, in either orientation: what a job starts from."""
+"""Any weight as rows of floats, in either orientation: what a routine starts from."""
 
 from typing import NamedTuple, Protocol
 
@@ -8,9 +8,9 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._elements import F32, FLOATS, Element
-from fp8q._engine.arena import Arena, aligned
+from fp8q._engine.arena import ALIGNMENT, Arena, aligned
 from fp8q._engine.coded import part_tracks, row_multiple, to_coded
-from fp8q._engine.tracks import Region, Track, bytes_track
+from fp8q._engine.tracks import Region, Track, bytes_track, itself
 from fp8q._errors import CheckpointError
 from fp8q._kernels.interface import Bytes, Coded, Dense, Kernels
 from fp8q._schemes import WHOLE
@@ -95,19 +95,21 @@ class DecodedRows:
 
     def footprint(self, rows: int) -> int:
         read = sum(track.footprint(rows) for tracks in self._tracks for track in tracks)
-        return read + aligned(rows * self.width) * (2 if self.strips else 1)
+        copies = 1 + self.strips + (len(self._parts) > 1)
+        return read + copies * aligned(rows * self.width) + ALIGNMENT * (len(self._parts) - 1)
 
     def dense(self, read: list[Bytes], first: int, last: int, arena: Arena, kernels: Kernels) -> Dense:
-        item, each = self._element.bits // 8, len(self._tracks[0])
-        shape = (self.width // item, (last - first) * item) if self.strips else (last - first, self.width)
-        values, filled = arena.take(*shape), 0
+        count, each = len(read[0]), len(self._tracks[0])
+        width = self._element.row_bytes(last - first) if self.strips else self.width
+        decoded = []
         for number, (part, (start, stop)) in enumerate(zip(self._parts, self._spans(first, last), strict=True)):
             if rows := part.rows if self.strips else stop - start:
                 coded = to_coded(read[number * each :], part, self._encoding, rows)
                 coded = _strip_of(coded, start, stop) if self.strips else coded
-                kernels.dequantize(coded, Dense(values[filled : filled + rows], self._element))
-                filled += rows
-        return _transposed(Dense(values, self._element), arena) if self.strips else Dense(values, self._element)
+                decoded.append(arena.take(count, rows, width))
+                kernels.dequantize(coded, Dense(decoded[-1], self._element))
+        values = Dense(_joined(decoded, arena), self._element)
+        return _transposed(values, arena) if self.strips else values
 
 
 def rows_of(paths: Paths, weight: Weight, window: Window, element: Element = F32) -> Rows:
@@ -117,7 +119,7 @@ def rows_of(paths: Paths, weight: Weight, window: Window, element: Element = F32
     element = FLOATS[weight.dtype]
     high, wide = weight.shape[-2], element.row_bytes(weight.shape[-1])
     start = window.expert * high * wide + window.first_row * (element.bits // 8 if window.transposed else wide)
-    track = Track(paths, weight, start, high, wide, 1, element.bits if window.transposed else 0)
+    track = Track(paths, itself, start, high, wide, 1, element.bits if window.transposed else 0)
     return StoredRows(track, element, element.row_bytes(window.columns))
 
 
@@ -135,16 +137,23 @@ def windows(weight: Weight, transposed: bool = False) -> list[Window]:
 def _strip_of(coded: Coded, first: int, last: int) -> Coded:
     wide = coded.block[1]
     return (
-        coded._replace(scales=np.ascontiguousarray(coded.scales[:, first // wide : -(-last // wide)]))
+        coded._replace(scales=np.ascontiguousarray(coded.scales[..., first // wide : -(-last // wide)]))
         if wide
         else coded
     )
+
+
+def _joined(parts: list[Bytes], arena: Arena) -> Bytes:
+    if len(parts) == 1:
+        return parts[0]
+    count, _, width = parts[0].shape
+    return np.concatenate(parts, axis=1, out=arena.take(count, sum(part.shape[1] for part in parts), width))
 
 
 def _transposed(values: Dense, arena: Arena) -> Dense:
     from fp8q._kernels.cpu.strips import transpose
 
     item = values.element.bits // 8
-    target = arena.take(values.columns, len(values.data) * item)
+    target = arena.take(len(values.data), values.columns, values.rows * item)
     transpose(values.data, target, item)
     return Dense(target, values.element)

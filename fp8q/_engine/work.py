@@ -1,4 +1,4 @@
-"""What jobs do with a chunk. The last four parameters of each function are those of `job.Work`."""
+"""What routines do with a chunk. The last two parameters of each function are those of `job.Work`."""
 
 import shlex
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp8q._checkpoint.weights import Encoding, Part, Quantized
+from fp8q._checkpoint.weights import Encoding, Part
 from fp8q._engine.coded import narrowed, to_coded
+from fp8q._engine.job import Chunk
 from fp8q._errors import CheckpointError
-from fp8q._kernels.interface import Bytes, Context, Dense, Deviation, Kernels, Recipe
+from fp8q._kernels.interface import Context, Deviation, Kernels, Recipe
 from fp8q._kernels.swizzle import swizzle
 
 
@@ -19,47 +20,49 @@ class NotFiniteError(CheckpointError):
 
 
 class Quantizing(NamedTuple):
-    target: Quantized
+    encoding: Encoding
     recipe: Recipe
-    context: Callable[[int], Context]  # by expert; made when needed, since importance is read from disk
+    contexts: Callable[[list[str], int], list[Context]]  # for names and an expert; late, as importance is on disk
 
 
-def quantize(
-    how: Quantizing, part: Part, kernels: Kernels, first: int, values: Dense, stored: list[Bytes]
-) -> Deviation:
-    encoding, context = how.target.encoding, how.context(part.expert)
-    codes, scales, *outer = stored
-    linear = np.empty(encoding.scheme.grid(len(codes), part.columns), np.uint8) if encoding.scheme.swizzled else scales
+def quantize(how: Quantizing, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+    scheme, contexts = how.encoding.scheme, how.contexts(chunk.names, part.expert)
+    codes, scales, *outer = chunk.stored
+    count, rows, _ = codes.shape
+    linear = np.empty((count, *scheme.grid(rows, part.columns)), np.uint8) if scheme.swizzled else scales
     if narrow := part.module.scales.dtype in ("BF16", "F16"):
-        linear = np.empty((len(scales), 2 * scales.shape[1]), np.uint8)
-    deviation = kernels.quantize(values, how.recipe, context, codes, linear)
-    if not deviation.finite:
-        raise _not_finite(how.target.name)
-    if encoding.scheme.swizzled:
+        linear = np.empty((*scales.shape[:2], 2 * scales.shape[2]), np.uint8)
+    deviations = kernels.quantize(chunk.values, how.recipe, contexts, codes, linear)
+    for name, deviation in zip(chunk.names, deviations, strict=True):
+        if not deviation.finite:
+            raise _not_finite(name)
+    if scheme.swizzled:
         scales[:] = swizzle(linear)
     if narrow:
         scales[:] = narrowed(linear, part.module.scales.dtype)
     if outer:
-        outer[0].view(np.float32)[:] = context.divisor if encoding.global_scale_divides else context.multiplier
-    return deviation
+        divides = how.encoding.global_scale_divides
+        outer[0].view(np.float32)[:, 0, 0] = [c.divisor if divides else c.multiplier for c in contexts]
+    return deviations
 
 
-def compare(
-    encoding: Encoding, part: Part, kernels: Kernels, first: int, values: Dense, stored: list[Bytes]
-) -> Deviation:
-    return kernels.compare(values, to_coded(stored, part, encoding, len(values.data)))
+def compare(encoding: Encoding, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+    return kernels.compare(chunk.values, to_coded(chunk.stored, part, encoding, chunk.values.rows))
 
 
-def find_peak(name: str, kernels: Kernels, first: int, values: Dense, stored: list[Bytes]) -> Deviation:
-    if not isfinite(peak := kernels.peak(values)):
-        raise _not_finite(name)
-    return Deviation(worst=peak)
+def find_peak(kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+    peaks = kernels.peak(chunk.values)
+    for name, peak in zip(chunk.names, peaks, strict=True):
+        if not isfinite(peak):
+            raise _not_finite(name)
+    return [Deviation(worst=peak) for peak in peaks]
 
 
-def find_difference(kernels: Kernels, first: int, values: Dense, stored: list[Bytes]) -> Deviation:
-    """A chunk whose bytes differ counts as one stray."""
-    word = np.uint8 if values.data.size % 8 else np.uint64
-    return Deviation(strays=not np.array_equal(values.data.ravel().view(word), stored[0].ravel().view(word)))
+def find_difference(kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+    """A matrix whose bytes differ counts as one stray."""
+    source, stored = (array.reshape(len(array), -1) for array in (chunk.values.data, chunk.stored[0]))
+    word = np.uint8 if source.shape[1] % 8 else np.uint64
+    return [Deviation(strays=differs) for differs in (source.view(word) != stored.view(word)).any(1).tolist()]
 
 
 def _not_finite(name: str) -> NotFiniteError:

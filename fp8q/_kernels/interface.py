@@ -1,9 +1,10 @@
 """What the engine asks of a back end. The CPU and the GPU answer with identical bytes.
 
-Every array is in host memory and C-contiguous. A matrix is a chunk of whole rows that starts at a block's edge.
+Every array is in host memory and C-contiguous. A call takes one or more matrices of one shape, so that small tensors
+can share it, and treats each on its own. A matrix is a chunk of whole rows that starts at a block's edge.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import fsum, isfinite, isnan, log10, nan
 from typing import NamedTuple, Protocol
 
@@ -27,21 +28,25 @@ STRAY_FROM, STRAY_BY = 0.25, 0.35
 
 
 class Dense(NamedTuple):
-    """A matrix of bf16, fp16 or fp32 values."""
+    """Matrices of bf16, fp16 or fp32 values."""
 
-    data: Bytes  # [rows, columns * element.bits / 8]
+    data: Bytes  # [matrices, rows, columns * element.bits / 8]
     element: Element
 
     @property
+    def rows(self) -> int:
+        return self.data.shape[1]
+
+    @property
     def columns(self) -> int:
-        return self.data.shape[1] * 8 // self.element.bits
+        return self.data.shape[2] * 8 // self.element.bits
 
 
 class Coded(NamedTuple):
-    """A quantized matrix, whose values are code * scale."""
+    """Quantized matrices, whose values are code * scale."""
 
-    codes: Bytes  # [rows, element.row_bytes(columns)]
-    scales: Floats  # [ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
+    codes: Bytes  # [matrices, rows, element.row_bytes(columns)]
+    scales: Floats  # [matrices, ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
     element: Element
     block: tuple[int, int]
     high_nibble_first: bool = False
@@ -106,11 +111,13 @@ class Kernels(Protocol):
     def allocate(self, size: int) -> Bytes:
         """A buffer that this back end reads and writes at full speed: pinned memory, for a GPU."""
 
-    def peak(self, values: Dense) -> float:
-        """The largest magnitude. It is not finite if any value is not."""
+    def peak(self, values: Dense) -> list[float]:
+        """Each matrix's largest magnitude. It is not finite if any value is not."""
 
-    def quantize(self, values: Dense, recipe: Recipe, context: Context, codes: Bytes, scales: Bytes) -> Deviation:
-        """Fill `codes` [rows, row bytes] and `scales` [block rows, block columns * bytes a scale], row-major.
+    def quantize(
+        self, values: Dense, recipe: Recipe, contexts: Sequence[Context], codes: Bytes, scales: Bytes
+    ) -> list[Deviation]:
+        """Fill `codes` [matrices, rows, row bytes] and `scales` [matrices, block rows, block columns * bytes a scale].
 
         A block that holds NaN or Inf gets a NaN scale and codes of zero.
         """
@@ -118,5 +125,21 @@ class Kernels(Protocol):
     def dequantize(self, coded: Coded, values: Dense) -> None:
         """Fill `values` with code * scale in fp32, rounded to nearest. A finite product never becomes Inf."""
 
-    def compare(self, values: Dense, coded: Coded) -> Deviation:
+    def compare(self, values: Dense, coded: Coded) -> list[Deviation]:
         """Measure code * scale in fp32 against `values`."""
+
+
+def importance_table(contexts: Sequence[Context], recipe: Recipe, columns: int) -> Floats:
+    """[matrices, columns] for a search, and [matrices, 0] without one."""
+    if recipe.ladder == NO_SEARCH:
+        return np.empty((len(contexts), 0), np.float32)
+    table = np.ones((len(contexts), columns), np.float32)
+    for row, context in enumerate(contexts):
+        if context.importance is not None:
+            table[row] = context.importance
+    return table
+
+
+def deviations(sums: NDArray[np.float64]) -> list[Deviation]:
+    """From [matrices, 4]."""
+    return [Deviation(signal, noise, worst, int(strays)) for signal, noise, worst, strays in sums.tolist()]

@@ -14,14 +14,17 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def swizzle(scales: Bytes) -> Bytes:
-    rows, columns = scales.shape
-    padded = np.zeros(swizzled_shape(rows, columns), np.uint8)
-    padded[:rows, :columns] = scales
-    words = padded.reshape(-1).view(np.uint32).reshape(len(padded) // TILE_ROWS, 4, 32, padded.shape[1] // 4)
+    """[matrices, rows, columns], each matrix padded to whole tiles."""
+    count, rows, columns = scales.shape
+    high, wide = swizzled_shape(rows, columns)
+    padded = np.zeros((count, high, wide), np.uint8)
+    padded[:, :rows, :columns] = scales
+    words = padded.reshape(-1).view(np.uint32).reshape(count * high // TILE_ROWS, 4, 32, wide // 4)
     return words.transpose(_AXES).ravel().view(np.uint8).reshape(padded.shape)
 
 
 def unswizzle(swizzled: Bytes, rows: int, columns: int) -> Bytes:
-    high, wide = swizzled_shape(rows, columns)
-    words = swizzled.ravel().view(np.uint32).reshape(high // TILE_ROWS, wide // 4, 32, 4)
-    return np.ascontiguousarray(words.transpose(_AXES).ravel().view(np.uint8).reshape(high, wide)[:rows, :columns])
+    count, (high, wide) = len(swizzled), swizzled_shape(rows, columns)
+    words = swizzled.ravel().view(np.uint32).reshape(count * high // TILE_ROWS, wide // 4, 32, 4)
+    padded = words.transpose(_AXES).ravel().view(np.uint8).reshape(count, high, wide)
+    return np.ascontiguousarray(padded[:, :rows, :columns])

@@ -32,13 +32,13 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
     if x.shape != codes.shape:
         x = torch.nn.functional.pad(x.detach(), (0, codes.shape[-1] - x.shape[-1]))
     grid = scales.new_empty(_unswizzled_shape(codes, options))
-    for values, coded, found in zip(*(_matrices(tensor, options) for tensor in (x, codes, grid)), strict=True):
-        dense = Dense(values, VALUE_TYPES[x.dtype])
-        context = Context(peak=_KERNELS.peak(dense) if options.high == WHOLE else 0.0, eps=options.eps)
-        _KERNELS.quantize(dense, options.recipe, context, coded, found)
+    values = Dense(_matrices(x, options), VALUE_TYPES[x.dtype])
+    peaks = _KERNELS.peak(values) if options.high == WHOLE else [0.0] * len(values.data)
+    contexts = [Context(peak, eps=options.eps) for peak in peaks]
+    _KERNELS.quantize(values, options.recipe, contexts, _matrices(codes, options), _matrices(grid, options))
     if options.swizzled:
-        grid = torch.from_numpy(swizzle(_matrices(grid, options)[0]))
-    scales.copy_(grid.view(scales.shape))
+        grid = torch.from_numpy(swizzle(_matrices(grid, options)))
+    scales.detach().copy_(grid.view(scales.shape))
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -48,12 +48,12 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
     if options.swizzled:
         across = _unswizzled_shape(codes, options)[-1]
-        scales = torch.from_numpy(unswizzle(scales.numpy(), count_rows(codes.shape), across))
+        scales = torch.from_numpy(unswizzle(scales.numpy()[None], count_rows(codes.shape), across))
     restored = values.new_empty(codes.shape) if transposed else values
     recipe = options.recipe
-    for coded, grid, out in zip(*(_matrices(tensor, options) for tensor in (codes, scales, restored)), strict=True):
-        factors = _E8M0_VALUES[grid] if options.layout in E8M0_LAYOUTS else grid.view(np.float32)
-        _KERNELS.dequantize(Coded(coded, factors, recipe.codes, recipe.block), Dense(out, VALUE_TYPES[values.dtype]))
+    coded, grid, out = (_matrices(tensor, options) for tensor in (codes, scales, restored))
+    factors = _E8M0_VALUES[grid] if options.layout in E8M0_LAYOUTS else grid.view(np.float32)
+    _KERNELS.dequantize(Coded(coded, factors, recipe.codes, recipe.block), Dense(out, VALUE_TYPES[values.dtype]))
     if transposed:
         values.copy_(restored.mT)
 

@@ -13,13 +13,15 @@ from fp8q._checkpoint.manifest import Extent, Manifest
 from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
 from fp8q._elements import FLOATS
 from fp8q._engine.engine import Engine, waves
-from fp8q._engine.job import Job, Outcome, outcomes
-from fp8q._engine.jobs import coded_jobs, plain_jobs
+from fp8q._engine.job import Routine
+from fp8q._engine.outcome import Outcome, take_outcomes
+from fp8q._engine.routines import coded_routines, make_jobs, plain_routines
 from fp8q._engine.work import compare, find_difference
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.experts import restack
+from fp8q._planning.plan import Step
 from fp8q._quality.figures import least_sqnr_db, report
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
@@ -53,14 +55,15 @@ class Comparison:
     def measure(self, engine: Engine) -> None:
         by_file = defaultdict(list)
         for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
-            by_file[original.file].append((original, weight))
+            by_file[original.file].append(Step(original, weight))
         if any(isinstance(weight, Quantized) for pair in self._pairs for weight in pair):
             engine.devices.start()
         with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
             for wave in waves(sorted(by_file)):
-                queues = [[job for pair in by_file[name] for job in self._jobs(*pair)] for name in wave]
+                queues = [make_jobs(by_file[name], self._routines) for name in wave]
                 engine.run(queues)
-                self._outcomes |= outcomes(job for queue in queues for job in queue)
+                for queue in queues:
+                    self._outcomes.update(take_outcomes(queue))
 
     def judge(self, min_sqnr: float | None, manifest: Manifest | None, damaged: set[str]) -> list[str]:
         changed = self._changed_in_source(manifest)
@@ -117,12 +120,12 @@ class Comparison:
         harmless = _HARMLESS.search(name) and (tied or name != "lm_head.weight")
         (self.notices if harmless else self._mismatches).append(f"{name} {how}.")
 
-    def _jobs(self, original: Weight, weight: Weight) -> Iterable[Job]:
+    def _routines(self, step: Step) -> Iterable[Routine]:
         assert self._source and self._output
-        origin, paths = self._source.checkpoint.folder, self._output.checkpoint.folder
+        origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, step.target
         if isinstance(weight, Quantized):
-            return coded_jobs(origin, original, paths, weight, partial(compare, weight.encoding), writes=False)
-        return plain_jobs(origin, original, paths, weight, find_difference)
+            return coded_routines(origin, step.source, paths, weight, partial(compare, weight.encoding), writes=False)
+        return plain_routines(origin, step.source, paths, weight, find_difference)
 
     def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
         if not (manifest and self._source and self._output):

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from functools import cache, partial
+from operator import attrgetter
 
 from fp8q._checkpoint.folder import Folder
+from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.manifest import Extent, Manifest
 from fp8q._engine.engine import Engine, waves
-from fp8q._engine.job import outcomes
-from fp8q._engine.jobs import checksum_jobs
+from fp8q._engine.job import Job
+from fp8q._engine.outcome import take_outcomes
+from fp8q._engine.routines import checksum_routines
 
 
 class Integrity:
@@ -29,19 +33,24 @@ class Integrity:
             self.checked += 1
             if extent not in measured:
                 unread[extent.file].append(extent)
-        damaged = set()
-        for wave in waves(list(unread)):
-            # Names come from a stranger's manifest and may repeat, so a job is named by its place.
-            places = {f"{e.name} at {e.file}:{e.offset}": e for name in wave for e in sorted(unread[name], key=_offset)}
-            jobs = {name: [] for name in wave}  # type: ignore[var-annotated]
-            for place, extent in places.items():
-                jobs[extent.file] += checksum_jobs(self._folder, extent._replace(name=place))
-            engine.run(list(jobs.values()))
-            for place, outcome in outcomes(job for queue in jobs.values() for job in queue).items():
-                if outcome.extents[0].checksum != places[place].checksum:
-                    damaged.add(places[place].name)
-                    self.problems.append(f"{self._describe(places[place])} is damaged or edited: its checksum differs.")
-        return damaged
+        damaged = []
+        for wave in waves([sorted(extents, key=attrgetter("offset")) for extents in unread.values()]):
+            queues = [self._jobs(extents) for extents in wave]
+            engine.run(queues)
+            for extents, queue in zip(wave, queues, strict=True):
+                found = reversed([outcome.extents[0].checksum for _, outcome in take_outcomes(queue)])
+                damaged += [
+                    extent for extent, checksum in zip(extents, found, strict=True) if checksum != extent.checksum
+                ]
+        self.problems += [f"{self._describe(extent)} is damaged or edited: its checksum differs." for extent in damaged]
+        return {extent.name for extent in damaged}
+
+    def _jobs(self, extents: list[Extent]) -> list[Job]:
+        routines, jobs = cache(partial(checksum_routines, self._folder)), []
+        for name, file, offset, size, piece_bytes, matrices, _ in extents:
+            tensor = Tensor(name, "U8", (size,), file, offset)
+            jobs += [Job(routine, tensor, tensor) for routine in routines(size, matrices, piece_bytes)]
+        return jobs
 
     def _check_listing(self) -> None:
         found = self._folder.sizes
@@ -58,7 +67,3 @@ class Integrity:
         if extent.offset:
             return f"Tensor {extent.name} in {extent.file}"
         return extent.file if extent.size == self._listed[extent.file] else f"The header of {extent.file}"
-
-
-def _offset(extent: Extent) -> int:
-    return extent.offset

@@ -14,13 +14,15 @@ from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._checkpoint.weights import Weight
 from fp8q._elements import BYTE_CODES, E2M1, E8M0, FLOATS, Element
 from fp8q._engine.engine import Engine
-from fp8q._engine.jobs import plain_jobs
+from fp8q._engine.job import Chunk, Routine
+from fp8q._engine.routines import make_jobs, plain_routines
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMFYUI
-from fp8q._kernels.interface import Bytes, Dense, Deviation, Kernels
+from fp8q._kernels.interface import Deviation, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
+from fp8q._planning.plan import Step
 from fp8q._quality.comparison import unpadded
 
 _TORCH_NAMES = (
@@ -73,23 +75,25 @@ def lazy_tensors(model: Model, source: Model | None = None) -> dict[str, LazyTen
 def _read(
     folder: Folder, weights: list[Weight], dtype: Element | None, engine: Engine
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    targets = [dense_target(weight, dtype) for weight in weights]
-    buffers = [torch.empty(target.size, dtype=torch.uint8) for target in targets]
-    jobs = []
-    for weight, target, buffer in zip(weights, targets, buffers, strict=True):
-        for job in plain_jobs(folder, weight, folder, target):
-            keep = partial(_keep, buffer.numpy()[job.stored[0].start :])
-            jobs.append(replace(job, stored=[], work=keep, writes=False))
-    engine.run([jobs])
-    for target, buffer in zip(targets, buffers, strict=True):
-        tensor = _typed(buffer, target)
+    steps = [Step(weight, dense_target(weight, dtype)) for weight in weights]
+    buffers = {step.target.name: torch.empty(step.target.size, dtype=torch.uint8) for step in steps}
+
+    def routines(step: Step) -> Iterator[Routine]:
+        for routine in plain_routines(folder, step.source, folder, dense_target(step.source, dtype)):
+            yield replace(routine, stored=[], work=partial(_keep, buffers, routine.stored[0].start), writes=False)
+
+    engine.run([make_jobs(steps, routines)])
+    for weight in weights:
+        target = dense_target(weight, dtype)
+        tensor = _typed(buffers.pop(target.name), target)
         yield target.name, tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor
 
 
-def _keep(buffer: Bytes, kernels: Kernels, first: int, values: Dense, stored: list[Bytes]) -> Deviation:
-    start = first * values.data.shape[1]
-    buffer[start : start + values.data.size] = values.data.ravel()
-    return Deviation()
+def _keep(buffers: dict[str, torch.Tensor], start: int, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+    for name, matrix in zip(chunk.names, chunk.values.data, strict=True):
+        at = start + chunk.first * matrix.shape[1]
+        buffers[name].numpy()[at : at + matrix.size] = matrix.ravel()
+    return [Deviation()] * len(chunk.names)
 
 
 def _typed(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:

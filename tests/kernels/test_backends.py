@@ -53,7 +53,7 @@ def random(shape, dtype=torch.bfloat16, seed=0):
 
 
 def dense(weight):
-    return Dense(weight.contiguous().view(torch.uint8).numpy(), ELEMENTS[weight.dtype])
+    return Dense(weight.contiguous().view(torch.uint8).numpy()[None], ELEMENTS[weight.dtype])
 
 
 def context_for(weight, recipe):
@@ -70,7 +70,7 @@ def quantize(kernels, weight, recipe, context):
     down, across = -(-rows // (recipe.block[0] or rows)), -(-columns // (recipe.block[1] or columns))
     codes = torch.full((rows, recipe.codes.row_bytes(columns)), 0x5A, dtype=torch.uint8)
     scales = torch.full((down, across * recipe.scales.bits // 8), 0x5A, dtype=torch.uint8)
-    deviation = kernels.quantize(dense(weight), recipe, context, codes.numpy(), scales.numpy())
+    [deviation] = kernels.quantize(dense(weight), recipe, [context], codes.numpy()[None], scales.numpy()[None])
     return codes, scales.view(torch.float32) if recipe.scales == F32 else scales, deviation
 
 
@@ -164,7 +164,7 @@ def test_peak(kernels, dtype):
         for value in (-60000.0, math.inf, math.nan):
             changed = weight.clone()
             changed.view(-1)[place] = value
-            assert kernels.peak(dense(changed)) == pytest.approx(changed.abs().max().item(), rel=0, nan_ok=True)
+            assert kernels.peak(dense(changed)) == pytest.approx([changed.abs().max().item()], rel=0, nan_ok=True)
 
 
 @pytest.mark.parametrize("element", [*BYTE_CODES.values(), E2M1], ids=lambda element: element.name)
@@ -174,7 +174,7 @@ def test_dequantize_decodes_every_code_and_saturates(kernels, element, dtype):
     scales = torch.tensor([[0.37], [3e-41], [F32.top / element.top * 0.9999]])
     columns = 256 * 8 // element.bits
     values = torch.empty(3, columns, dtype=dtype)
-    kernels.dequantize(Coded(codes.numpy(), scales.numpy(), element, (1, WHOLE)), dense(values))
+    kernels.dequantize(Coded(codes.numpy()[None], scales.numpy()[None], element, (1, WHOLE)), dense(values))
     exact = reference.dequantize(codes, scales, Recipe(element, (1, WHOLE)), columns)
     top = torch.finfo(dtype).max
     expected = torch.where(exact.isfinite(), exact.clamp(-top, top), exact).to(dtype)
@@ -187,13 +187,13 @@ def test_dequantize_and_compare_find_each_scale(kernels, name):
     context = context_for(weight, recipe)
     codes, scales = reference.quantize(weight, recipe, context)
     values = reference.scale_values(scales, recipe, context)
-    coded = Coded(codes.numpy(), values.numpy(), recipe.codes, recipe.block, recipe.high_nibble_first)
+    coded = Coded(codes.numpy()[None], values.numpy()[None], recipe.codes, recipe.block, recipe.high_nibble_first)
     restored = torch.empty_like(weight)
     kernels.dequantize(coded, dense(restored))
     assert torch.equal(restored, reference.dequantize(codes, scales, recipe, weight.shape[1], context))
-    assert tuple(kernels.compare(dense(weight), coded)) == pytest.approx(deviation_of(weight, restored), rel=1e-6)
+    assert tuple(kernels.compare(dense(weight), coded)[0]) == pytest.approx(deviation_of(weight, restored), rel=1e-6)
     values[-1, -1] = math.nan
-    assert not kernels.compare(dense(weight), coded).finite
+    assert not kernels.compare(dense(weight), coded)[0].finite
 
 
 @pytest.mark.parametrize("name", ["fp8-group", "int8-row", "mxfp4"])
@@ -201,14 +201,39 @@ def test_compare_counts_the_strays_of_wrong_scales(kernels, name):
     weight, recipe = random((4, 300)), RECIPES[name]
     codes, scales = reference.quantize(weight, recipe)
     wrong = reference.scale_values(scales, recipe) * torch.tensor([[1], [0.5], [2], [0]])
-    coded = Coded(codes.numpy(), wrong.numpy(), recipe.codes, recipe.block)
-    assert kernels.compare(dense(weight), coded).strays == CpuKernels().compare(dense(weight), coded).strays > 0
+    coded = Coded(codes.numpy()[None], wrong.numpy()[None], recipe.codes, recipe.block)
+    assert kernels.compare(dense(weight), coded)[0].strays == CpuKernels().compare(dense(weight), coded)[0].strays > 0
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "fp8-tensor", "block-3x5", "mxfp8", "nvfp4", "searched"])
+@pytest.mark.parametrize("shape", [(4, 48), (5, 37)], ids=str)
+def test_matrices_that_share_a_call_are_each_treated_alone(kernels, name, shape):
+    recipe = RECIPES.get(name) or PLAIN["mxfp4"]._replace(ladder=SCHEMES["mxfp4"].ladder)
+    weights = [random(shape, seed=seed) * 10.0**seed for seed in range(3)]
+    importance = [None, *np.random.default_rng(0).random((2, shape[1]), np.float32) ** 8]
+    contexts = [context_for(w, recipe)._replace(importance=i) for w, i in zip(weights, importance, strict=True)]
+    *alone, deviations = zip(*map(quantize, [kernels] * 3, weights, [recipe] * 3, contexts), strict=True)
+    codes, scales = (torch.stack(each).view(torch.uint8).numpy() for each in alone)
+
+    values = Dense(torch.stack(weights).view(torch.uint8).numpy(), BF16)
+    together = np.zeros_like(codes), np.zeros_like(scales)
+    assert kernels.quantize(values, recipe, contexts, *together) == list(deviations)
+    assert np.array_equal(together[0], codes) and np.array_equal(together[1], scales)
+    assert kernels.peak(values) == [context.peak for context in contexts]
+
+    factors = torch.stack(list(map(reference.scale_values, alone[1], [recipe] * 3, contexts)))
+    coded, restored = Coded(codes, factors.numpy(), recipe.codes, recipe.block), torch.empty(3, *shape)
+    kernels.dequantize(coded, Dense(restored.view(torch.uint8).numpy(), F32))
+    for number, compared in enumerate(kernels.compare(values, coded)):
+        expected = reference.dequantize(alone[0][number], alone[1][number], recipe, shape[1], contexts[number])
+        assert torch.equal(restored[number], expected)
+        assert compared[:3] == pytest.approx(deviation_of(weights[number], expected)[:3], rel=1e-6)
 
 
 def test_empty_chunks(kernels):
-    values, nothing = Dense(np.empty((0, 8), np.uint8), BF16), np.empty((0, 4), np.uint8)
-    assert kernels.peak(values) == 0
-    assert kernels.quantize(values, PLAIN["fp8-row"], Context(), nothing, nothing) == Deviation()
+    values, nothing = Dense(np.empty((1, 0, 8), np.uint8), BF16), np.empty((1, 0, 4), np.uint8)
+    assert kernels.peak(values) == [0]
+    assert kernels.quantize(values, PLAIN["fp8-row"], [Context()], nothing, nothing) == [Deviation()]
 
 
 @pytest.mark.gpu

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fp8q._elements import Element
 from fp8q._kernels.cpu.codec import Grid, absolute, decode, narrow
 from fp8q._kernels.cpu.jit import inline, specialised
 from fp8q._kernels.cpu.lanes import LANES, Vector, full, load, maximum, store, swap_pairs, total, where
-from fp8q._kernels.cpu.measure import add_to, peak_bits, start_tally, tally, unit_for
+from fp8q._kernels.cpu.measure import Sums, add_to, peak_bits, start_tally, tally, unit_for
 from fp8q._kernels.interface import STRAY_BY, STRAY_FROM, Bytes, Floats
 
 
@@ -31,14 +33,15 @@ def dequantize_kernel(element: Element, coded_as: Element, wide: int, swap: bool
     value_grid, code_grid = Grid.of(element), Grid.of(coded_as)
 
     def dequantize(values: Bytes, codes: Bytes, scales: Floats, height: int) -> None:
-        columns = values.shape[1] * 8 // value_grid.bits
+        columns = values.shape[2] * 8 // value_grid.bits
         width = wide or columns
-        for row in range(len(values)):
-            for block, scale in enumerate(scales[row // height]):
+        for matrix, row in np.ndindex(values.shape[:2]):
+            restored, coded = values[matrix, row], codes[matrix, row]
+            for block, scale in enumerate(scales[matrix, row // height]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
-                    restored = _codes(codes[row], at, stop, code_grid, swap) * scale
-                    store(values[row], at, stop, value_grid.bits, narrow(restored, value_grid))
+                    product = _codes(coded, at, stop, code_grid, swap) * scale
+                    store(restored, at, stop, value_grid.bits, narrow(product, value_grid))
 
     return dequantize
 
@@ -47,21 +50,20 @@ def dequantize_kernel(element: Element, coded_as: Element, wide: int, swap: bool
 def compare_kernel(element: Element, coded_as: Element, wide: int, swap: bool) -> Callable[..., Any]:
     value_grid, code_grid = Grid.of(element), Grid.of(coded_as)
 
-    def compare(values: Bytes, codes: Bytes, scales: Floats, height: int) -> Any:
-        columns = values.shape[1] * 8 // value_grid.bits
+    def compare(values: Bytes, codes: Bytes, scales: Floats, height: int, deviations: Sums) -> None:
+        columns = values.shape[2] * 8 // value_grid.bits
         width = wide or columns
-        deviation, strays = (0.0, 0.0, 0.0), 0
-        for row in range(len(values)):
-            sums, counts, unit = start_tally(), full(0.0), unit_for(peak_bits(values[row], 0, columns, value_grid))
-            for block, scale in enumerate(scales[row // height]):
+        for matrix, row in np.ndindex(values.shape[:2]):
+            originals, coded = values[matrix, row], codes[matrix, row]
+            sums, counts, unit = start_tally(), full(0.0), unit_for(peak_bits(originals, 0, columns, value_grid))
+            for block, scale in enumerate(scales[matrix, row // height]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
-                    original = decode(load(values[row], at, stop, value_grid.bits), value_grid)
-                    code = _codes(codes[row], at, stop, code_grid, swap)
+                    original = decode(load(originals, at, stop, value_grid.bits), value_grid)
+                    code = _codes(coded, at, stop, code_grid, swap)
                     sums = tally(sums, original, code * scale, unit)
                     counts = counts + _strays(original, code, code * scale, code_grid)
-            deviation = add_to(deviation, sums, unit)
-            strays += int(total(counts))
-        return (*deviation, strays)
+            add_to(deviations[matrix], sums, unit)
+            deviations[matrix, 3] += total(counts)
 
     return compare

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fp8q._elements import Element
 from fp8q._kernels.cpu.codec import Grid, absolute, decode
 from fp8q._kernels.cpu.jit import inline, specialised
 from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, full, largest, load, maximum, multiply_add, total
-from fp8q._kernels.interface import Bytes
+from fp8q._kernels.interface import Bytes, Floats
 
 Tally = tuple[Vector, Vector, Vector]
-Sums = tuple[float, float, float]  # the fields of a Deviation
+Sums = NDArray[np.float64]  # the fields of a Deviation
 
 
 @inline
@@ -52,20 +53,19 @@ def tally(sums: Tally, original: Vector, restored: Vector, unit: float) -> Tally
 
 
 @inline
-def add_to(deviation: Sums, sums: Tally, unit: float) -> Sums:
+def add_to(deviation: Sums, sums: Tally, unit: float) -> None:
     square = np.float64(unit) * np.float64(unit)
-    return (
-        deviation[0] + total(sums[0]) / square,
-        deviation[1] + total(sums[1]) / square,
-        max(deviation[2], np.float64(from_bits(largest(sums[2])))),
-    )
+    deviation[0] += total(sums[0]) / square
+    deviation[1] += total(sums[1]) / square
+    deviation[2] = max(deviation[2], np.float64(from_bits(largest(sums[2]))))
 
 
 @specialised
 def peak_kernel(element: Element) -> Callable[..., Any]:
     grid = Grid.of(element)
 
-    def peak(values: Bytes) -> float:
-        return from_bits(peak_bits(values, 0, values.size * 8 // grid.bits, grid))
+    def peak(values: Bytes, peaks: Floats) -> None:
+        for number, matrix in enumerate(values):
+            peaks[number] = from_bits(peak_bits(matrix, 0, matrix.size * 8 // grid.bits, grid))
 
     return peak

@@ -23,7 +23,7 @@ from fp8q._kernels.cpu.lanes import (
     total,
     where,
 )
-from fp8q._kernels.cpu.measure import add_to, peak_bits, start_tally, tally, unit_for
+from fp8q._kernels.cpu.measure import Sums, add_to, peak_bits, start_tally, tally, unit_for
 from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Bytes, Floats, Recipe
 from fp8q._schemes import WHOLE
 
@@ -163,13 +163,14 @@ def quantize_kernel(element: Element, recipe: Recipe) -> Callable[..., Any]:
     whole, swap = recipe.block == (WHOLE, WHOLE), recipe.high_nibble_first
     searching, ladder = recipe.ladder.first < recipe.ladder.last, (*recipe.ladder[:2], recipe.ladder.stride)
 
-    def quantize(values: Bytes, codes: Bytes, scales: Bytes, context: Any, scratch: Floats) -> Any:
-        peak, multiplier, divisor, importance, eps = context
-        columns = values.shape[1] * 8 // c.values.bits
-        height, width = high or len(values), wide or columns
-        deviation = (0.0, 0.0, 0.0)
-        for top in range(0, len(values), height):
-            band = _Band(values[top : top + height], columns, width, -(-columns // width), multiplier, divisor, scratch)
+    def quantize(values: Bytes, codes: Bytes, scales: Bytes, contexts: Any, scratch: Floats, sums: Sums) -> None:
+        factors, importance = contexts
+        rows, columns = values.shape[1], values.shape[2] * 8 // c.values.bits
+        height, width = high or rows, wide or columns
+        for matrix, down in np.ndindex(len(values), -(-rows // height)):
+            peak, multiplier, divisor, eps = factors[matrix]
+            top, blocks = down * height, -(-columns // width)
+            band = _Band(values[matrix, top : top + height], columns, width, blocks, multiplier, divisor, scratch)
             if whole:
                 _put(band, _START, 0, full(peak))
             unit = unit_for(scratch[_START].view(np.int32)[0] if whole else _find_maxima(band, c))
@@ -178,12 +179,10 @@ def quantize_kernel(element: Element, recipe: Recipe) -> Callable[..., Any]:
                 _adopt(band, at, wanted * divisor / multiplier if c.e4m3_scales else wanted, c)
                 _put(band, _START, at, _get(band, _HELD, at))
             if searching:
-                _search(band, importance, unit, ladder, c)
-            _store_scales(band, scales[top // height], c)
+                _search(band, importance[matrix], unit, ladder, c)
+            _store_scales(band, scales[matrix, down], c)
             for row in range(len(band.values)):
-                sums = _encode_row(band, band.values[row], codes[top + row], unit, swap, c)
-                deviation = add_to(deviation, sums, unit)
-        return deviation
+                add_to(sums[matrix], _encode_row(band, band.values[row], codes[matrix, top + row], unit, swap, c), unit)
 
     return quantize
 

@@ -23,6 +23,7 @@ def gather(descriptor: int, offset: int, stride: int, strip: Bytes) -> int:
 
 
 def transpose(source: Bytes, target: Bytes, item_bytes: int) -> None:
+    """Each matrix of [matrices, rows, row bytes]."""
     kind = np.dtype(f"u{item_bytes}")
     _transpose_kernel(item_bytes)(source.view(kind), target.view(kind))
 
@@ -41,15 +42,17 @@ def _gather_kernel() -> Callable[..., Any]:
 
 @specialised
 def _transpose_kernel(item_bytes: int) -> Callable[..., Any]:
-    def transpose(source: Any, target: Any) -> None:
-        rows, columns = source.shape
+    def transpose(sources: Any, targets: Any) -> None:
+        count, rows, columns = sources.shape
         high, wide = rows - rows % LANES, columns - columns % LANES
-        for band in range(0, high, _BAND):
-            for left in range(0, wide, LANES):
-                for top in range(band, min(band + _BAND, high), LANES):
-                    transpose_square(source[top:, left:], target[left:, top:])
-        for row in range(rows):
-            for column in range(wide if row < high else 0, columns):
-                target[column, row] = source[row, column]
+        for matrix in range(count):
+            source, target = sources[matrix], targets[matrix]
+            for band in range(0, high, _BAND):
+                for left in range(0, wide, LANES):
+                    for top in range(band, min(band + _BAND, high), LANES):
+                        transpose_square(source[top:, left:], target[left:, top:])
+            for row in range(rows):
+                for column in range(wide if row < high else 0, columns):
+                    target[column, row] = source[row, column]
 
     return transpose

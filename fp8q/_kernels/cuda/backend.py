@@ -1,5 +1,6 @@
 """The Triton kernels behind the engine's interface."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -7,25 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8q._kernels.cuda import plans
-from fp8q._kernels.cuda.launch import Factors, Launch
+from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch
 from fp8q._kernels.cuda.stream import Stream
-from fp8q._kernels.interface import Bytes, Coded, Context, Dense, Deviation, Recipe
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense, Deviation, Recipe, deviations, importance_table
 from fp8q._schemes import WHOLE
 
 _SPACING = 256  # between the starts of buffers on the GPU
 
 
 class _Buffer(NamedTuple):
-    """What one of a kernel's pointers stands for."""
+    """What one of a kernel's pointers stands for. Along its first axis, the array has a part for each matrix."""
 
     array: NDArray[Any]
     written: bool = False
 
 
-_UNUSED = _Buffer(np.empty(0))
+_UNUSED = _Buffer(np.empty((1, 0)))
 
 
 class CudaKernels:
+    """The matrices of a call share their copies and one wait. Each has a launch of its own, for its own context."""
+
     def __init__(self, index: int) -> None:
         self.device = f"cuda:{index}"
         self._stream = Stream(index)
@@ -34,67 +37,73 @@ class CudaKernels:
     def allocate(self, size: int) -> Bytes:
         return self._stream.pinned(size)
 
-    def peak(self, values: Dense) -> float:
+    def peak(self, values: Dense) -> list[float]:
+        count = len(values.data)
         if not values.data.size:
-            return 0.0
-        launch = plans.peaks(values.element, len(values.data) * values.columns)
-        found = self._borrow_results(launch.programs, np.float32)
-        self._run(launch, _Buffer(values.data), _Buffer(found, written=True))
-        return float(found.max())
+            return [0.0] * count
+        launch = plans.peaks(values.element, values.rows * values.columns)
+        found = self._borrow_results(count, launch.programs, np.float32)
+        self._run([launch] * count, _Buffer(values.data), _Buffer(found, written=True))
+        return found.max(1).tolist()
 
-    def quantize(self, values: Dense, recipe: Recipe, context: Context, codes: Bytes, scales: Bytes) -> Deviation:
+    def quantize(
+        self, values: Dense, recipe: Recipe, contexts: Sequence[Context], codes: Bytes, scales: Bytes
+    ) -> list[Deviation]:
         if not values.data.size:
-            return Deviation()
-        peak = importance = _UNUSED
-        if recipe.block == (WHOLE, WHOLE):
-            peak = _Buffer(np.array([context.peak], np.float32))
-        if recipe.ladder.first < recipe.ladder.last:
-            given = context.importance
-            importance = _Buffer(np.ones(values.columns, np.float32) if given is None else given)
-        factors = Factors(context.eps, context.multiplier, context.divisor)
-        launch = plans.quantize(_matrices(values), recipe, factors, measure=True)
+            return [Deviation()] * len(contexts)
+        peaks = _UNUSED
+        if recipe.block == (WHOLE, WHOLE):  # repeated, to keep each one's address aligned
+            peaks = _Buffer(np.array([[context.peak] * (ALIGNMENT // 4) for context in contexts], np.float32))
+        importance = _Buffer(importance_table(contexts, recipe, values.columns))
+        factors = [(context.eps, context.multiplier, context.divisor) for context in contexts]
+        launches = {key: plans.quantize(_matrix(values), recipe, Factors(*key), measure=True) for key in set(factors)}
         outputs = _Buffer(codes, written=True), _Buffer(scales, written=True)
-        return self._measure(launch, _Buffer(values.data), *outputs, peak, importance)
+        return self._measure([launches[key] for key in factors], _Buffer(values.data), *outputs, peaks, importance)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if values.data.size:
-            launch = plans.dequantize(_matrices(values), _recipe(coded))
-            self._run(launch, _Buffer(values.data, written=True), _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED)
+            launches = [plans.dequantize(_matrix(values), _recipe(coded))] * len(values.data)
+            self._run(
+                launches, _Buffer(values.data, written=True), _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED
+            )
 
-    def compare(self, values: Dense, coded: Coded) -> Deviation:
+    def compare(self, values: Dense, coded: Coded) -> list[Deviation]:
         if not values.data.size:
-            return Deviation()
-        launch = plans.dequantize(_matrices(values), _recipe(coded), measure=True)
-        return self._measure(launch, _Buffer(values.data), _Buffer(coded.codes), _Buffer(coded.scales))
+            return [Deviation()] * len(values.data)
+        launches = [plans.dequantize(_matrix(values), _recipe(coded), measure=True)] * len(values.data)
+        return self._measure(launches, _Buffer(values.data), _Buffer(coded.codes), _Buffer(coded.scales))
 
-    def _borrow_results(self, count: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
+    def _borrow_results(self, matrices: int, each: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
         """Pinned room for what each program reports. A copy to pageable memory would spin until the kernel ends."""
-        size = count * np.dtype(dtype).itemsize
+        size = matrices * each * np.dtype(dtype).itemsize
         if size > self._results.size:
             self._results = self.allocate(max(2 * size, 1 << 18))
-        return self._results[:size].view(dtype)
+        return self._results[:size].view(dtype).reshape(matrices, each)
 
-    def _measure(self, launch: Launch, *buffers: _Buffer) -> Deviation:
-        sums = self._borrow_results(len(Deviation._fields) * launch.programs, np.float64)
-        self._run(launch, *buffers, _Buffer(sums, written=True))
-        signal, noise, worst, strays = sums.reshape(launch.programs, -1).T
-        return Deviation(float(signal.sum()), float(noise.sum()), float(worst.max()), int(strays.sum()))
+    def _measure(self, launches: list[Launch], *buffers: _Buffer) -> list[Deviation]:
+        programs = launches[0].programs
+        sums = self._borrow_results(len(launches), programs * len(Deviation._fields), np.float64)
+        self._run(launches, *buffers, _Buffer(sums, written=True))
+        signal, noise, worst, strays = sums.reshape(len(launches), programs, -1).transpose(2, 0, 1)
+        return deviations(np.stack([signal.sum(1), noise.sum(1), worst.max(1), strays.sum(1)], 1))
 
-    def _run(self, launch: Launch, *buffers: _Buffer) -> None:
+    def _run(self, launches: list[Launch], *buffers: _Buffer) -> None:
         *offsets, size = accumulate((array.nbytes + -array.nbytes % _SPACING for array, _ in buffers), initial=0)
         with self._stream.borrow(size) as start:
             addresses = [start + offset for offset in offsets]
             for address, (array, written) in zip(addresses, buffers, strict=True):
                 if array.size and not written:
                     self._stream.upload(address, array)
-            self._stream.launch(launch, addresses)
+            pointers = addresses + np.outer(np.arange(len(launches)), [array[0].nbytes for array, _ in buffers])
+            for launch, own in zip(launches, pointers.tolist(), strict=True):
+                self._stream.launch(launch, own)
             for address, (array, written) in zip(addresses, buffers, strict=True):
                 if written:
                     self._stream.download(address, array)
 
 
-def _matrices(values: Dense) -> plans.Matrices:
-    return plans.Matrices(values.element, len(values.data), values.columns)
+def _matrix(values: Dense) -> plans.Matrices:
+    return plans.Matrices(values.element, values.rows, values.columns)
 
 
 def _recipe(coded: Coded) -> Recipe:

@@ -1,35 +1,48 @@
-"""Cutting weights into jobs."""
+"""Cutting weights into jobs. A routine is worked out from one weight, and serves all of its kind."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from math import lcm
 
 from fp8q._checkpoint.checksum import PIECE_BYTES, piece_rows
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.manifest import Extent
-from fp8q._checkpoint.weights import Quantized, Weight
+from fp8q._checkpoint.weights import Quantized, Weight, kind_of
 from fp8q._elements import FLOATS
 from fp8q._engine.coded import part_tracks, row_multiple
-from fp8q._engine.job import Job, Work
+from fp8q._engine.job import Job, Routine, Work
 from fp8q._engine.rows import Rows, Window, raw_bytes, rows_of, windows
-from fp8q._engine.tracks import Track, bytes_track
+from fp8q._engine.tracks import Track, bytes_track, itself
 from fp8q._engine.work import find_peak
 from fp8q._kernels.interface import Deviation
+from fp8q._planning.plan import Step
 
 
-def plain_jobs(origin: Paths, source: Weight, paths: Paths, target: Tensor, work: Work | None = None) -> Iterator[Job]:
+def make_jobs(steps: Iterable[Step], routines_for: Callable[[Step], Iterable[Routine]]) -> list[Job]:
+    """`routines_for` is asked once for each kind of step, so its routines must not depend on a weight's name."""
+    known: dict[Hashable, list[Routine]] = {}
+    jobs = []
+    for step in steps:
+        kind = kind_of(step.source), kind_of(step.target), step.recipe
+        if (routines := known.get(kind)) is None:
+            routines = known[kind] = list(routines_for(step))
+        for routine in routines:
+            jobs.append(Job(routine, step.source, step.target))
+    return jobs
+
+
+def plain_routines(
+    origin: Paths, source: Weight, paths: Paths, target: Tensor, work: Work | None = None
+) -> Iterator[Routine]:
     """Write the source's bytes, or its dequantized values, as a plain tensor. With `work`, read that tensor instead."""
     for number, (rows, count, piece, track) in enumerate(_plain_matrices(origin, source, paths, target)):
         size = source.size * count * rows.width // max(1, target.size)
-        yield Job(
-            target.name, count, rows.multiple, piece, rows, [track], work, writes=work is None, number=number, size=size
-        )
+        yield Routine(count, rows.multiple, piece, rows, [track], work, writes=work is None, number=number, size=size)
 
 
-def coded_jobs(
-    origin: Paths, source: Weight, paths: Paths, target: Quantized, work: Callable[..., Deviation], writes: bool
-) -> Iterator[Job]:
+def coded_routines(
+    origin: Paths, source: Weight, paths: Paths, target: Quantized, work: Callable[..., list[Deviation]], writes: bool
+) -> Iterator[Routine]:
     """Pair the source's rows with each stored matrix of a quantized weight. `work` is told the part first."""
     parts = list(target.parts())
     size = source.size // len(parts)
@@ -38,24 +51,24 @@ def coded_jobs(
         multiple = lcm(rows.multiple, row_multiple(target.encoding))
         sizes = part.rows, multiple, piece_rows(part.columns, multiple)
         stored = part_tracks(paths, part, target.encoding)
-        yield Job(target.name, *sizes, rows, stored, partial(work, part), writes, True, number, size)
+        yield Routine(*sizes, rows, stored, partial(work, part), writes, kernels=True, number=number, size=size)
 
 
-def peak_jobs(origin: Paths, source: Weight) -> Iterator[Job]:
+def peak_routines(origin: Paths, source: Weight) -> Iterator[Routine]:
     """One for each matrix. The peak comes back as the deviation's worst."""
     matrices = windows(source, isinstance(source, Quantized) and source.transposed)
-    size, work = source.size // len(matrices), partial(find_peak, source.name)
+    size = source.size // len(matrices)
     for window in matrices:
         rows = rows_of(origin, source, window)
         sizes = window.rows, rows.multiple, piece_rows(window.columns, rows.multiple)
-        yield Job(source.name, *sizes, rows, [], work, kernels=True, number=window.expert, size=size)
+        yield Routine(*sizes, rows, [], find_peak, kernels=True, number=window.expert, size=size)
 
 
-def checksum_jobs(paths: Paths, extent: Extent) -> Iterator[Job]:
-    tensor, each = Tensor(extent.name, "U8", (extent.size,), extent.file, extent.offset), extent.size // extent.matrices
-    for number in range(extent.matrices):
-        track = Track(paths, tensor, number * each, each, 1)
-        yield Job(extent.name, each, 1, extent.piece_bytes, None, [track], size=each)
+def checksum_routines(paths: Paths, size: int, matrices: int, piece_bytes: int) -> list[Routine]:
+    """For bytes that a manifest describes as an extent."""
+    each = size // matrices
+    tracks = (Track(paths, itself, number * each, each, 1) for number in range(matrices))
+    return [Routine(each, 1, piece_bytes, None, [track], size=each) for track in tracks]
 
 
 def _plain_matrices(
@@ -67,5 +80,5 @@ def _plain_matrices(
         return
     for window in windows(source):
         rows = rows_of(origin, source, window, FLOATS[target.dtype])
-        track = Track(paths, target, window.expert * window.rows * rows.width, window.rows, rows.width)
+        track = Track(paths, itself, window.expert * window.rows * rows.width, window.rows, rows.width)
         yield rows, window.rows, piece_rows(window.columns, rows.multiple), track

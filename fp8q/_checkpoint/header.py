@@ -4,7 +4,8 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
+from json.encoder import encode_basestring
 from math import prod
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -120,21 +121,29 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
 
 def _tensor(name: str, entry: Any, file: str, start: int, where: str) -> Tensor:
     try:
-        dtype, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        valid = type(shape) is list and len(shape) <= MAX_RANK and {*map(type, (first, last, *shape))} == {int}
-        valid = valid and type(dtype) is str and prod(filter(None, shape)) < 2**57
+        shape, (first, last) = entry["shape"], entry["data_offsets"]
+        valid = type(shape) is list and type(first) is type(last) is int and len(shape) <= MAX_RANK
         valid = valid and (len(entry) == 3 or all(type(entry[key]) is str for key in entry.keys() - _FIELDS))
+        kind = valid and _kind(entry["dtype"], *shape)
     except (TypeError, KeyError, ValueError):
-        valid = False
-    if not valid:
+        kind = None
+    if not kind:
         raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
+    dtype, sides, weights = kind
     if dtype not in DTYPE_BITS:
         raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
-    if prod(shape) * DTYPE_BITS[dtype] != 8 * (last - first):
+    if weights * DTYPE_BITS[dtype] != 8 * (last - first):
         raise CheckpointError(
             f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {shape}. {_AGAIN}"
         )
-    return Tensor(name, dtype, tuple(shape), file, start + first)
+    return Tensor(name, dtype, sides, file, start + first)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _kind(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int] | None:
+    """The dtype, shape and count, if their types are right. Like tensors share the check, and its result's memory."""
+    valid = type(dtype) is str and all(type(side) is int for side in shape) and prod(filter(None, shape)) < 2**57
+    return (dtype, shape, prod(shape)) if valid else None
 
 
 def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
@@ -148,7 +157,9 @@ def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard
     for tensor in tensors:
         tensor.file, tensor.offset, start = name, end, end
         end += tensor.size
-        entries.append(f'{encode(tensor.name)}:{{{kind(tensor.dtype, tensor.shape)},"data_offsets":[{start},{end}]}}')
+        entries.append(
+            f'{encode_basestring(tensor.name)}:{{{kind(tensor.dtype, tensor.shape)},"data_offsets":[{start},{end}]}}'
+        )
     text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     for tensor in tensors:

@@ -123,6 +123,11 @@ class Staging:
     def write(self, name: str, content: bytes) -> None:
         self._write(self.parts.path(name), content)
 
+    def write_lines(self, name: str, lines: Iterable[str]) -> None:
+        with open(path := self.parts.path(name), "w", 2**20, encoding="utf-8", newline="") as file:
+            file.writelines(lines)
+        self._sync(path)
+
     def publish(self, names: Iterable[str]) -> None:
         """Turn the parts, all written and synced, into OUTPUT."""
         for name in sorted(names, key=_loadability):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,10 @@ from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._checkpoint.manifest import Entry, Manifest
 from fp8q._checkpoint.staging import Staging, check_apart
-from fp8q._checkpoint.weights import Quantized, scheme_name
+from fp8q._checkpoint.weights import Quantized
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
+from fp8q._engine.outcome import Outcome
 from fp8q._engine.runner import LocalRunner, Runner
 from fp8q._engine.work import NotFiniteError
 from fp8q._engine.writer import Writer, Written, constant_extent
@@ -29,7 +29,7 @@ from fp8q._errors import CheckpointError, UsageError
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.plan import Plan, Step
 from fp8q._quality.figures import figures, least_sqnr_db, report
-from fp8q._results import Conversion
+from fp8q._results import Conversion, TensorReport
 from fp8q._text import counted, listed
 from fp8q._version import VERSION
 
@@ -56,31 +56,30 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
 
 def convert(request: Request, runner: Runner) -> Conversion:
     plan, dry_run = request.plan, request.options.get("dry_run", False)
-    written, output = Written(), Path(os.path.realpath(request.output))
+    output = Path(os.path.realpath(request.output))
     check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))
     if dry_run:
-        notices = announce(plan.notices)
+        written, reports, notices = Written(), _reports(plan, {}), announce(plan.notices)
     else:
-        written, notices = _produce(request, output, runner)
-    measured = {name: outcome.deviation for name, outcome in written.weights.items()}
+        written, reports, notices = _produce(request, output, runner)
     return Conversion(
         output=str(request.output),
         format=plan.format.name if plan.format else None,
         dry_run=dry_run,
         input_bytes=plan.source.size,
         output_bytes=plan.size,
-        sqnr_db=figures(Deviation.total(measured.values()))[0],
+        sqnr_db=figures(Deviation.total(outcome.deviation for outcome in written.weights.values()))[0],
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
         devices=dict(written.devices),
         resumed_bytes=written.resumed,
         seconds=time.monotonic() - request.started,
         notices=notices,
-        tensors=[report(step.source, step.target, step.reason, measured.get(step.target.name)) for step in plan.steps],
+        tensors=reports,
     )
 
 
-def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[str]]:
+def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
     plan, options = request.plan, request.options
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
     writer = Writer(plan, staging.parts, request.importance)
@@ -98,16 +97,24 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
         if changed := next(_changed_inputs(request), None):
             staging.discard()
             raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
-        documents = plan.documents | {MANIFEST: _manifest(request, written, output).render()}
-        for name, content in documents.items():
+        reports = _reports(plan, written.weights)
+        for name, content in plan.documents.items():
             staging.write(name, content)
-        staging.publish([*writer.files, *documents])
-    return written, notices + announce([*written.notices, *_about_poor_results(plan, written)])
+        staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
+        staging.publish([*writer.files, *plan.documents, MANIFEST])
+    return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
 
 
-def _about_poor_results(plan: Plan, written: Written) -> Iterator[str]:
-    quantized = (step.target for step in plan.steps if isinstance(step.target, Quantized))
-    poor = [w.name for w in quantized if (written.weights[w.name].deviation.sqnr_db or inf) < least_sqnr_db(w)]
+def _reports(plan: Plan, outcomes: dict[str, Outcome]) -> list[TensorReport]:
+    return [
+        report(step.source, step.target, step.reason, outcomes[step.target.name].deviation if outcomes else None)
+        for step in plan.steps
+    ]
+
+
+def _about_poor_results(plan: Plan, reports: list[TensorReport]) -> Iterator[str]:
+    measured = zip((step.target for step in plan.steps), (tensor.sqnr_db for tensor in reports), strict=True)
+    poor = [w.name for w, db in measured if db is not None and isinstance(w, Quantized) and db < least_sqnr_db(w)]
     if poor:
         yield (
             f"Warning: {counted(len(poor), 'tensor')} lost more than `fp8q verify` allows: {listed(poor)}. "
@@ -135,7 +142,7 @@ def _fingerprint(request: Request) -> str:
     return digest.hexdigest()
 
 
-def _manifest(request: Request, written: Written, output: Path) -> Manifest:
+def _manifest(request: Request, written: Written, reports: list[TensorReport], output: Path) -> Manifest:
     plan = request.plan
     files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
     return Manifest(
@@ -144,25 +151,12 @@ def _manifest(request: Request, written: Written, output: Path) -> Manifest:
         source=plan.source.folder.origin(output),
         sizes=plan.sizes,
         files=[files[name] for name in sorted(files)],
-        tensors=[_entry(step, written) for step in plan.steps],
+        tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
     )
 
 
-def _entry(step: Step, written: Written) -> Entry:
-    deviation, source_checksum, extents = written.weights[step.target.name]
-    source, scheme = step.source, scheme_name(step.target)
-    sqnr_db, worst = figures(deviation) if scheme else (None, None)
+def _entry(step: Step, tensor: TensorReport, outcome: Outcome) -> Entry:
     # Devices sum in different orders. Rounded, their manifests agree.
-    rounded = sqnr_db and round(sqnr_db, 2)
-    return Entry(
-        source.name,
-        step.target.file,
-        source.shape,
-        source.dtype,
-        scheme,
-        step.reason,
-        rounded,
-        worst,
-        source_checksum,
-        extents,
-    )
+    errors = tensor.sqnr_db and round(tensor.sqnr_db, 2), tensor.max_abs_error
+    what = tensor.name, step.target.file, tensor.shape, step.source.dtype, tensor.scheme, tensor.reason
+    return Entry(*what, *errors, outcome.source_checksum, outcome.extents)

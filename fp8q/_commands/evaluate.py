@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST
-from fp8q._checkpoint.manifest import read_manifest
+from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
 from fp8q._commands.verify import read_source

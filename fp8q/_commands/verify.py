@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
-from fp8q._checkpoint.manifest import Manifest, read_manifest
+from fp8q._checkpoint.manifest import Manifest
+from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import RunOptions, check_names, start_engine
 from fp8q._errors import CheckpointError, UnreachableError, UsageError

@@ -28,16 +28,16 @@ class ScaleTypes(NamedTuple):
 
 
 def make_steps(decisions: list[Decision], format: Format, config: Config, choices: Choices) -> Iterator[Step]:
-    """A large model has a hundred thousand experts of a few kinds, so each kind is worked out once."""
+    """A large model has a hundred thousand weights of a few kinds, so each kind is worked out once."""
     types = _scale_types(decisions, config) if format.scales_in_model_dtype else ScaleTypes(F32, F32)
     examples: dict[tuple[object, ...], Step] = {}
     for decision in decisions:
         weight, scheme = decision.weight, decision.scheme
         if scheme is None:
             yield Step(weight, dense_target(weight), decision.reason)
-        elif decision.stack or not decision.routed:
+        elif decision.stack or decision.inputs_first or not weight.name.endswith(".weight"):
             yield _step(decision, format, config, choices, types)
-        elif example := examples.get(kind := (scheme.name, weight.dtype, weight.shape, decision.reason)):
+        elif example := examples.get(kind := (scheme, weight.dtype, weight.shape, decision.reason)):
             yield _like(example, weight)
         else:
             yield examples.setdefault(kind, _step(decision, format, config, choices, types))
@@ -60,7 +60,7 @@ def _like(example: Step, weight: Weight) -> Step:
     cut = len(old)
     module = Module(
         name,
-        Tensor(name + codes.name[cut:], codes.dtype, codes.shape),
+        Tensor(weight.name + codes.name[len(model.name) :], codes.dtype, codes.shape),
         Tensor(name + scales.name[cut:], scales.dtype, scales.shape),
         outer and Tensor(name + outer.name[cut:], outer.dtype, outer.shape),
         marker and Tensor(name + marker.name[cut:], marker.dtype, marker.shape),

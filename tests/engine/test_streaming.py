@@ -20,6 +20,7 @@ from fp8q._checkpoint.header import Tensor, lay_out
 from fp8q._elements import BF16, F16, F32
 from fp8q._engine import engine
 from fp8q._engine.cores import usable_cores
+from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.interface import Context, Recipe
 from fp8q._schemes import SCHEMES, find_scheme
 from tests import reference
@@ -43,13 +44,17 @@ def expected(weight, scheme):
 @pytest.mark.parametrize("name", SCHEMES)
 @settings(max_examples=12, derandomize=True, deadline=None)
 @given(
-    specs=st.lists(st.tuples(SIDES, SIDES, st.sampled_from(list(ELEMENTS))), min_size=1, max_size=5),
+    specs=st.lists(st.tuples(SIDES, SIDES, st.sampled_from(list(ELEMENTS))), min_size=1, max_size=4),
+    copies=st.integers(1, 3),
     shards=st.integers(1, 6),
     arena=st.integers(1, 300_000),
     piece=st.integers(1, 50_000),
     cores=st.integers(1, 5),
 )
-def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(name, specs, shards, arena, piece, cores):
+def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(
+    name, specs, copies, shards, arena, piece, cores
+):
+    specs = specs * copies  # like tensors share kernel calls
     tensors = {f"layers.{n}.fc.weight": noise(*shape, seed=n, dtype=dtype) for n, (*shape, dtype) in enumerate(specs)}
     size = 48 if name == "fp8-group" else None
     with (
@@ -118,13 +123,39 @@ def test_short_reads_and_writes_are_completed(source, tmp_path, monkeypatch, sch
     assert contents(tmp_path / "short") == contents(tmp_path / "whole")
 
 
-def test_small_tensors_are_read_and_written_together(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["fp8-row", "int8-col-t", "nvfp4"])
+def test_small_tensors_share_their_reads_writes_and_kernel_calls(tmp_path, scheme):
     source = save(tmp_path / "model", llama(layers=30, hidden=128, mlp=128))
-    spies = {name: mock.Mock(wraps=getattr(os, name)) for name in ("preadv", "pwritev")}
-    for name, spy in spies.items():
-        monkeypatch.setattr(os, name, spy)
-    assert len(fp8q.quantize(source).tensors) == 273
-    assert 0 < spies["preadv"].call_count <= 4 and 0 < spies["pwritev"].call_count <= 12
+    with (
+        mock.patch.object(os, "preadv", wraps=os.preadv) as reads,
+        mock.patch.object(os, "pwritev", wraps=os.pwritev) as writes,
+        mock.patch.object(CpuKernels, "quantize", autospec=True, side_effect=CpuKernels.quantize) as calls,
+    ):
+        assert len(fp8q.quantize(source, scheme=scheme, device="cpu").tensors) == 273
+    most_reads = 4 + 2 * 30 * SCHEMES[scheme].needs_peak  # a first pass leaves out the norms between the linears
+    assert 0 < reads.call_count <= most_reads and 0 < writes.call_count <= 16 and 0 < calls.call_count <= 8
+
+
+@pytest.mark.parametrize("scheme", ["fp8-row", "fp8-tensor"])
+def test_a_nan_among_like_tensors_is_blamed_on_its_own(tmp_path, scheme):
+    tensors = llama(layers=6, hidden=128, mlp=128)
+    tensors["model.layers.3.mlp.up_proj.weight"][5, 7] = math.nan
+    with pytest.raises(fp8q.CheckpointError, match=r"^model\.layers\.3\.mlp\.up_proj\.weight holds NaN"):
+        fp8q.quantize(save(tmp_path / "model", tensors), scheme=scheme)
+
+
+def test_each_further_tensor_takes_little_memory(tmp_path):
+    def peak(count):
+        tensors = {f"model.layers.{n}.mlp.fc.weight": noise(64, 64, seed=n) for n in range(count)}
+        source = save(tmp_path / str(count), tensors)
+        tracemalloc.start()
+        fp8q.quantize(source, fsync=False, device="cpu", max_memory="1MB")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(1)  # compiles
+    assert peak(2200) - peak(200) < 2000 * 2500
 
 
 @pytest.mark.parametrize(

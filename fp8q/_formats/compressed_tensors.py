@@ -32,6 +32,7 @@ _GROUPS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
 }
 _ELEMENTS = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1}
 _EVERY_LINEAR = "Linear"
+_REORDERED = ("group", "dynamic", "true")  # spellings of the `actorder` under which a group's columns are scattered
 
 
 class CompressedTensors(Format):
@@ -171,7 +172,7 @@ def _declared_scheme(weights: Any, storage: Any) -> Scheme:
     codes = _ELEMENTS.get((kind, bits)) if type(bits) is int else None
     if codes is None or storage == "pack-quantized" or (codes == E2M1 and block[1] % 2):
         raise ValueError(f"{storage} {kind}{bits} weights")
-    if weights.get("symmetric") is False or weights.get("actorder") == "group":
+    if weights.get("symmetric") is False or str(weights.get("actorder")).lower() in _REORDERED:
         raise ValueError("zero points or reordered groups")
     microscaled = str(storage).startswith("mx") or weights.get("scale_dtype") == _MX["scale_dtype"]
     return describe(codes, block, E4M3 if weights["strategy"] == "tensor_group" else E8M0 if microscaled else F32)

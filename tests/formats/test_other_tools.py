@@ -125,6 +125,31 @@ def test_other_formats_are_refused_by_name(tmp_path, tensors, declared, found):
         quantize(source)
 
 
+def reordered(folder, actorder):
+    """Ones, with a scale of 1 for the first group and 2 for the second."""
+    name = "model.layers.0.mlp.down_proj.weight"
+    tensors = {name: torch.ones(64, 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor([[1.0, 2.0]] * 64)}
+    weights = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "actorder": actorder}
+    declared = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+    return save(folder, tensors, CONFIG | {"quantization_config": declared})
+
+
+@pytest.mark.parametrize("actorder", ["group", "GROUP", "dynamic", True])
+def test_scattered_groups_are_refused_in_every_spelling(tmp_path, actorder):
+    with pytest.raises(fp8q.CheckpointError, match="reordered groups"):
+        fp8q.load(reordered(tmp_path, actorder))
+
+
+@pytest.mark.parametrize("actorder", ["weight", "static", False, None])
+def test_an_order_that_only_calibration_used_is_read(tmp_path, actorder):
+    [weight] = fp8q.load(reordered(tmp_path, actorder)).values()
+    assert weight.tolist() == [[1] * 32 + [2] * 32] * 64
+
+
 def test_a_models_own_parameter_is_not_taken_for_an_activation_scale(tmp_path):
     source = save(tmp_path / "model", llama(1) | {"model.layers.0.mixer.input_scale": noise(8)})
     output = quantize(source).output

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from fp8q._checkpoint.weights import Quantized, scheme_name
+from fp8q._checkpoint.weights import Quantized
 from fp8q._elements import BF16, F32
 from fp8q._formats.model_types import is_known
 from fp8q._formats.reading import Model
@@ -14,12 +14,12 @@ from fp8q._planning.decisions import STACKED
 from fp8q._planning.engines import SGLANG, TRANSFORMERS, VLLM
 from fp8q._planning.plan import Plan
 from fp8q._planning.selection import FRAGILE, layer_pattern
-from fp8q._schemes import NO_SEARCH
+from fp8q._schemes import NO_SEARCH, Scheme
 from fp8q._text import format_size, listed
 
 
 def notices(plan: Plan, model: Model, choices: Choices, obstacles: dict[str, str]) -> list[str]:
-    return [*_about_source(plan, model, choices), *_about_coverage(plan), *_about_serving(plan, choices, obstacles)]
+    return [*_about_source(plan, model, choices), *_about_coverage(plan), *_about_serving(plan, obstacles)]
 
 
 def _about_source(plan: Plan, model: Model, choices: Choices) -> Iterator[str]:
@@ -53,7 +53,7 @@ def _about_coverage(plan: Plan) -> Iterator[str]:
         yield f"Warning: less than half of the weights are quantized; {share:.0%} stay unquantized. --dry-run says why."
 
 
-def _about_serving(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> Iterator[str]:
+def _about_serving(plan: Plan, obstacles: dict[str, str]) -> Iterator[str]:
     config = plan.source.config
     if not (plan.format and plan.format.needs_config):
         return
@@ -67,9 +67,12 @@ def _about_serving(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> I
     yield from (f"{engine} cannot load {obstacles[engine]}." for engine in (VLLM, SGLANG) if engine in obstacles)
     if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
         yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row fits."
-    used = {scheme_name(step.target) for step in plan.steps} - {None} if config.is_encoder_decoder else ()
-    if len(used) > 1:
+    if config.is_encoder_decoder and len(_schemes_used(plan)) > 1:
         yield "With mixed schemes, transformers needs one forward pass of this model before generate() works."
-    microscaled = any(scheme.scales != F32 for scheme in choices.schemes)
-    if microscaled and plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None):
+    not_bf16 = plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None)
+    if not_bf16 and any(scheme.scales != F32 for scheme in _schemes_used(plan)):
         yield "transformers decodes this scheme to bf16 only, so load the model with dtype=torch.bfloat16."
+
+
+def _schemes_used(plan: Plan) -> set[Scheme]:
+    return {step.target.encoding.scheme for step in plan.steps if isinstance(step.target, Quantized)}

@@ -100,6 +100,13 @@ def test_an_unknown_architecture_and_a_small_share_get_notices(tmp_path):
     assert any("less than half" in notice and "81%" in notice for notice in notices)
 
 
+@pytest.mark.parametrize(("width", "used"), [(256, "mxfp8"), (200, "fp8-row")])
+def test_bf16_is_advised_only_if_a_microscaled_scheme_is_written(tmp_path, width, used):
+    result = plan(hollow(tmp_path, layer(width, width), dtype="float16"), scheme="mxfp8")
+    assert set(schemes(result).values()) == {used}
+    assert any("dtype=torch.bfloat16" in notice for notice in result.notices) == (used == "mxfp8")
+
+
 def test_no_rule_quantizes_a_tied_head_that_is_on_disk(tmp_path):
     source = hollow(tmp_path, layer() | {"lm_head.weight": SQUARE}, tie_word_embeddings=True)
     assert schemes(plan(source, rules=["*=int8-row"]))["lm_head"] is None

@@ -1,4 +1,7 @@
-"""A Ray session for the length of one run: the caller's own, one on a cluster, or one on this machine alone."""
+"""A Ray session for the length of one run: the caller's own, one on a cluster, or one on this machine alone.
+
+Some of this takes Ray's private names. They are looked up only when needed, so a rename stops only what depends on it.
+"""
 
 import logging
 import os
@@ -9,11 +12,11 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants, services
 
 from fp8q._errors import DeviceError, UsageError
 
@@ -21,6 +24,8 @@ _CONNECT_SECONDS = 5.0
 _CLIENT_PORT = 10001
 _OBJECT_STORE_BYTES = 512 * 2**20  # only plans and checksums pass through it
 _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_CONSTANTS = "ray._private.ray_constants"
+_RENAMED = (ImportError, AttributeError)
 _CHECK = "Check the address, and that `ray status` works."
 _REMEDY = "Start one with `ray start --head`, or pass --ray local."
 
@@ -37,8 +42,9 @@ def session(address: str) -> Iterator[None]:
             _keep_to_this_machine(stack)
             _start("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
         else:
-            _override(stack, ray_constants, "NUM_REDIS_GET_RETRIES", 1)  # or it would try for minutes
-            _start(_reachable(address))
+            with suppress(*_RENAMED):
+                _override(stack, _CONSTANTS, "NUM_REDIS_GET_RETRIES", 1)  # or it would try for minutes
+            _start(_reachable(_discover() if address == "auto" else address))
         yield
 
 
@@ -55,13 +61,17 @@ def _start(address: str, **options: Any) -> None:
             signal.signal(signal.SIGTERM, on_termination)  # Ray replaces it
 
 
+def _discover() -> str:
+    try:
+        return resolve_name("ray._private.services:get_ray_address_from_environment")("auto", None)
+    except ConnectionError:
+        raise DeviceError(f"--ray auto: no Ray cluster is running on this machine. {_REMEDY}") from None
+    except _RENAMED:
+        raise DeviceError(f"--ray auto does not work with Ray {ray.__version__}. Pass --ray HOST:PORT.") from None
+
+
 def _reachable(address: str) -> str:
     """Ray takes long to give up on an address, and cannot be interrupted meanwhile."""
-    if address == "auto":
-        try:
-            address = services.get_ray_address_from_environment(address, None)
-        except ConnectionError:
-            raise DeviceError(f"--ray auto: no Ray cluster is running on this machine. {_REMEDY}") from None
     try:
         url = urlsplit(address if "://" in address else f"//{address}")
         port = url.port or (_CLIENT_PORT if url.scheme else None)
@@ -80,13 +90,19 @@ def _reachable(address: str) -> str:
 
 
 def _keep_to_this_machine(stack: ExitStack) -> None:
-    # Despite its name, this switch confines Ray to loopback on Linux too. Ray read it when it was imported.
-    _override(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
-    _set_variable(stack, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0")
     _set_variable(stack, "RAY_USAGE_STATS_ENABLED", "0")
-    # Without a dashboard, and with usage reports off, Ray still starts this process, which asks the metadata
-    # services of three clouds where it is. There is no switch for that.
-    _override(stack, node.Node, "start_api_server", lambda self, **options: None)
+    try:
+        # Despite its name, this switch confines Ray to loopback on Linux too. Ray read it when it was imported.
+        _override(stack, _CONSTANTS, "ENABLE_RAY_CLUSTER", False)
+        _set_variable(stack, resolve_name(_CONSTANTS).ENABLE_RAY_CLUSTERS_ENV_VAR, "0")
+        # Without a dashboard, and with usage reports off, Ray still starts this process, which asks the metadata
+        # services of three clouds where it is. There is no switch for that.
+        _override(stack, "ray._private.node:Node", "start_api_server", lambda self, **options: None)
+    except _RENAMED as error:
+        raise DeviceError(
+            f"--ray local: fp8q cannot keep Ray {ray.__version__} off the network ({error}). "
+            "Leave out --ray, or start a cluster yourself and pass its address."
+        ) from None
 
 
 def _set_variable(stack: ExitStack, name: str, value: str) -> None:
@@ -97,6 +113,8 @@ def _set_variable(stack: ExitStack, name: str, value: str) -> None:
     os.environ[name] = value
 
 
-def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:
+def _override(stack: ExitStack, owner_name: str, name: str, value: object) -> None:
+    """Raises one of _RENAMED if there is nothing to replace."""
+    owner = resolve_name(owner_name)
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

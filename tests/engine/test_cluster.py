@@ -261,7 +261,30 @@ def test_local_starts_and_stops_its_own_ray(home, model):
     result = run("quantize", model, "-o", "out", "--ray", "local", "--json", env=environment)
     assert json.loads(result.stdout)["output"] == "out"
     eventually(lambda: not processes(f"FP8Q_TEST={home.name}"), 10)
+    logs = {path.name for path in home.glob("ray/session_*/logs/*")}
+    assert "gcs_server.out" in logs and "dashboard.out" not in logs  # the process that would ask a cloud's metadata
     assert_as_local("out", model)
+
+
+@pytest.mark.parametrize(
+    ("address", "private", "said"),
+    [
+        ("local", "node.Node.start_api_server", "off the network"),
+        ("local", "node.Node", "off the network"),
+        ("local", "ray_constants.ENABLE_RAY_CLUSTER", "off the network"),
+        ("local", "ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR", "off the network"),
+        ("auto", "services.get_ray_address_from_environment", "Pass --ray HOST:PORT"),
+    ],
+)
+def test_ray_is_not_started_without_a_private_name_that_it_takes(model, monkeypatch, address, private, said):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *address, **options: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.delattr(f"ray._private.{private}")
+    environment = dict(os.environ)
+    with pytest.raises(fp8q.DeviceError, match=said):
+        fp8q.quantize(model, "out", ray=address)
+    assert os.environ == environment and os.listdir() == ["model"]
 
 
 def test_an_address_that_leads_nowhere_fails_quickly(home, model):

@@ -12,7 +12,7 @@ from huggingface_hub import constants, utils
 from fp8q._checkpoint.background import in_background, map_requests, result
 from fp8q._checkpoint.disk import check_space, unwritable
 from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
-from fp8q._checkpoint.hub_client import COMMIT, HubClient
+from fp8q._checkpoint.hub_client import COMMIT, HubClient, Listed
 from fp8q._errors import CheckpointError, UnreachableError
 
 _DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard that is needed next
@@ -29,6 +29,7 @@ class HubFolder:
         self._downloads: dict[str, Future[Path]] = {}
         self.unfollowed: list[str] = []
         self._documents: set[str] = set()  # files that were read whole, which an offline run will need too
+        self._listed: dict[str, Listed] = {}
         try:
             self._commit, listed = self._client.listing(self._revision)
         except UnreachableError:
@@ -38,9 +39,9 @@ class HubFolder:
             self.sizes = LocalFolder(self.root).sizes
             logging.getLogger("fp8q").warning("Offline: using the cached files of %s at %.12s.", repo_id, self._commit)
         else:
-            names = _model_files([check_inside(name, repo_id) for name in listed])
-            sizes = map_requests(lambda name: self._size(name, listed.get(name)), names)
-            self.sizes = dict(zip(names, sizes, strict=True))
+            self._listed = {check_inside(name, repo_id): file for name, file in listed.items()}
+            names = _model_files(list(self._listed))
+            self.sizes = dict(zip(names, map_requests(self._size, names), strict=True))
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_downloads": {}, "_documents": set()}
@@ -99,8 +100,8 @@ class HubFolder:
     def _is_cached(self, name: str) -> bool:
         return (self.root / name).is_file()
 
-    def _size(self, name: str, listed: int | None) -> int:
-        if listed is not None:
+    def _size(self, name: str) -> int:
+        if (listed := self._listed[name].size) is not None:
             return listed
         return (self.root / name).stat().st_size if self._is_cached(name) else self._client.size(self._commit, name)
 
@@ -120,14 +121,18 @@ class HubFolder:
         return path
 
     def _check_space(self, names: list[str]) -> None:
-        if names:
-            try:
-                self._cache.mkdir(parents=True, exist_ok=True)
-                free = shutil.disk_usage(self._cache).free
-            except OSError as error:
-                raise unwritable(f"The Hub cache {self._cache.parent}", error) from None
-            needed = sum(self.sizes[name] for name in names)
-            check_space(f"The Hub cache {self._cache.parent}", needed, free, "set HF_HUB_CACHE to another folder")
+        """A file that an earlier commit had too takes no more room."""
+        if not names:
+            return
+        where = f"The Hub cache {self._cache.parent}"
+        try:
+            self._cache.mkdir(parents=True, exist_ok=True)
+            free = shutil.disk_usage(self._cache).free
+        except OSError as error:
+            raise unwritable(where, error) from None
+        held = {path.name for path in self._cache.glob("blobs/*")}
+        needed = sum(self.sizes[name] for name in names if self._listed.get(name, Listed()).blob not in held)
+        check_space(where, needed, free, "set HF_HUB_CACHE to another folder")
 
     def _cached_commit(self) -> str:
         commit = self._revision

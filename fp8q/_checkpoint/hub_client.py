@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url
@@ -33,6 +33,13 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 T = TypeVar("T")
 
 
+class Listed(NamedTuple):
+    """What a listing says of a file. A mirror may leave out either part."""
+
+    size: int | None = None
+    blob: str | None = None  # the name of its content in the cache, which commits share
+
+
 class _StatusError(Exception):
     def __init__(self, response: Any) -> None:
         self.response = response
@@ -45,18 +52,17 @@ class HubClient:
         self.repo_id = repo_id
         self._endpoint = constants.ENDPOINT
 
-    def listing(self, revision: str) -> tuple[str, dict[str, int | None]]:
-        """The commit that a revision stands for, and its files. A mirror may leave out their sizes."""
+    def listing(self, revision: str) -> tuple[str, dict[str, Listed]]:
+        """The commit that a revision stands for, and its files."""
         url = f"{self._endpoint}/api/models/{self.repo_id}/revision/{quote(revision, safe='')}?blobs=true"
 
-        def ask() -> tuple[str, dict[str, int | None]]:
+        def ask() -> tuple[str, dict[str, Listed]]:
             with _request("GET", url, {}) as response:
                 response.read()
                 model = response.json()
             if not COMMIT.fullmatch(model["sha"]):
                 raise ValueError("not a commit")
-            sizes = {file["rfilename"]: file.get("size") for file in model["siblings"]}
-            return model["sha"], {name: size if type(size) is int else None for name, size in sizes.items()}
+            return model["sha"], {file["rfilename"]: _listed(file) for file in model["siblings"]}
 
         return self._persist(ask, revision, None, FIRST_PAUSES)
 
@@ -136,6 +142,12 @@ class HubClient:
     @property
     def _host(self) -> str:
         return urlsplit(self._endpoint).netloc.rpartition("@")[2]  # without a password
+
+
+def _listed(file: dict[str, Any]) -> Listed:
+    size, large = file.get("size"), file.get("lfs")
+    blob = large.get("sha256") if isinstance(large, dict) else file.get("blobId")
+    return Listed(size if type(size) is int else None, blob if isinstance(blob, str) else None)
 
 
 @contextmanager

@@ -52,6 +52,13 @@ def serving():
         hub.stop()
 
 
+def _described(data):
+    """The ETag is a large file's SHA-256, and a small one's git id. Here every id is a SHA-256."""
+    digest = hashlib.sha256(data).hexdigest()
+    large = {"blobId": "0" * 40, "lfs": {"sha256": digest, "size": len(data), "pointerSize": 130}}
+    return {"size": len(data)} | (large if len(data) > 10_000 else {"blobId": digest})
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
@@ -64,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if not name:
-            siblings = [{"rfilename": n} | ({} if hub.plain else {"size": len(data)}) for n, data in files.items()]
+            siblings = [{"rfilename": n} | ({} if hub.plain else _described(data)) for n, data in files.items()]
             return self._answer(200, body=json.dumps({"sha": commit, "siblings": siblings}).encode())
         if hub.token and (given := self.headers["Authorization"]) != f"Bearer {hub.token}":
             return self._answer(403 if given else 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": str(given)})

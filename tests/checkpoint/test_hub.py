@@ -205,12 +205,28 @@ def test_the_snapshot_is_never_overwritten(hub, model, tmp_path):
     assert contents(snapshot(hub, tmp_path)) == before
 
 
-def test_a_full_cache_is_refused_before_any_download(hub, monkeypatch):
+def nearly_fill_the_cache(monkeypatch):
     real = shutil.disk_usage
     monkeypatch.setattr(shutil, "disk_usage", lambda p: real(p)._replace(free=999) if "models--" in str(p) else real(p))
+
+
+def test_a_full_cache_is_refused_before_any_download(hub, monkeypatch):
+    nearly_fill_the_cache(monkeypatch)
     with pytest.raises(fp8q.OutputError, match=r"Hub cache .* 999 bytes .* HF_HUB_CACHE"):
         fp8q.quantize(MODEL)
     assert not hub.starts
+
+
+def test_a_new_commit_needs_room_only_for_the_files_that_it_changed(hub, model, monkeypatch):
+    fp8q.quantize(MODEL)
+    nearly_fill_the_cache(monkeypatch)
+    hub.starts.clear()
+    hub.publish(model, extra={"README.md": b"x" * 999})
+    fp8q.quantize(MODEL, "again")
+    assert hub.starts == [("README.md", 0)]
+    hub.publish(model, extra={"README.md": b"x" * 1000})
+    with pytest.raises(fp8q.OutputError, match="1,000 bytes"):
+        fp8q.quantize(MODEL, "refused")
 
 
 def test_a_cached_file_that_was_cut_short_is_named(hub, tmp_path):

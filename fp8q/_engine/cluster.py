@@ -4,7 +4,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fp8q._engine import ray_tasks
 from fp8q._engine.engine import Engine
 from fp8q._engine.ray_session import session
-from fp8q._engine.ray_tasks import REPORT_SECONDS, Assignment, Tally
+from fp8q._engine.ray_tasks import REPORT_SECONDS, Assignment, Owner
 from fp8q._engine.runner import Advance
 from fp8q._engine.shares import Node, Share, share_out
 from fp8q._engine.writer import Writer, Written
 from fp8q._errors import DeviceError, Error, UsageError
 
-_RETRIES = 5  # of a task whose worker died
-_CANCEL_SECONDS = 0.5
+_STOP_SECONDS = 0.5
 _LOST_NODE_SECONDS = 60.0  # how long tasks wait for a node to replace the last one that they fit on
 _RESUME = "Check the cluster, then run the same command again to resume."
 
@@ -41,13 +40,16 @@ class Cluster:
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         # Workers fetch a Hub model's shards. The driver adds the config and the index to its own cache.
         with session(self._address), _own_errors(), writer.plan.source.folder.fetching([]), _marker(writer) as marker:
-            if not (nodes := _nodes()):
+            nodes, here = _nodes(), ray.get_runtime_context().get_node_id()
+            if not (workers := [node for node in nodes if node.cpus]):
                 raise DeviceError("The Ray cluster has no node with a CPU for tasks. Add one with `ray start`.")
-            shares = self._share_out(writer, names, nodes)
+            shares = self._share_out(writer, names, workers)
             assignment = Assignment(writer, self._device, self._max_memory, marker, ray_tasks.sample_inputs(writer))
             sent = ray.put(assignment)
-            _check_nodes(nodes, assignment.version, sent)
-            return _fill(shares, sent, _Progress(writer, advance, nodes[0]))
+            _check_nodes([node for node in nodes if node.cpus or node.id == here], assignment.version, sent)
+            with _owner(here) as owner:  # on the driver's node, so that the run survives the loss of any other
+                tasks = ray.get(owner.submit.remote(shares, [sent]))
+                return _collect(dict(zip(tasks, shares, strict=True)), _Progress(writer, advance, owner))
 
     def _share_out(self, writer: Writer, names: Sequence[str], nodes: list[Node]) -> list[Share]:
         plan = writer.plan
@@ -59,18 +61,16 @@ class Cluster:
 class _Progress:
     """Moves the driver's one bar by what the tasks report."""
 
-    def __init__(self, writer: Writer, advance: Advance, node: Node) -> None:
-        self._writer, self._advance = writer, advance
+    def __init__(self, writer: Writer, advance: Advance, owner: Any) -> None:
+        self._writer, self._advance, self._owner = writer, advance, owner
         self._shown: Counter[str] = Counter()
-        self.tally = ray.remote(Tally).options(**_on(node, soft=True), max_restarts=-1).remote()
-        self._reading = self.tally.read.remote()
+        self._reading = owner.read.remote()
 
     def poll(self) -> None:
         if ray.wait([self._reading], timeout=0)[0]:
-            with suppress(RayError):  # the run does not depend on the tally
-                for task, size in ray.get(self._reading).items():
-                    self._show(task, size)
-            self._reading = self.tally.read.remote()
+            for task, size in ray.get(self._reading).items():
+                self._show(task, size)
+            self._reading = self._owner.read.remote()
 
     def finish(self, share: Share) -> None:
         self._show(share.files[0], self._writer.progress_bytes(share.files))
@@ -82,58 +82,51 @@ class _Progress:
 
 
 def _nodes() -> list[Node]:
-    """Those that can take tasks."""
-    nodes = [
+    return [
         Node(n["NodeID"], n["NodeManagerHostname"], *(int(n["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")))
         for n in ray.nodes()
         if n["Alive"]
     ]
-    return [node for node in nodes if node.cpus]
 
 
-def _on(node: Node, soft: bool = False) -> dict[str, Any]:
+def _on(node_id: str) -> dict[str, Any]:
     """Options for a light errand on one node, which need not wait for a free CPU."""
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=soft)}
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
 def _check_nodes(nodes: list[Node], version: str, assignment: Any) -> None:
     """Versions come first: no other fp8q can be trusted to unpack the assignment."""
     probe, check = ray.remote(ray_tasks.version_probe()), ray.remote(ray_tasks.check_worker)
-    for node, found in zip(nodes, ray.get([probe.options(**_on(node)).remote() for node in nodes]), strict=True):
+    for node, found in zip(nodes, ray.get([probe.options(**_on(node.id)).remote() for node in nodes]), strict=True):
         ray_tasks.check_version(node.name, found, version)
-    ray.get([check.options(**_on(node)).remote(assignment) for node in nodes])
+    ray.get([check.options(**_on(node.id)).remote(assignment) for node in nodes])
 
 
-def _fill(shares: list[Share], assignment: Any, progress: _Progress) -> Written:
-    # Told of a GPU here rather than in options(), Ray ends the process after the task, which frees the GPU.
-    tasks = {gpus: ray.remote(num_gpus=gpus, max_retries=_RETRIES)(ray_tasks.fill) for gpus in (0, 1)}
-    running: dict[Any, Share] = {}
+def _collect(running: dict[Any, Share], progress: _Progress) -> Written:
     written, last_fitted = Written(), time.monotonic()
-    try:
-        for share in shares:
-            running[tasks[share.gpus].options(num_cpus=share.cpus).remote(assignment, share, progress.tally)] = share
-        while running:
-            for finished in ray.wait(list(running), timeout=REPORT_SECONDS)[0]:
-                share = running.pop(finished)
-                written.add(ray.get(finished))
-                progress.finish(share)
-            progress.poll()
-            nodes = _nodes()
-            if all(any(map(share.fits, nodes)) for share in running.values()):
-                last_fitted = time.monotonic()
-            elif time.monotonic() - last_fitted > _LOST_NODE_SECONDS:
-                raise DeviceError(f"The Ray cluster has lost every node that could finish this run. {_RESUME}")
-    finally:
-        _cancel(list(running))
+    while running:
+        for finished in ray.wait(list(running), timeout=REPORT_SECONDS)[0]:
+            written.add(ray.get(finished))
+            progress.finish(running.pop(finished))
+        progress.poll()
+        nodes = _nodes()
+        if all(any(map(share.fits, nodes)) for share in running.values()):
+            last_fitted = time.monotonic()
+        elif time.monotonic() - last_fitted > _LOST_NODE_SECONDS:
+            raise DeviceError(f"The Ray cluster has lost every node that could finish this run. {_RESUME}")
     return written
 
 
-def _cancel(tasks: list[Any]) -> None:
-    """Wait for them too: the staged files may be about to be discarded, or handed to another run."""
-    for task in reversed(tasks):  # those still queued first, or they would start in place of the ones killed
-        ray.cancel(task, force=True)
-    if tasks:
-        ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
+@contextmanager
+def _owner(node_id: str) -> Iterator[Any]:
+    owner = ray.remote(Owner).options(**_on(node_id)).remote()
+    try:
+        yield owner
+    except BaseException:
+        ray.kill(owner)
+        time.sleep(_STOP_SECONDS)  # the staged files may be about to be discarded, or handed to another run
+        raise
+    ray.kill(owner)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ray
 import xxhash
 
 from fp8q._checkpoint.folder import Folder
@@ -21,6 +22,7 @@ from fp8q._version import VERSION
 
 REPORT_SECONDS = 0.2
 
+_RETRIES = 5  # of a task whose worker died
 _SAMPLE_BYTES = 4096
 _SHARE_IT = "Every node needs it at that path, on a shared file system."
 
@@ -37,13 +39,24 @@ class Assignment:
     version: str = VERSION
 
 
-class Tally:
-    """An actor that holds each task's progress. A retried task counts from zero again, so the highest count stands."""
+class Owner:
+    """An actor that submits a run's tasks and holds their progress. Ray ends the tasks when their owner is killed.
+
+    That stands in for ray.cancel(), which aborts the calling process if it meets a task that is just finishing.
+    """
 
     def __init__(self) -> None:
         self._done: dict[str, int] = {}
 
+    def submit(self, shares: list[Share], boxed: list[Any]) -> list[Any]:
+        """`boxed` holds a reference to the Assignment, which Ray would unpack here if it came bare."""
+        # Told of a GPU here rather than in options(), Ray ends the process after the task, which frees the GPU.
+        tasks = {gpus: ray.remote(num_gpus=gpus, max_retries=_RETRIES)(fill) for gpus in (0, 1)}
+        owner = ray.get_runtime_context().current_actor
+        return [tasks[share.gpus].options(num_cpus=share.cpus).remote(*boxed, share, owner) for share in shares]
+
     def report(self, task: str, size: int) -> None:
+        """A retried task counts from zero again, so the highest count stands."""
         self._done[task] = max(size, self._done.get(task, 0))
 
     def read(self) -> dict[str, int]:
@@ -105,17 +118,17 @@ def check_worker(assignment: Assignment) -> None:
         ) from None
 
 
-def fill(assignment: Assignment, share: Share, tally: Any) -> Written:
+def fill(assignment: Assignment, share: Share, owner: Any) -> Written:
     check_worker(assignment)  # this node may have joined since the run began
     engine = Engine(assignment.device if share.gpus else "cpu", assignment.max_memory, share.cpus)
     engine.devices.start(one_device=True)  # a GPU that Ray has set aside is used, however short the task
-    written = LocalRunner(engine).run(assignment.writer, share.files, _reporter(tally, share.files[0]))
+    written = LocalRunner(engine).run(assignment.writer, share.files, _reporter(owner, share.files[0]))
     # Each task knows its GPU as cuda:0, so the number would mislead.
     written.devices = Counter({device.partition(":")[0]: size for device, size in written.devices.items()})
     return written
 
 
-def _reporter(tally: Any, task: str) -> Advance:
+def _reporter(owner: Any, task: str) -> Advance:
     done, due = 0, 0.0
 
     def advance(size: int) -> None:
@@ -123,6 +136,6 @@ def _reporter(tally: Any, task: str) -> Advance:
         done += size
         if size and time.monotonic() >= due:
             due = time.monotonic() + REPORT_SECONDS
-            tally.report.remote(task, done)
+            owner.report.remote(task, done)
 
     return advance

@@ -22,7 +22,6 @@ FILES_AT_ONCE = 4
 _LEAST_ARENA = 2**20  # a small budget goes to fewer workers rather than to smaller buffers
 _MOST_ARENA = 48 * 2**20
 _ARENA_FOR_A_WORKER = 2 * 2**20  # few workers do best within the cache; many, with few hand-overs of the GIL
-_BYTES_FOR_A_WORKER = 2**18  # of the average job: smaller ones leave more workers waiting for the GIL
 _STOP_SECONDS = 1.0
 
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
@@ -74,7 +73,7 @@ class Engine:
         least = self.require(jobs)
         uses = Counter(job.routine for job in jobs)
         total = sum(count * routine.piece_footprint * len(routine.pieces) for routine, count in uses.items())
-        count = min(len(self._workers), self._budget // least, 2 + total // len(jobs) // _BYTES_FOR_A_WORKER)
+        count = min(len(self._workers), self._budget // least)
         wanted = max(total // count, *(routine.piece_footprint for routine in uses))
         strips = any(r.source and r.source.strips for r in uses)  # a narrow strip is read in tiny runs
         most = _MOST_ARENA if strips else min(_MOST_ARENA, _ARENA_FOR_A_WORKER * count)

@@ -60,9 +60,7 @@ def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(checksum, "_PIECE_WEIGHTS", piece),
-        mock.patch.multiple(
-            engine, _MOST_ARENA=arena, _LEAST_ARENA=arena // 2 + 1, _BYTES_FOR_A_WORKER=1, usable_cores=lambda: cores
-        ),
+        mock.patch.multiple(engine, _MOST_ARENA=arena, _LEAST_ARENA=arena // 2 + 1, usable_cores=lambda: cores),
     ):
         source = save(Path(scratch, "model"), tensors, None, min(shards, len(tensors)))
         result = fp8q.quantize(source, scheme=name, group_size=size, rules={"*": name}, fsync=False)

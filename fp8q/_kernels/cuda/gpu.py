@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fp8q._errors import DeviceError
 from fp8q._kernels.cuda.cache import find_binary, toolchain
 from fp8q._kernels.cuda.driver import call, fetch
-from fp8q._kernels.cuda.launch import Launch, Variant
+from fp8q._kernels.cuda.launch import Launch, Variant, field_types
 
 _LEAST_ARCH, _PDL_ARCH = 80, 90
 _PDL_DRIVER = 12030  # the first that can capture such a launch in a graph
@@ -82,7 +82,7 @@ class Gpu:
                 cubin, shared_bytes = find_binary(variant, self.arch)
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
                 call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)
-                kinds = [kind for group in variant.scalars for kind in group.__annotations__.values()]
+                kinds = [kind for group in variant.scalars for kind in field_types(group)]
                 slots = "Q" * len(variant.pointers) + "".join("f4x" if kind is float else "q" for kind in kinds)
                 # Triton appends pointers to scratch memory that these kernels do not use; the padding makes them null.
                 packing = struct.Struct(f"{_CONFIG}{slots}{8 * (_SLOTS - len(variant.pointers) - len(kinds))}x")

@@ -102,3 +102,8 @@ class Launch(NamedTuple):
     variant: Variant
     programs: int
     scalars: tuple[Any, ...]
+
+
+def field_types(group: type) -> list[Any]:
+    """For each of a group of scalars: `float`, `int` or `Extent`."""
+    return list(group.__annotations__.values())

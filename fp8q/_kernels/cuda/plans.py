@@ -16,6 +16,7 @@ from fp8q._kernels.cuda.launch import (
     Strips,
     Tile,
     Variant,
+    field_types,
 )
 from fp8q._kernels.interface import Recipe
 from fp8q._kernels.swizzle import swizzled_shape
@@ -94,10 +95,7 @@ def _tile_for(matrices: Matrices, high: int, wide: int, measure: bool) -> Tile:
 
 def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, aligned: bool, *scalars: Any) -> Launch:
     extents = (
-        size
-        for group in scalars
-        for size, kind in zip(group, type(group).__annotations__.values(), strict=True)
-        if kind == Extent
+        size for group in scalars for size, kind in zip(group, field_types(type(group)), strict=True) if kind == Extent
     )
     aligned = aligned and not any(size % ALIGNMENT for size in extents)
     return Launch(Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned), programs, scalars)

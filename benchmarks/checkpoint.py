@@ -112,7 +112,7 @@ class Bench:
     def scaling(self) -> None:
         """Ten times the bytes, ten times the tensors, and the same bytes in ever smaller tensors."""
         cases = {f"{n} layers": random_model.llama(n) for n in (2, 20)}
-        for count, side in ((64, 4096), (4096, 512), (16384, 256), (2000, 128), (20000, 128)):
+        for count, side in ((64, 4096), (4096, 512), (16384, 256), (20, 4096), (20000, 128), (2000, 128)):
             cases[f"{count} tensors of {side}×{side}"] = random_model.experts(count, (side, side))
         for label, shapes in cases.items():
             model = random_model.write(self.scratch / "scaled", shapes)

@@ -25,6 +25,11 @@ class Extent(NamedTuple):
     matrices: int  # pieces start afresh at each of this many equal parts
     checksum: int
 
+    @property
+    def layout(self) -> "Extent":
+        """Where the pieces are, whatever they hold."""
+        return self._replace(checksum=0)
+
 
 class Entry(NamedTuple):
     """One tensor of the source."""

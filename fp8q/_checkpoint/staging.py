@@ -34,7 +34,7 @@ _SUFFIX = ".fp8q-staging"
 
 
 @dataclass(frozen=True)
-class Parts:
+class StagedFiles:
     """The output's files while they are being written."""
 
     folder: Path
@@ -81,7 +81,7 @@ class Staging:
         current = output == Path.cwd() and not beside.exists()
         self._in_place = inside.is_dir() or (output.is_dir() and (current or not _renameable(output)))
         self.root = inside if self._in_place else beside
-        self.parts = Parts(self.root / "parts", durable)
+        self.staged = StagedFiles(self.root / "parts", durable)
         self._new, self._arriving, self._old = self.root / "new", self.root / "arriving", self.root / "old"
 
     @contextmanager
@@ -94,7 +94,7 @@ class Staging:
                     check_replaceable(self.output, self._overwrite)
                     yield
                 finally:
-                    if not any(map(_entries, (self.parts.folder, self._new, self._arriving, self._old))):
+                    if not any(map(_entries, (self.staged.folder, self._new, self._arriving, self._old))):
                         shutil.rmtree(self.root, ignore_errors=True)
         except OSError as error:
             raise unwritable(self.output, error) from None
@@ -103,28 +103,28 @@ class Staging:
         """Get ready to write files of these sizes. Returns a notice if there was earlier work."""
         record, notice = self.root / "fingerprint", None
         same = record.exists() and record.read_bytes() == fingerprint.encode()
-        if _entries(self.parts.folder) and same:
+        if _entries(self.staged.folder) and same:
             notice = "Resuming an interrupted run. Its work is reused where its checksums still hold."
-        elif _entries(self.parts.folder):
+        elif _entries(self.staged.folder):
             notice = "Starting afresh: the source or the options have changed since the interrupted run."
             self.discard()
-        self.parts.folder.mkdir(exist_ok=True)
-        staged = sum(path.stat().st_blocks * 512 for path in self.parts.folder.iterdir())
-        needed, free = sum(sizes.values()) - staged, shutil.disk_usage(self.root).free
+        self.staged.folder.mkdir(exist_ok=True)
+        held = sum(path.stat().st_blocks * 512 for path in self.staged.folder.iterdir())
+        needed, free = sum(sizes.values()) - held, shutil.disk_usage(self.root).free
         check_space(self.output, needed, free, "choose another -o")
         if not same:
             self._write(record, fingerprint.encode())
         return notice
 
     def discard(self) -> None:
-        if self.parts.folder.exists():
-            shutil.rmtree(self.parts.folder)
+        if self.staged.folder.exists():
+            shutil.rmtree(self.staged.folder)
 
     def write(self, name: str, content: bytes) -> None:
-        self._write(self.parts.path(name), content)
+        self._write(self.staged.path(name), content)
 
     def write_lines(self, name: str, lines: Iterable[str]) -> None:
-        with open(path := self.parts.path(name), "w", 2**20, encoding="utf-8", newline="") as file:
+        with open(path := self.staged.path(name), "w", 2**20, encoding="utf-8", newline="") as file:
             file.writelines(lines)
         self._sync(path)
 
@@ -132,7 +132,7 @@ class Staging:
         """Turn the parts, all written and synced, into OUTPUT."""
         for name in sorted(names, key=_loadability):
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
-            os.rename(self.parts.path(name), self._new / name)
+            os.rename(self.staged.path(name), self._new / name)
         self._sync(*(Path(folder) for folder, _, _ in os.walk(self._new)))
         check_replaceable(self.output, self._overwrite)  # hours may have passed
         if self._in_place:
@@ -168,9 +168,9 @@ class Staging:
         if self._new.exists():
             for path in sorted(self._new.rglob("*"), key=lambda path: -_loadability(path.name)):
                 if path.is_file():
-                    os.rename(path, self.parts.path(path.relative_to(self._new).as_posix()))
+                    os.rename(path, self.staged.path(path.relative_to(self._new).as_posix()))
             shutil.rmtree(self._new)
-        if not any(self.parts.folder.glob("*.part")):
+        if not any(self.staged.folder.glob("*.part")):
             self.discard()
 
     def _move(self, source: Path, target: Path, arriving: bool, only: Container[str] | None = None) -> None:
@@ -201,7 +201,7 @@ class Staging:
         self._sync(path)
 
     def _sync(self, *paths: Path) -> None:
-        for path in paths if self.parts.durable else ():
+        for path in paths if self.staged.durable else ():
             sync(path)
 
 

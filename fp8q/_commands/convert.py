@@ -82,7 +82,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
 def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
     plan, options = request.plan, request.options
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
-    writer = Writer(plan, staging.parts, request.importance)
+    writer = Writer(plan, staging.staged, request.importance)
     runner.prepare(writer)
     with staging.locked():
         earlier = staging.begin(_fingerprint(request), plan.sizes)
@@ -156,7 +156,15 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
 
 
 def _entry(step: Step, tensor: TensorReport, outcome: Outcome) -> Entry:
-    # Devices sum in different orders. Rounded, their manifests agree.
-    errors = tensor.sqnr_db and round(tensor.sqnr_db, 2), tensor.max_abs_error
-    what = tensor.name, step.target.file, tensor.shape, step.source.dtype, tensor.scheme, tensor.reason
-    return Entry(*what, *errors, outcome.source_checksum, outcome.extents)
+    return Entry(
+        name=tensor.name,
+        file=step.target.file,
+        shape=tensor.shape,
+        dtype=step.source.dtype,
+        scheme=tensor.scheme,
+        reason=tensor.reason,
+        sqnr_db=tensor.sqnr_db and round(tensor.sqnr_db, 2),  # devices sum in different orders; rounded, they agree
+        max_abs_error=tensor.max_abs_error,
+        source_checksum=outcome.source_checksum,
+        stored=outcome.extents,
+    )

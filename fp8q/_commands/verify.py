@@ -59,10 +59,8 @@ def verify(
     integrity, comparison = Integrity(folder, manifest), Comparison(original, model)
     total = comparison.size or integrity.size
     with progress_bar("Verifying", total, options.get("progress", False)) as advance, folder.fetching(integrity.files):
-        engine.advance = advance
-        comparison.measure(engine)
-        engine.advance = (lambda size: None) if comparison.size else advance
-        damaged = integrity.check(engine, comparison.extents)
+        comparison.measure(engine, advance)
+        damaged = integrity.check(engine, comparison.extents, None if comparison.size else advance)
     problems = integrity.problems + problems + comparison.judge(min_sqnr, manifest, damaged)
     quantized, kept = comparison.reports(manifest)
     sqnr_db, worst = figures(Deviation.total(comparison.deviations)) if quantized else (None, None)

@@ -13,10 +13,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fp8q._engine import ray_tasks
-from fp8q._engine.engine import Engine
+from fp8q._engine.engine import Advance, Engine
 from fp8q._engine.ray_session import session
 from fp8q._engine.ray_tasks import REPORT_SECONDS, Assignment, Owner
-from fp8q._engine.runner import Advance
 from fp8q._engine.shares import Node, Share, share_out
 from fp8q._engine.writer import Writer, Written
 from fp8q._errors import DeviceError, Error, UsageError
@@ -35,7 +34,7 @@ class Cluster:
         self._address, self._device, self._max_memory = address, device, max_memory
 
     def prepare(self, writer: Writer) -> None:
-        writer.prepare(writer.files, Engine("cpu", self._max_memory))
+        writer.prepare(Engine("cpu", self._max_memory))
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         # Workers fetch a Hub model's shards. The driver adds the config and the index to its own cache.
@@ -131,7 +130,7 @@ def _owner(node_id: str) -> Iterator[Any]:
 
 @contextmanager
 def _marker(writer: Writer) -> Iterator[Path]:
-    path = writer.parts.folder / f"{uuid.uuid4().hex}.marker"
+    path = writer.staged.folder / f"{uuid.uuid4().hex}.marker"
     path.touch()
     try:
         yield path

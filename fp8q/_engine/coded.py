@@ -30,7 +30,8 @@ def part_tracks(paths: Paths, part: Part, encoding: Encoding) -> list[Track]:
 
     def track(field: str, rows: int, share: int, tile: int = 1) -> Track:
         size, pick = getattr(module, field).size // part.slots, attrgetter(field)
-        return Track(paths, lambda w: pick(w.modules[part.place]), part.slot * size, rows, size // rows, share, 0, tile)
+        start, width = part.slot * size, size // rows
+        return Track(paths, lambda weight: pick(weight.modules[part.place]), start, rows, width, share, tile=tile)
 
     tracks = [track("codes", module.codes.shape[-2], 1), track("scales", scale_rows, scheme.block[0], tile)]
     return [*tracks, track("global_scale", 1, WHOLE)] if module.global_scale else tracks

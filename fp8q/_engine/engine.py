@@ -24,6 +24,7 @@ _MOST_ARENA = 48 * 2**20
 _ARENA_FOR_A_WORKER = 2 * 2**20  # few workers do best within the cache; many, with few hand-overs of the GIL
 _STOP_SECONDS = 1.0
 
+Advance = Callable[[int], object]  # told of progress, in bytes
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
 Recorder = Callable[[int, Batch, list[list[Done]], int], None]
 T = TypeVar("T")
@@ -36,7 +37,6 @@ def waves(items: Sequence[T], size: int = FILES_AT_ONCE) -> Iterator[Sequence[T]
 class Engine:
     def __init__(self, device: str, max_memory: int | None = None, cores: int | None = None) -> None:
         self.devices = Devices(device)
-        self.advance: Callable[[int], object] = lambda size: None  # told of progress, in bytes
         self.used: Counter[str] = Counter()  # bytes computed on each device
         self._budget = max_memory or DEFAULT_MEMORY
         # One more than the cores, so that they stay busy while a thread waits for the disk.
@@ -54,7 +54,9 @@ class Engine:
             )
         return max(least, min(_LEAST_ARENA, self._budget))
 
-    def run(self, queues: Sequence[Sequence[Job]], record: Recorder | None = None) -> None:
+    def run(
+        self, queues: Sequence[Sequence[Job]], advance: Advance | None = None, record: Recorder | None = None
+    ) -> None:
         """Finish these jobs, one queue for each file. Their results are left in `Job.done`."""
         if not (jobs := [job for queue in queues for job in queue]):
             return
@@ -63,10 +65,11 @@ class Engine:
             worker.shrink(self._budget // count if number < count else 0)
         if self.devices.starting:  # large copies need no kernels, so they can go meanwhile
             queues = [
-                sorted(queue, key=lambda job: job.routine.computes or job.routine.size < capacity) for queue in queues
+                sorted(queue, key=lambda job: job.routine.computes or job.routine.progress_bytes < capacity)
+                for queue in queues
             ]
         work = interleave(batches(queue, capacity) for queue in queues)
-        _Run(self, work, capacity, record).on(self._workers[:count])
+        _Run(self.used, work, capacity, advance, record).on(self._workers[:count])
 
     def _size_ring(self, jobs: list[Job]) -> tuple[int, int]:
         """How many workers to use, and the size of each one's arena."""
@@ -81,10 +84,17 @@ class Engine:
 
 
 class _Run:
+    """One call of `Engine.run`: its threads, its open files and its first error."""
+
     def __init__(
-        self, engine: Engine, work: Iterator[tuple[int, Batch]], capacity: int, record: Recorder | None
+        self,
+        used: Counter[str],
+        work: Iterator[tuple[int, Batch]],
+        capacity: int,
+        advance: Advance | None,
+        record: Recorder | None,
     ) -> None:
-        self._engine, self._work, self._capacity, self._record = engine, work, capacity, record
+        self._used, self._work, self._capacity, self._advance, self._record = used, work, capacity, advance, record
         self._files = Files()
         self._changed = threading.Condition()
         self._errors: list[BaseException] = []
@@ -133,6 +143,8 @@ class _Run:
             for (routine, first, jobs), dones in zip(batch, results, strict=True):
                 for job, done in zip(jobs, dones, strict=True):
                     job.done[first] = done
-                self._engine.advance(size := routine.progress(first) * len(jobs))
+                size = routine.progress(first) * len(jobs)
+                if self._advance:
+                    self._advance(size)
                 if routine.computes and routine.stored:  # a first pass would count a tensor twice
-                    self._engine.used[worker.kernels.device] += size
+                    self._used[worker.kernels.device] += size

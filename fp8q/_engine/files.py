@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.folder import Paths, unreadable
-from fp8q._checkpoint.staging import Parts
+from fp8q._checkpoint.staging import StagedFiles
 from fp8q._checkpoint.weights import Weight
 from fp8q._engine.tracks import Region
 from fp8q._errors import CheckpointError, OutputError
@@ -29,7 +29,7 @@ class Transfer(NamedTuple):
     matrices: Bytes
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Buffers whose bytes adjoin in a file."""
 
     paths: Paths
@@ -39,7 +39,7 @@ class _Run(NamedTuple):
 
 
 class Files:
-    """The files that one run of the workers has open. Only staged parts are ever opened for writing."""
+    """The files that one run of the workers has open. Only staged ones are ever opened for writing."""
 
     def __init__(self) -> None:
         self._open: dict[tuple[int, str], FileIO] = {}
@@ -48,7 +48,7 @@ class Files:
 
     def read(self, transfers: list[Transfer]) -> None:
         try:
-            for paths, file, offset, buffers in _runs(t for t in transfers if t.region.width == t.region.stride):
+            for paths, file, offset, buffers in _stretches(t for t in transfers if t.region.width == t.region.stride):
                 _complete(os.preadv, self._descriptor(paths, file), buffers, offset)
             for region, weights, strips in (t for t in transfers if t.region.width != t.region.stride):
                 for tensor, strip in zip(map(region.locate, weights), strips, strict=True):
@@ -62,7 +62,7 @@ class Files:
     def write(self, transfers: list[Transfer]) -> None:
         if self.abandoned:
             raise CancelledError
-        for paths, file, offset, buffers in _runs(transfers):
+        for paths, file, offset, buffers in _stretches(transfers):
             try:
                 _complete(os.pwritev, self._descriptor(paths, file), buffers, offset)
             except EOFError:
@@ -91,10 +91,10 @@ class Files:
 
 
 def _open(paths: Paths, name: str) -> FileIO:
-    return FileIO(paths.path(name), "r+" if isinstance(paths, Parts) else "r")
+    return FileIO(paths.path(name), "r+" if isinstance(paths, StagedFiles) else "r")
 
 
-def _runs(transfers: Iterable[Transfer]) -> Iterator[_Run]:
+def _stretches(transfers: Iterable[Transfer]) -> Iterator[_Stretch]:
     folders: dict[int, Paths] = {}
     by_file: dict[tuple[int, str], list[tuple[int, memoryview]]] = defaultdict(list)
     for (paths, locate, start, rows, width, _), weights, matrices in transfers:
@@ -109,11 +109,11 @@ def _runs(transfers: Iterable[Transfer]) -> Iterator[_Run]:
         buffers: list[memoryview] = []
         for offset, buffer in places:
             if offset != end or len(buffers) == _MOST_BUFFERS:
-                yield _Run(folders[folder], file, first, buffers)
+                yield _Stretch(folders[folder], file, first, buffers)
                 first, buffers = offset, []
             buffers.append(buffer)
             end = offset + len(buffer)
-        yield _Run(folders[folder], file, first, buffers)
+        yield _Stretch(folders[folder], file, first, buffers)
 
 
 def _complete(call: Callable[..., int], descriptor: int, buffers: list[memoryview], offset: int) -> None:

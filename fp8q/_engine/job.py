@@ -1,7 +1,7 @@
 """The one shape of all work: rows come from a source, and meet stored tensors that are written or only read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,29 +31,44 @@ class Done(NamedTuple):
     deviation: Deviation
 
 
+class Purpose(NamedTuple):
+    name: str
+    writes: bool = False  # the stored tensors; otherwise they are read
+    needs_kernels: bool = False
+
+
+COPY = Purpose("copy", writes=True)
+QUANTIZE = Purpose("quantize", writes=True, needs_kernels=True)
+PEAK = Purpose("peak", needs_kernels=True)
+MEASURE = Purpose("measure", needs_kernels=True)
+COMPARE_BYTES = Purpose("compare bytes")
+CHECKSUM = Purpose("checksum")
+LOAD = Purpose("load")
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
     """What is done to one matrix of a weight. Weights of one kind share it, which lets them share a kernel call."""
 
-    rows: int
-    multiple: int  # where the rows may be cut
-    piece_rows: int  # a piece is what one worker takes, and what is checksummed and resumed
-    source: Rows | None
+    purpose: Purpose
+    _: KW_ONLY
+    source: Rows | None = None
     stored: list[Track]
     work: Work | None = None
-    writes: bool = False
-    kernels: bool = False  # whether `work` uses them
-    number: int = 0  # among its weight's routines
-    size: int = 0  # its share of the progress bar
+    rows: int
+    multiple: int = 1  # where the rows may be cut
+    piece_rows: int  # a piece is what one worker takes, and what is checksummed and resumed
+    matrix: int = 0  # which of the weight's
+    progress_bytes: int
 
     @property
     def copies(self) -> bool:
         """Whether the source's rows are written as they are, from the same buffer."""
-        return self.writes and self.work is None
+        return self.purpose == COPY
 
     @cached_property
     def computes(self) -> bool:
-        return self.kernels or (self.source is not None and self.source.computed)
+        return self.purpose.needs_kernels or (self.source is not None and self.source.computed)
 
     @cached_property
     def pieces(self) -> range:
@@ -69,7 +84,7 @@ class Routine:
 
     def progress(self, first: int) -> int:
         """One piece's share of the progress bar."""
-        return self.size * self.end_of(first) // self.rows - self.size * first // self.rows
+        return self.progress_bytes * self.end_of(first) // self.rows - self.progress_bytes * first // self.rows
 
     def footprint(self, rows: int) -> int:
         """The most bytes of an arena that so many rows of one weight take."""

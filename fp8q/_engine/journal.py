@@ -5,26 +5,53 @@ It is never trusted alone: a piece counts only if its line is whole and the stag
 
 import json
 import os
-from dataclasses import replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from functools import cache
 from io import FileIO
 
 import xxhash
 
 from fp8q._checkpoint.disk import unwritable
-from fp8q._checkpoint.staging import Parts
+from fp8q._checkpoint.staging import StagedFiles
 from fp8q._engine.batches import Batch
-from fp8q._engine.engine import Engine
-from fp8q._engine.job import Done, Job, Routine
+from fp8q._engine.engine import Advance, Engine
+from fp8q._engine.job import CHECKSUM, Done, Job, Routine
+from fp8q._engine.writeback import Writeback
 from fp8q._kernels.interface import Deviation
 
 _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.
 
 
+@dataclass
+class Resumable:
+    """An engine's runs, each with a journal for every staged file."""
+
+    engine: Engine
+    staged: StagedFiles
+    writeback: Writeback
+    advance: Advance
+
+    def run(self, queues: dict[str, list[Job]]) -> int:
+        """Finish each file's jobs. Returns how much an earlier run had done."""
+        names = list(queues)
+        with ExitStack() as stack:
+            journals = {name: stack.enter_context(closing(Journal(self.staged, name))) for name in names}
+            restored = sum(journals[name].restore(jobs, self.engine) for name, jobs in queues.items())
+            self.advance(restored)
+
+            def record(queue: int, batch: Batch, results: list[list[Done]], size: int) -> None:
+                journals[names[queue]].append(batch, results)
+                self.writeback.wrote(names[queue], size)
+
+            self.engine.run(list(queues.values()), self.advance, record)
+        return restored
+
+
 class Journal:
-    def __init__(self, parts: Parts, name: str) -> None:
-        self._parts, self._name = parts, name
-        self._file = FileIO(parts.journal(name), "a")
+    def __init__(self, staged: StagedFiles, name: str) -> None:
+        self._staged, self._name = staged, name
+        self._file = FileIO(staged.journal(name), "a")
 
     def close(self) -> None:
         self._file.close()
@@ -57,7 +84,7 @@ class Journal:
     def _read(self) -> dict[tuple[str, str], dict[int, Done]]:
         """By the weight's name and the routine's label, then by the piece's first row."""
         claims: dict[tuple[str, str], dict[int, Done]] = {}
-        for line in self._parts.journal(self._name).read_bytes().splitlines():
+        for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
             for label, first, names, dones in json.loads(text) if seal == _seal(text) else ():
                 for name, (source, checksums, deviation) in zip(names, dones, strict=True):
@@ -66,13 +93,13 @@ class Journal:
 
     def _forget_cached(self) -> None:
         """After a failed sync, the page cache can hold bytes that the disk does not."""
-        if self._parts.durable and hasattr(os, "posix_fadvise"):
-            with open(self._parts.path(self._name), "rb") as file:
+        if self._staged.durable and hasattr(os, "posix_fadvise"):
+            with open(self._staged.path(self._name), "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _label(routine: Routine) -> str:
-    return f"{'write' if routine.writes else 'peak'} {routine.number}"
+    return f"{routine.purpose.name} {routine.matrix}"
 
 
 def _seal(text: bytes) -> bytes:
@@ -81,7 +108,7 @@ def _seal(text: bytes) -> bytes:
 
 def _reading_back(routine: Routine) -> Routine:
     """One that only checksums what this one wrote."""
-    return replace(routine, source=None, work=None, writes=False, kernels=False, size=0)
+    return replace(routine, purpose=CHECKSUM, source=None, work=None)
 
 
 def _others(job: Job, pieces: dict[int, Done]) -> dict[int, Done]:

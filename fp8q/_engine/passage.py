@@ -4,55 +4,69 @@ from collections.abc import Iterator
 from itertools import repeat
 
 from fp8q._checkpoint.checksum import Hasher
+from fp8q._checkpoint.weights import Weight
 from fp8q._engine.arena import Arena
 from fp8q._engine.batches import Bundle
+from fp8q._engine.files import Transfer
 from fp8q._engine.job import Chunk, Done
+from fp8q._engine.tracks import Region
 from fp8q._kernels.interface import Bytes, Deviation, Kernels
 
 
 class Passage:
+    """For each chunk: `reserve` says what to read, and then `compute` what to write."""
+
     def __init__(self, bundle: Bundle) -> None:
         routine, first, jobs = bundle
-        self.routine, self.rows = routine, (first, routine.end_of(first))
-        self.sources, self.targets = [job.source for job in jobs], [job.target for job in jobs]
+        self._routine, self.rows = routine, (first, routine.end_of(first))
+        self._sources, self._targets = [job.source for job in jobs], [job.target for job in jobs]
         # Every piece sees a tensor-wide scale, and only the first may count it.
-        self._stored = [_Checksums(len(jobs), t.seed(first), bool(t.share) or first == 0) for t in routine.stored]
+        self._stored_sums = [_Checksums(len(jobs), t.seed(first), bool(t.share) or first == 0) for t in routine.stored]
         width = routine.source.width if routine.source and routine.stored and not routine.copies else 0
-        self._source = _Checksums(len(jobs), (routine.number * routine.rows + first) * width, counted=width > 0)
+        self._source_sums = _Checksums(len(jobs), (routine.matrix * routine.rows + first) * width, counted=width > 0)
         self._deviations: list[list[Deviation]] = []  # by chunk, then by job
 
     def chunks(self, capacity: int) -> Iterator[tuple[int, int]]:
         """Ranges of rows that each fit an arena."""
-        routine, (first, last) = self.routine, self.rows
+        routine, (first, last) = self._routine, self.rows
         rows = last - first
         while (size := routine.footprint(rows)) > capacity and rows > routine.multiple:
             rows = max(1, rows * capacity // size // routine.multiple) * routine.multiple
         return ((start, min(start + rows, last)) for start in range(first, last, rows))
 
-    def compute(
-        self, rows: tuple[int, int], read: list[Bytes], stored: list[Bytes], arena: Arena, kernels: Kernels
-    ) -> None:
-        """Do the routine's work on the next chunk. For a copy, this adds the array to be written to `stored`."""
-        routine = self.routine
+    def reserve(self, rows: tuple[int, int], arena: Arena) -> list[Transfer]:
+        routine, self._chunk_rows = self._routine, rows
+        regions = [] if routine.copies else [track.region(*rows) for track in routine.stored]
+        self._source = _in_arena(routine.source.regions(*rows), self._sources, arena) if routine.source else []
+        self._stored = _in_arena(regions, self._targets, arena)
+        return self._source if routine.purpose.writes else self._source + self._stored
+
+    def compute(self, arena: Arena, kernels: Kernels) -> list[Transfer]:
+        routine, rows, stored = self._routine, self._chunk_rows, self._stored
         if routine.source:
-            values = routine.source.dense(read, *rows, arena, kernels)
-            self._source.update(values.data)
+            values = routine.source.dense([transfer.matrices for transfer in self._source], *rows, arena, kernels)
+            self._source_sums.update(values.data)
             if routine.work:
-                names = [target.name for target in self.targets]
-                self._deviations.append(routine.work(kernels, Chunk(names, rows[0], values, stored)))
+                names, arrays = [target.name for target in self._targets], [transfer.matrices for transfer in stored]
+                self._deviations.append(routine.work(kernels, Chunk(names, rows[0], values, arrays)))
             elif routine.copies:
-                stored.append(values.data)
-        for track, checksums, array in zip(routine.stored, self._stored, stored, strict=True):
+                stored = [Transfer(routine.stored[0].region(*rows), self._targets, values.data)]
+        for track, checksums, transfer in zip(routine.stored, self._stored_sums, stored, strict=True):
             if track.share or rows[0] == 0:
-                checksums.update(array)
+                checksums.update(transfer.matrices)
+        return stored if routine.purpose.writes else []
 
     def finish(self) -> list[Done]:
         """One for each job."""
-        stored = [checksums.digests() for checksums in self._stored]
-        source = stored[0] if self.routine.copies else self._source.digests()
+        stored = [checksums.digests() for checksums in self._stored_sums]
+        source = stored[0] if self._routine.copies else self._source_sums.digests()
         chunks = self._deviations or [[Deviation()] * len(source)]
         deviations = chunks[0] if len(chunks) == 1 else map(Deviation.total, zip(*chunks, strict=True))
         return list(map(Done, source, zip(*stored, strict=True) if stored else repeat(()), deviations))
+
+
+def _in_arena(regions: list[Region], weights: list[Weight], arena: Arena) -> list[Transfer]:
+    return [Transfer(region, weights, arena.take(len(weights), region.rows, region.width)) for region in regions]
 
 
 class _Checksums:

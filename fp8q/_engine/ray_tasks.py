@@ -13,8 +13,8 @@ import ray
 import xxhash
 
 from fp8q._checkpoint.folder import Folder
-from fp8q._engine.engine import Engine
-from fp8q._engine.runner import Advance, LocalRunner
+from fp8q._engine.engine import Advance, Engine
+from fp8q._engine.runner import LocalRunner
 from fp8q._engine.shares import Share
 from fp8q._engine.writer import Writer, Written
 from fp8q._errors import CheckpointError, DeviceError

@@ -119,7 +119,7 @@ def rows_of(paths: Paths, weight: Weight, window: Window, element: Element = F32
     element = FLOATS[weight.dtype]
     high, wide = weight.shape[-2], element.row_bytes(weight.shape[-1])
     start = window.expert * high * wide + window.first_row * (element.bits // 8 if window.transposed else wide)
-    track = Track(paths, itself, start, high, wide, 1, element.bits if window.transposed else 0)
+    track = Track(paths, itself, start, high, wide, column_bits=element.bits if window.transposed else 0)
     return StoredRows(track, element, element.row_bytes(window.columns))
 
 

@@ -1,12 +1,10 @@
 """Where a plan's files are filled: on this machine, or on a cluster of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-from fp8q._engine.engine import Engine
+from fp8q._engine.engine import Advance, Engine
 from fp8q._engine.writer import Writer, Written
-
-Advance = Callable[[int], object]  # told of progress, in bytes
 
 
 class Runner(Protocol):
@@ -22,12 +20,11 @@ class LocalRunner:
         self._engine = engine
 
     def prepare(self, writer: Writer) -> None:
-        writer.prepare(writer.files, self._engine)
+        writer.prepare(self._engine)
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
-        self._engine.advance = advance
         with writer.plan.source.folder.fetching(writer.sources(names)):
-            written = writer.write(names, self._engine)
+            written = writer.write(names, self._engine, advance)
         written.devices.update(self._engine.used)
         if why := self._engine.devices.unused_gpu:
             written.notices.append(f"The GPU was not used. {why}")

@@ -32,7 +32,7 @@ class Track(NamedTuple):
     width: int  # bytes in a row
     share: int = 1  # the routine's rows for each of its rows; WHOLE if every piece takes all of it
     column_bits: int = 0  # if set, the routine's rows are this matrix's columns, each so many bits wide
-    padded_to: int = 1  # its rows come in tiles of this many
+    tile: int = 1  # its rows come in tiles of this many
 
     def region(self, first: int, last: int) -> Region:
         """The bytes for a routine's rows from `first` up to `last`."""

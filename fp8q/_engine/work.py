@@ -1,52 +1,64 @@
 """What routines do with a chunk. The last two parameters of each function are those of `job.Work`."""
 
 import shlex
-from collections.abc import Callable
+from dataclasses import dataclass
 from math import isfinite
-from typing import NamedTuple
 
 import numpy as np
 
+from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.weights import Encoding, Part
-from fp8q._engine.coded import narrowed, to_coded
+from fp8q._engine.coded import narrowed, shared_context, to_coded
 from fp8q._engine.job import Chunk
 from fp8q._errors import CheckpointError
 from fp8q._kernels.interface import Context, Deviation, Kernels, Recipe
 from fp8q._kernels.swizzle import swizzle
+from fp8q._planning.sets import fused_name
+
+Peaks = dict[tuple[str, int], float]  # by fused set and expert
 
 
 class NotFiniteError(CheckpointError):
     """The same command would only fail again, so its work is not worth keeping."""
 
 
-class Quantizing(NamedTuple):
+@dataclass(frozen=True)
+class Quantizer:
     encoding: Encoding
     recipe: Recipe
-    contexts: Callable[[list[str], int], list[Context]]  # for names and an expert; late, as importance is on disk
+    peaks: Peaks
+    importance: Importance | None
+
+    def __call__(self, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+        scheme, contexts = self.encoding.scheme, self._contexts(chunk.names, part.expert)
+        codes, scales, *outer = chunk.stored
+        count, rows, _ = codes.shape
+        linear = np.empty((count, *scheme.grid(rows, part.columns)), np.uint8) if scheme.swizzled else scales
+        if narrow := part.module.scales.dtype in ("BF16", "F16"):
+            linear = np.empty((*scales.shape[:2], 2 * scales.shape[2]), np.uint8)
+        deviations = kernels.quantize(chunk.values, self.recipe, contexts, codes, linear)
+        for name, deviation in zip(chunk.names, deviations, strict=True):
+            if not deviation.finite:
+                raise _not_finite(name)
+        if scheme.swizzled:
+            scales[:] = swizzle(linear)
+        if narrow:
+            scales[:] = narrowed(linear, part.module.scales.dtype)
+        if outer:
+            divides = self.encoding.global_scale_divides
+            outer[0].view(np.float32)[:, 0, 0] = [c.divisor if divides else c.multiplier for c in contexts]
+        return deviations
+
+    def _contexts(self, names: list[str], expert: int) -> list[Context]:
+        contexts = [Context()] * len(names)
+        if self.encoding.scheme.needs_peak:
+            contexts = [shared_context(self.encoding, self.peaks[fused_name(name), expert]) for name in names]
+        if importance := self.importance:
+            return [c._replace(importance=importance.columns(n, expert)) for c, n in zip(contexts, names, strict=True)]
+        return contexts
 
 
-def quantize(how: Quantizing, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
-    scheme, contexts = how.encoding.scheme, how.contexts(chunk.names, part.expert)
-    codes, scales, *outer = chunk.stored
-    count, rows, _ = codes.shape
-    linear = np.empty((count, *scheme.grid(rows, part.columns)), np.uint8) if scheme.swizzled else scales
-    if narrow := part.module.scales.dtype in ("BF16", "F16"):
-        linear = np.empty((*scales.shape[:2], 2 * scales.shape[2]), np.uint8)
-    deviations = kernels.quantize(chunk.values, how.recipe, contexts, codes, linear)
-    for name, deviation in zip(chunk.names, deviations, strict=True):
-        if not deviation.finite:
-            raise _not_finite(name)
-    if scheme.swizzled:
-        scales[:] = swizzle(linear)
-    if narrow:
-        scales[:] = narrowed(linear, part.module.scales.dtype)
-    if outer:
-        divides = how.encoding.global_scale_divides
-        outer[0].view(np.float32)[:, 0, 0] = [c.divisor if divides else c.multiplier for c in contexts]
-    return deviations
-
-
-def compare(encoding: Encoding, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+def measure(encoding: Encoding, part: Part, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
     return kernels.compare(chunk.values, to_coded(chunk.stored, part, encoding, chunk.values.rows))
 
 

@@ -1,14 +1,12 @@
 """What one thread does with one batch: read, compute, write."""
 
-from fp8q._checkpoint.weights import Weight
 from fp8q._engine.arena import ALIGNMENT, Arena
 from fp8q._engine.batches import Batch
 from fp8q._engine.devices import NO_KERNELS, Devices
-from fp8q._engine.files import Files, Transfer
+from fp8q._engine.files import Files
 from fp8q._engine.job import Done
 from fp8q._engine.passage import Passage
-from fp8q._engine.tracks import Region
-from fp8q._kernels.interface import Bytes, Kernels
+from fp8q._kernels.interface import Kernels
 
 
 class Worker:
@@ -45,25 +43,8 @@ class Worker:
         return self._arena
 
     def _move(self, chunks: list[tuple[Passage, tuple[int, int]]], arena: Arena, files: Files) -> int:
-        reads: list[Transfer] = []
-        writes: list[Transfer] = []
-
-        def reserve(regions: list[Region], weights: list[Weight], transfers: list[Transfer]) -> list[Bytes]:
-            arrays = [arena.take(len(weights), region.rows, region.width) for region in regions]
-            transfers += [Transfer(region, weights, array) for region, array in zip(regions, arrays, strict=True)]
-            return arrays
-
         arena.reset()
-        buffers = []
-        for passage, rows in chunks:
-            routine = passage.routine
-            source = reserve(routine.source.regions(*rows), passage.sources, reads) if routine.source else []
-            regions = [] if routine.copies else [track.region(*rows) for track in routine.stored]
-            buffers.append((source, reserve(regions, passage.targets, writes if routine.writes else reads)))
-        files.read(reads)
-        for (passage, rows), (source, stored) in zip(chunks, buffers, strict=True):
-            passage.compute(rows, source, stored, arena, self.kernels)
-            if passage.routine.copies:
-                writes.append(Transfer(passage.routine.stored[0].region(*rows), passage.targets, stored[0]))
+        files.read([read for passage, rows in chunks for read in passage.reserve(rows, arena)])
+        writes = [write for passage, _ in chunks for write in passage.compute(arena, self.kernels)]
         files.write(writes)
         return sum(transfer.matrices.size for transfer in writes)

@@ -6,15 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from fp8q._checkpoint.disk import sync, unwritable
-from fp8q._checkpoint.staging import Parts
+from fp8q._checkpoint.staging import StagedFiles
 
 _EVERY_BYTES = 64 * 2**20
 _MOST_PENDING = 6  # beyond this the writers wait, which bounds what is not yet on the disk
 
 
 class Writeback:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, staged: StagedFiles) -> None:
+        self._staged = staged
         self._pool = ThreadPoolExecutor(_MOST_PENDING)
         self._lock = threading.Lock()
         self._unsynced: Counter[str] = Counter()
@@ -24,11 +24,11 @@ class Writeback:
         with self._lock:
             self._unsynced[name] += size
             if self._unsynced[name] >= _EVERY_BYTES:
-                self._start(name, self._parts.path(name), self._parts.journal(name))
+                self._start(name, self._staged.path(name), self._staged.journal(name))
 
     def finished(self, name: str) -> None:
         with self._lock:
-            self._start(name, self._parts.path(name))
+            self._start(name, self._staged.path(name))
 
     def wait(self, most: int = 0) -> None:
         while len(self._pending) > most:
@@ -39,7 +39,7 @@ class Writeback:
 
     def _start(self, name: str, *paths: Path) -> None:
         del self._unsynced[name]
-        if self._parts.durable:
+        if self._staged.durable:
             self.wait(_MOST_PENDING - 1)
             self._pending.append(self._pool.submit(_sync, name, paths))
 

@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -12,22 +12,17 @@ from fp8q._checkpoint.checksum import PIECE_BYTES, checksum
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.manifest import Extent
-from fp8q._checkpoint.staging import Parts
-from fp8q._checkpoint.weights import Encoding, Quantized, stored_tensors
-from fp8q._engine.batches import Batch
-from fp8q._engine.coded import shared_context
-from fp8q._engine.engine import FILES_AT_ONCE, Engine, waves
-from fp8q._engine.job import Done, Job, Routine
-from fp8q._engine.journal import Journal
+from fp8q._checkpoint.staging import StagedFiles
+from fp8q._checkpoint.weights import Quantized, stored_tensors
+from fp8q._engine.engine import FILES_AT_ONCE, Advance, Engine, waves
+from fp8q._engine.job import QUANTIZE, Routine
+from fp8q._engine.journal import Resumable
 from fp8q._engine.outcome import Outcome, take_outcomes
 from fp8q._engine.routines import coded_routines, make_jobs, peak_routines, plain_routines
-from fp8q._engine.work import Quantizing, quantize
+from fp8q._engine.work import Peaks, Quantizer
 from fp8q._engine.writeback import Writeback
-from fp8q._kernels.interface import Context
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.sets import fused_name
-
-Peaks = dict[tuple[str, int], float]  # by fused set and expert
 
 
 @dataclass
@@ -53,8 +48,8 @@ def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent
 class Writer:
     """It holds no open file or thread between calls, so it can be sent to another machine."""
 
-    def __init__(self, plan: Plan, parts: Parts, importance: Importance | None = None) -> None:
-        self.plan, self.parts, self.importance = plan, parts, importance
+    def __init__(self, plan: Plan, staged: StagedFiles, importance: Importance | None = None) -> None:
+        self.plan, self.staged, self.importance = plan, staged, importance
         self._origin, self._sizes = plan.source.folder, plan.sizes
         self._headers = {shard.name: shard.header for shard in plan.shards}
         self._steps: dict[str, list[Step]] = defaultdict(list)
@@ -76,24 +71,23 @@ class Writer:
         """The source's files that these are made from, in the order in which they are needed."""
         return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
-    def prepare(self, names: Iterable[str], engine: Engine) -> None:
+    def prepare(self, engine: Engine) -> None:
         """Refuse at once what the engine could not do, and let it start its device."""
-        steps = (step for name in names for step in self._steps[name])
-        unlike = {(s.source.shape, s.source.dtype, type(s.source), s.recipe, s.inputs_last): s for s in steps}
-        engine.require(make_jobs(unlike.values(), partial(self._routines, {})))
+        engine.require(make_jobs(chain(*self._steps.values()), partial(self._routines, {})))
         engine.devices.start(one_device=self.plan.searches)
 
-    def write(self, names: Sequence[str], engine: Engine) -> Written:
+    def write(self, names: Sequence[str], engine: Engine, advance: Advance) -> Written:
         written = Written()
-        with closing(Writeback(self.parts)) as writeback:
+        with closing(Writeback(self.staged)) as writeback:
+            resumable = Resumable(engine, self.staged, writeback, advance)
             # A shard that is still being downloaded would hold up every other in its wave.
             for wave in waves(names, 1 if self._origin.remote else FILES_AT_ONCE):
                 for name in wave:
                     self._create(name)
-                routines = partial(self._routines, self._find_peaks(wave, engine, writeback))
-                queues = [make_jobs(self._steps[name], routines) for name in wave]
-                written.resumed += self._run(wave, queues, engine, writeback)
-                for name, queue in zip(wave, queues, strict=True):
+                routines = partial(self._routines, self._find_peaks(wave, resumable))
+                queues = {name: make_jobs(self._steps[name], routines) for name in wave}
+                written.resumed += resumable.run(queues)
+                for name, queue in queues.items():
                     self._seal(name, dict(take_outcomes(queue)), written)
                     writeback.finished(name)
             writeback.wait()
@@ -102,41 +96,29 @@ class Writer:
     def _reading_steps(self, names: Iterable[str]) -> Iterable[Step]:
         return (step for name in names for step in self._steps[name] + self._scans.get(name, []))
 
-    def _find_peaks(self, wave: Sequence[str], engine: Engine, writeback: Writeback) -> Peaks:
-        names = [name for name in wave if name in self._scans]
-        queues = [make_jobs(self._scans[name], lambda step: peak_routines(self._origin, step.source)) for name in names]
-        self._run(names, queues, engine, writeback)
+    def _find_peaks(self, wave: Sequence[str], resumable: Resumable) -> Peaks:
+        queues = {
+            name: make_jobs(self._scans[name], lambda step: peak_routines(self._origin, step.source))
+            for name in wave
+            if name in self._scans
+        }
+        resumable.run(queues)
         peaks: Peaks = defaultdict(float)
-        for job in chain(*queues):
-            key = fused_name(job.target.name), job.routine.number
+        for job in chain(*queues.values()):
+            key = fused_name(job.target.name), job.routine.matrix
             peaks[key] = max(peaks[key], *(done.deviation.worst for done in job.done.values()))
         return peaks
 
     def _routines(self, peaks: Peaks, step: Step) -> Iterable[Routine]:
         source, target = step.source, step.target
         if isinstance(target, Tensor):
-            return plain_routines(self._origin, source, self.parts, target)
+            return plain_routines(self._origin, source, self.staged, target)
         assert step.recipe
-        importance = self.importance if step.inputs_last else None
-        how = Quantizing(target.encoding, step.recipe, partial(_contexts, target.encoding, peaks, importance))
-        return coded_routines(self._origin, source, self.parts, target, partial(quantize, how), writes=True)
-
-    def _run(self, names: Sequence[str], queues: list[list[Job]], engine: Engine, writeback: Writeback) -> int:
-        """Returns how much an earlier run had done."""
-        with ExitStack() as stack:
-            journals = [stack.enter_context(closing(Journal(self.parts, name))) for name in names]
-            restored = sum(journal.restore(jobs, engine) for journal, jobs in zip(journals, queues, strict=True))
-            engine.advance(restored)
-
-            def record(queue: int, batch: Batch, results: list[list[Done]], size: int) -> None:
-                journals[queue].append(batch, results)
-                writeback.wrote(names[queue], size)
-
-            engine.run(queues, record)
-        return restored
+        quantizer = Quantizer(target.encoding, step.recipe, peaks, self.importance if step.inputs_last else None)
+        return coded_routines(self._origin, source, self.staged, target, QUANTIZE, quantizer)
 
     def _create(self, name: str) -> None:
-        with open(self.parts.path(name), "ab") as file:
+        with open(self.staged.path(name), "ab") as file:
             os.ftruncate(file.fileno(), self._sizes[name])
 
     def _seal(self, name: str, done: dict[str, Outcome], written: Written) -> None:
@@ -144,15 +126,13 @@ class Writer:
         if name not in self._headers:
             written.files[name] = done[name].extents[0]
             return
-        with open(self.parts.path(name), "r+b") as file:
+        with open(self.staged.path(name), "r+b") as file:
             for step in self._steps[name]:
                 if isinstance(step.target, Quantized) and (marker := step.target.modules[0].marker):
                     file.seek(marker.offset)
                     file.write(step.marker)
-                    outcome, extent = (
-                        done[step.target.name],
-                        constant_extent(marker.name, name, marker.offset, step.marker),
-                    )
+                    outcome = done[step.target.name]
+                    extent = constant_extent(marker.name, name, marker.offset, step.marker)
                     done[step.target.name] = outcome._replace(extents=(*outcome.extents, extent))
             file.seek(0)
             file.write(self._headers[name])
@@ -169,14 +149,3 @@ def _scans(steps: list[Step]) -> dict[str, list[Step]]:
             members[fused := fused_name(step.target.name)].append(step)
             sets[step.target.file][fused] = None
     return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}
-
-
-def _contexts(
-    encoding: Encoding, peaks: Peaks, importance: Importance | None, names: list[str], expert: int
-) -> list[Context]:
-    contexts = [Context()] * len(names)
-    if encoding.scheme.needs_peak:
-        contexts = [shared_context(encoding, peaks[fused_name(name), expert]) for name in names]
-    if importance:
-        return [c._replace(importance=importance.columns(n, expert)) for c, n in zip(contexts, names, strict=True)]
-    return contexts

@@ -1,13 +1,14 @@
 """ComfyUI's format: one file, no config, and a marker beside each quantized module."""
 
 import json
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
+from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight, module_name
 from fp8q._elements import E5M2, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe
@@ -46,6 +47,7 @@ def _is_rotated(settings: dict[str, Any]) -> bool:
 class ComfyUI(Format):
     name = "comfyui"
     schemes = tuple(_NAMES)
+    sole_reader = "ComfyUI"
     single_file = True
 
     def encoding(self, scheme: Scheme) -> Encoding:
@@ -65,6 +67,13 @@ class ComfyUI(Format):
             Tensor(f"{weight_name}_scale_2", "F32", ()) if scheme.has_global_scale else None,
             Tensor(name + _MARKER, "U8", (len(self.marker(scheme)),)),
         )
+
+    def unpadded(self, weight: Weight, original: Weight) -> Weight:
+        """ComfyUI's own tools pad both sides to whole blocks."""
+        if isinstance(weight, Tensor) or not (block := weight.encoding.scheme.block[1]):
+            return weight
+        padded = tuple(side + -side % block for side in original.shape)
+        return replace(weight, shape=original.shape) if weight.shape == padded else weight
 
     def marker(self, scheme: Scheme) -> bytes:
         # Without a calibrated input scale ComfyUI casts activations to FP8 at scale 1, so ask for weight-only.

@@ -52,6 +52,7 @@ class Format(ABC):
     schemes: tuple[str, ...]
     fallback: Scheme | None = None  # for a fused set that its scheme does not fit; None leaves it dense
     needs_config = False  # its loaders build the model from config.json, and quantize only its linears
+    sole_reader = ""  # of a format that needs no config
     single_file = False
     mixes_schemes = True
     holds_stacks = False
@@ -67,7 +68,11 @@ class Format(ABC):
 
     @abstractmethod
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
-        """The tensors that hold a matrix of this stored shape."""
+        """The tensors that hold a matrix of this stored shape. Each one's name is the module's and a fixed suffix."""
+
+    def unpadded(self, weight: Weight, original: Weight) -> Weight:
+        """A weight as read, with its original's shape if it is only padded."""
+        return weight
 
     def marker(self, scheme: Scheme) -> bytes:
         return b""

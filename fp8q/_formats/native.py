@@ -25,6 +25,7 @@ _CODES = "_codes"
 
 class Native(Format):
     name = "native"
+    sole_reader = "fp8q.load"
     schemes = tuple(SCHEMES)
     holds_stacks = True
 

@@ -16,7 +16,6 @@ from fp8q._text import listed
 
 ENGINES = TRANSFORMERS, VLLM, SGLANG, TENSORRT = "transformers", "vLLM", "SGLang", "TensorRT-LLM"
 
-_SOLE_READER = {"comfyui": "ComfyUI", "native": "fp8q.load"}
 # By format and scheme: the engines that do not read it at all, and those that do not read it in routed experts.
 _UNABLE: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
     ("compressed-tensors", "fp8-row"): ((), ()),
@@ -39,7 +38,7 @@ _WAY_ON = "Use -s fp8-row in compressed-tensors"
 
 
 def readers(format: Format, obstacles: dict[str, str]) -> list[str]:
-    return [name for name in ENGINES if name not in obstacles] if format.needs_config else [_SOLE_READER[format.name]]
+    return [name for name in ENGINES if name not in obstacles] if format.needs_config else [format.sole_reader]
 
 
 def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, str]:

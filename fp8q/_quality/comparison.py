@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -12,13 +11,12 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.manifest import Extent, Manifest
 from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
 from fp8q._elements import FLOATS
-from fp8q._engine.engine import Engine, waves
-from fp8q._engine.job import Routine
+from fp8q._engine.engine import Advance, Engine, waves
+from fp8q._engine.job import COMPARE_BYTES, MEASURE, Routine
 from fp8q._engine.outcome import Outcome, take_outcomes
 from fp8q._engine.routines import coded_routines, make_jobs, plain_routines
-from fp8q._engine.work import compare, find_difference
+from fp8q._engine.work import find_difference, measure
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
@@ -52,7 +50,7 @@ class Comparison:
     def deviations(self) -> Iterator[Deviation]:
         return (self._outcomes[weight.name].deviation for _, weight in self._pairs if isinstance(weight, Quantized))
 
-    def measure(self, engine: Engine) -> None:
+    def measure(self, engine: Engine, advance: Advance) -> None:
         by_file = defaultdict(list)
         for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
             by_file[original.file].append(Step(original, weight))
@@ -61,7 +59,7 @@ class Comparison:
         with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
             for wave in waves(sorted(by_file)):
                 queues = [make_jobs(by_file[name], self._routines) for name in wave]
-                engine.run(queues)
+                engine.run(queues, advance)
                 for queue in queues:
                     self._outcomes.update(take_outcomes(queue))
 
@@ -99,7 +97,7 @@ class Comparison:
             if (original := originals.pop(weight.name, None)) is None:
                 self._unpaired(weight.name, "is in the output, but not in the source")
                 continue
-            weight = unpadded(weight, original) if output.format is COMFYUI else weight
+            weight = output.format.unpadded(weight, original) if output.format else weight
             plain = isinstance(weight, Tensor) and isinstance(original, Tensor)
             comparable = weight.dtype == original.dtype if plain else {weight.dtype, original.dtype} <= set(FLOATS)
             if comparable and weight.shape == original.shape:
@@ -124,8 +122,8 @@ class Comparison:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, step.target
         if isinstance(weight, Quantized):
-            return coded_routines(origin, step.source, paths, weight, partial(compare, weight.encoding), writes=False)
-        return plain_routines(origin, step.source, paths, weight, find_difference)
+            return coded_routines(origin, step.source, paths, weight, MEASURE, partial(measure, weight.encoding))
+        return plain_routines(origin, step.source, paths, weight, COMPARE_BYTES, find_difference)
 
     def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
         if not (manifest and self._source and self._output):
@@ -139,16 +137,8 @@ class Comparison:
         for entry in manifest.tensors:
             # The source's pieces follow the output's layout, so its checksum says nothing if that is not as recorded.
             if (outcome := self._outcomes.get(entry.name)) and outcome.source_checksum != entry.source_checksum:
-                changed += [entry.name] * ({e[:-1] for e in outcome.extents} <= {e[:-1] for e in entry.stored})
+                changed += [entry.name] * ({e.layout for e in outcome.extents} <= {e.layout for e in entry.stored})
         return dict.fromkeys(changed)
-
-
-def unpadded(weight: Weight, original: Weight) -> Weight:
-    """ComfyUI pads both sides to whole blocks."""
-    if isinstance(weight, Tensor) or not (block := weight.encoding.scheme.block[1]):
-        return weight
-    padded = tuple(side + -side % block for side in original.shape)
-    return replace(weight, shape=original.shape) if weight.shape == padded else weight
 
 
 def _judge(weight: Quantized, deviation: Deviation, min_sqnr: float | None) -> list[str]:

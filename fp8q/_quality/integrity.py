@@ -8,7 +8,7 @@ from operator import attrgetter
 from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.manifest import Extent, Manifest
-from fp8q._engine.engine import Engine, waves
+from fp8q._engine.engine import Advance, Engine, waves
 from fp8q._engine.job import Job
 from fp8q._engine.outcome import take_outcomes
 from fp8q._engine.routines import checksum_routines
@@ -24,7 +24,7 @@ class Integrity:
         self.problems: list[str] = []
         self.checked = 0
 
-    def check(self, engine: Engine, measured: Collection[Extent]) -> set[str]:
+    def check(self, engine: Engine, measured: Collection[Extent], advance: Advance | None) -> set[str]:
         """Returns the damaged tensors' stored names. `measured` has been read already, and need not be again."""
         self._check_listing()
         whole = set(self.files)
@@ -36,7 +36,7 @@ class Integrity:
         damaged = []
         for wave in waves([sorted(extents, key=attrgetter("offset")) for extents in unread.values()]):
             queues = [self._jobs(extents) for extents in wave]
-            engine.run(queues)
+            engine.run(queues, advance)
             for extents, queue in zip(wave, queues, strict=True):
                 found = reversed([outcome.extents[0].checksum for _, outcome in take_outcomes(queue)])
                 damaged += [

@@ -14,16 +14,14 @@ from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._checkpoint.weights import Weight
 from fp8q._elements import BYTE_CODES, E2M1, E8M0, FLOATS, Element
 from fp8q._engine.engine import Engine
-from fp8q._engine.job import Chunk, Routine
+from fp8q._engine.job import LOAD, Chunk, Routine
 from fp8q._engine.routines import make_jobs, plain_routines
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMFYUI
 from fp8q._kernels.interface import Deviation, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
-from fp8q._quality.comparison import unpadded
 
 _TORCH_NAMES = (
     {element.name: element.torch_name for element in (*FLOATS.values(), *BYTE_CODES.values(), E2M1, E8M0)}
@@ -65,9 +63,9 @@ def lazy_tensors(model: Model, source: Model | None = None) -> dict[str, LazyTen
     `source` tells the shapes from which a format has padded its weights.
     """
     weights = restack(model.weights, model.checkpoint.config)
-    if source and model.format is COMFYUI:
+    if source and model.format:
         originals = {weight.name: weight for weight in source.weights}
-        weights = [unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
+        weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
     engine, lock = Engine("cpu"), threading.Lock()
     return {weight.name: LazyTensor(model.checkpoint.folder, weight, engine, lock) for weight in weights}
 
@@ -80,7 +78,7 @@ def _read(
 
     def routines(step: Step) -> Iterator[Routine]:
         for routine in plain_routines(folder, step.source, folder, dense_target(step.source, dtype)):
-            yield replace(routine, stored=[], work=partial(_keep, buffers, routine.stored[0].start), writes=False)
+            yield replace(routine, purpose=LOAD, stored=[], work=partial(_keep, buffers, routine.stored[0].start))
 
     engine.run([make_jobs(steps, routines)])
     for weight in weights:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import fp8q
 from fp8q._checkpoint.staging import Staging
 from fp8q._engine import devices
-from tests.models import CONFIG, contents, llama, save
+from tests.models import CONFIG, contents, llama, noise, save
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 INDEX = "model.safetensors.index.json"
@@ -170,3 +170,12 @@ def test_a_dry_run_onto_the_source_and_a_looping_output(source, tmp_path, refuse
     refused(source, "is the source", source, dry_run=True)
     (tmp_path / "out").symlink_to("out")
     refused(source, "not a folder")
+
+
+def test_the_memory_that_is_asked_for_is_enough_for_every_tensor(tmp_path, refused):
+    """Schemes with the same arithmetic may still be cut differently."""
+    widths = (8192, 8192, 4096)
+    source = save(tmp_path / "wide", {f"layers.{n}.a.weight": noise(256, w) for n, w in enumerate(widths)}, None)
+    options = {"scheme": "mxfp8", "rules": {"*.[02].a": "mxfp8-swizzled"}}
+    refused(source, "Pass --max-memory 4MB", max_memory="1MB", **options)
+    fp8q.quantize(source, tmp_path / "out", max_memory="4MB", **options)

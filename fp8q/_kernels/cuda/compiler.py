@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8q._kernels.cuda.launch import ALIGNMENT, Extent, Variant, field_types
+from fp8q._kernels.cuda.launch import ALIGNMENT, Aligned, Variant, field_types
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def compile_variant(variant: Variant, arch: int) -> Any:
     multiples: list[tuple[int, ...]] = [(place,) for place in range(len(types)) if kernel.arg_names[place] != "scales"]
     for group in variant.scalars:
         kinds = field_types(group)
-        multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Extent]
+        multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Aligned]
         types.append(group(*("fp32" if kind is float else "i64" for kind in kinds)))
     source = ASTSource(
         kernel,

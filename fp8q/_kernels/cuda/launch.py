@@ -7,7 +7,7 @@ from fp8q._kernels.interface import Recipe
 from fp8q._schemes import WHOLE
 
 ALIGNMENT = 16
-Extent = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
+Aligned = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
 
 
 class Tile(NamedTuple):
@@ -41,10 +41,10 @@ class Shape(NamedTuple):
     """A batch of matrices, its grid of scales, and the tiles that cover them."""
 
     rows: int
-    columns: Extent
-    value_stride: Extent
-    padded_columns: Extent  # of the codes
-    code_stride: Extent
+    columns: Aligned
+    value_stride: Aligned
+    padded_columns: Aligned  # of the codes
+    code_stride: Aligned
     grid_rows: int
     grid_columns: int
     scale_batch_stride: int
@@ -67,14 +67,14 @@ class Factors(NamedTuple):
 class Flat(NamedTuple):
     """An array taken as one long row."""
 
-    size: Extent
+    size: Aligned
 
 
 class Strips(NamedTuple):
     """A batch of matrices, cut into strips of whole columns, and those into tiles."""
 
-    rows: Extent
-    columns: Extent
+    rows: Aligned
+    columns: Aligned
     tiles_down: int
     strips_across: int
     tiles: int
@@ -95,7 +95,7 @@ class Variant(NamedTuple):
     pointers: tuple[str, ...]  # what each points to, as Triton spells it
     scalars: tuple[type, ...]
     spec: Spec
-    aligned: bool  # every Extent, and every pointer but `scales`, is a multiple of ALIGNMENT
+    aligned: bool  # every Aligned, and every pointer but `scales`, is a multiple of ALIGNMENT
 
 
 class Launch(NamedTuple):
@@ -105,5 +105,5 @@ class Launch(NamedTuple):
 
 
 def field_types(group: type) -> list[Any]:
-    """For each of a group of scalars: `float`, `int` or `Extent`."""
+    """For each of a group of scalars: `float`, `int` or `Aligned`."""
     return list(group.__annotations__.values())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fp8q._elements import F32, Element
 from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
-    Extent,
+    Aligned,
     Factors,
     Flat,
     Launch,
@@ -95,7 +95,7 @@ def _tile_for(matrices: Matrices, high: int, wide: int, measure: bool) -> Tile:
 
 def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, aligned: bool, *scalars: Any) -> Launch:
     extents = (
-        size for group in scalars for size, kind in zip(group, field_types(type(group)), strict=True) if kind == Extent
+        size for group in scalars for size, kind in zip(group, field_types(type(group)), strict=True) if kind == Aligned
     )
     aligned = aligned and not any(size % ALIGNMENT for size in extents)
     return Launch(Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned), programs, scalars)

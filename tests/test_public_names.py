@@ -1,6 +1,7 @@
 """What is public must be kept, so it is only what the docs describe."""
 
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,8 @@ def test_every_public_name_is_exported_and_documented(module, page):
 
 def test_the_custom_ops_are_private():
     assert {name[0] for name in torch.ops.fp8q} == {"_"}
+
+
+@pytest.mark.parametrize("name", ["calibrate", "dequantize", "evaluate", "inspect", "load", "quantize", "verify"])
+def test_annotations_resolve_at_run_time(name):
+    assert "return" in typing.get_type_hints(getattr(fp8q, name))

@@ -11,6 +11,8 @@ MODULUS = 2**64
 # Pieces are large because each costs a few hand-overs of the GIL, and with sixteen threads those set the pace.
 PIECE_BYTES = 2**24  # for plain bytes
 _PIECE_WEIGHTS = 2**23  # for a matrix
+# A piece costs time and memory however small it is, so a manifest has only so many beyond one for each tensor.
+FREE_PIECES, BYTES_PER_PIECE = 100_000, 2**16
 
 Hasher = xxhash.xxh3_64
 

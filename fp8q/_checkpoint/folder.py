@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: a folder on this machine, or anything that behaves like one."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -143,7 +144,8 @@ def locate(folder: Folder, name: str) -> str:
 
 
 def unreadable(path: object, error: OSError) -> CheckpointError:
-    return CheckpointError(f"{path}: cannot be read ({error.strerror}). Check the file and its disk, then try again.")
+    remedy = "Raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else "Check the file and its disk"
+    return CheckpointError(f"{path}: cannot be read ({error.strerror}). {remedy}, then try again.")
 
 
 def check_inside(name: object, where: str) -> str:

@@ -1,9 +1,8 @@
 """`fp8q calibrate`."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import Folder, LocalFolder
@@ -21,9 +20,6 @@ from fp8q._quality.text_file import TextFile
 from fp8q._quality.transformers_extra import quiet_transformers
 from fp8q._results import Calibration
 from fp8q._text import counted, listed
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def calibrate(

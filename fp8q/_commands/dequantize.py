@@ -1,23 +1,17 @@
 """`fp8q dequantize`."""
 
-from __future__ import annotations
-
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.convert import Request, convert, start_runner
-from fp8q._commands.options import WriteOptions, check_names
-from fp8q._elements import FLOATS, Element
-from fp8q._errors import UsageError
+from fp8q._commands.options import WriteOptions, check_names, find_float
 from fp8q._formats.reading import read_model
 from fp8q._planning.dequantization import plan_dequantization
 from fp8q._results import Conversion
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def dequantize(
@@ -36,13 +30,3 @@ def dequantize(
     plan = plan_dequantization(model, element)
     recorded = {"dtype": element and element.torch_name, "source_format": model.format_name}
     return convert(Request(plan, Path(os.path.expanduser(output)), recorded, options, started), runner)
-
-
-def find_float(dtype: object) -> Element | None:
-    name = str(dtype).lower().removeprefix("torch.")
-    for element in FLOATS.values():
-        if name in (element.torch_name, element.name.lower(), element.name.lower().replace("f", "fp", 1)):
-            return element
-    if dtype is not None:
-        raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
-    return None

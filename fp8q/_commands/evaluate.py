@@ -1,23 +1,19 @@
 """`fp8q eval`."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
-from fp8q._commands.verify import read_source
 from fp8q._formats.reading import read_model
+from fp8q._quality.source import read_source
 from fp8q._quality.text_file import TextFile
 from fp8q._quality.transformers_extra import quiet_transformers
 from fp8q._results import Evaluation
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
 

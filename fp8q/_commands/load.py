@@ -3,7 +3,7 @@
 import torch
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._commands.dequantize import find_float
+from fp8q._commands.options import find_float
 from fp8q._engine.engine import Engine
 from fp8q._errors import DeviceError
 from fp8q._formats.reading import read_model

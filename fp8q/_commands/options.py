@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from fp8q._checkpoint.checkpoint import Location
+from fp8q._elements import FLOATS, Element
 from fp8q._engine.devices import check_device
 from fp8q._engine.engine import Engine
 from fp8q._errors import UsageError
@@ -55,6 +56,16 @@ def device_and_memory(options: RunOptions) -> tuple[str, int | None]:
     if given is not None and not size:
         raise UsageError(f"--max-memory takes a size such as 512MB or 2GiB, not {given!r}.")
     return check_device(options.get("device") or "auto"), size
+
+
+def find_float(dtype: object) -> Element | None:
+    name = str(dtype).lower().removeprefix("torch.")
+    for element in FLOATS.values():
+        if name in (element.torch_name, element.name.lower(), element.name.lower().replace("f", "fp", 1)):
+            return element
+    if dtype is not None:
+        raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
+    return None
 
 
 def token_limit(options: TextOptions) -> int | None:

@@ -1,11 +1,10 @@
 """`fp8q quantize`."""
 
-from __future__ import annotations
-
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.importance import Importance, read_importance
@@ -18,9 +17,6 @@ from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._results import Conversion
 from fp8q._text import counted, listed
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:

@@ -1,11 +1,10 @@
 """`fp8q verify`."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 from math import isfinite
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
@@ -22,11 +21,9 @@ from fp8q._quality.destination import Destination
 from fp8q._quality.figures import figures
 from fp8q._quality.integrity import Integrity
 from fp8q._quality.report.page import render, report_destination
+from fp8q._quality.source import read_source
 from fp8q._results import Verification
 from fp8q._text import printable
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def verify(
@@ -83,26 +80,6 @@ def verify(
     if page:
         page.write(render(result))
     return result
-
-
-def read_source(output: Folder, manifest: Manifest | None, source: Location | None) -> Model:
-    """The model that an output was made from: the one given, or else the one that its manifest names."""
-    if source:
-        model = read_model(read_checkpoint(open_folder(source)))
-    elif manifest is None:
-        raise UsageError(
-            f"{output.label} has no {MANIFEST} with checksums or a source. Pass the original with --source."
-        )
-    else:
-        try:
-            model = read_model(read_checkpoint(open_origin(output, manifest.source)))
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"The source of {output.label} has moved or changed, which says nothing against the output. Pass it "
-                f"with --source, or run `fp8q verify --checksums-only`. ({error})"
-            ) from None
-    model.require_sound()
-    return model
 
 
 def _page_destination(html: Location, output: Folder, manifest: Manifest | None, source: Model | None) -> Destination:

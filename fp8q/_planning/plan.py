@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.checksum import BYTES_PER_PIECE, FREE_PIECES
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
-from fp8q._checkpoint.weights import Weight
+from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
@@ -94,7 +95,24 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
             f"{source.folder.label}: it already has a tensor {name}, so it looks partly quantized. "
             "Start from the unquantized model, or --skip that tensor's weight."
         )
-    return Plan(source, format, steps, shards, None if single else index, None if single else config, model.notices)
+    plan = Plan(source, format, steps, shards, None if single else index, None if single else config, model.notices)
+    _check_pieces(plan)
+    return plan
+
+
+def _check_pieces(plan: Plan) -> None:
+    """Each matrix of a stack is a piece, and `verify` refuses a manifest with too many small ones."""
+    pieces = 0
+    for source, target, *_ in (step for step in plan.steps if len(step.source.shape) == 3):
+        if isinstance(target, Quantized):
+            pieces += (source.shape[0] - 1) * len(target.modules[0].tensors) if len(target.modules) == 1 else 0
+        elif isinstance(source, Quantized):
+            pieces += source.shape[0] - 1
+    if pieces > FREE_PIECES + plan.size // (2 * BYTES_PER_PIECE):  # the other half is for large matrices' pieces
+        raise CheckpointError(
+            f"{plan.source.folder.label}: its stacks of tiny matrices would need {pieces:,} checksum pieces, "
+            f"past the limit of {FREE_PIECES:,} small ones. Leave those stacks unquantized."
+        )
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:

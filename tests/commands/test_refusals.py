@@ -1,6 +1,7 @@
 """Input that must be refused: with a message that says why, and with nothing written or lost."""
 
 import json
+import resource
 import shutil
 from collections import namedtuple
 
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import fp8q
 from fp8q._checkpoint.staging import Staging
 from fp8q._engine import devices
-from tests.models import CONFIG, contents, llama, noise, save
+from tests.models import CONFIG, contents, llama, noise, run, save
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 INDEX = "model.safetensors.index.json"
@@ -179,3 +180,16 @@ def test_the_memory_that_is_asked_for_is_enough_for_every_tensor(tmp_path, refus
     options = {"scheme": "mxfp8", "rules": {"*.[02].a": "mxfp8-swizzled"}}
     refused(source, "Pass --max-memory 4MB", max_memory="1MB", **options)
     fp8q.quantize(source, tmp_path / "out", max_memory="4MB", **options)
+
+
+def test_more_tiny_matrices_than_a_manifest_may_have(tmp_path, refused):
+    stacks = {f"layers.0.mlp.experts.{leaf}": noise(20_000, 32, 32) for leaf in ("gate_up_proj", "down_proj")}
+    source = save(tmp_path / "stacked", stacks, None)
+    refused(source, "past the limit of 100,000", scheme="nvfp4", rules={"*": "nvfp4"})
+
+
+def test_too_many_open_files_has_its_own_remedy(tmp_path):
+    source = save(tmp_path / "sharded", {f"layers.{n}.a.weight": noise(64, 64) for n in range(80)}, None, shards=80)
+    limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))  # noqa: E731
+    result = run("quantize", source, "-o", tmp_path / "out", "-s", "int8-row", "--format", "comfyui", preexec_fn=limit)
+    assert result.returncode == 2 and "ulimit -n" in result.stderr

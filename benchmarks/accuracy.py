@@ -24,14 +24,14 @@ import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._formats.reading import Model, read_model
 from fp8q._formats.registry import COMFYUI
-from fp8q._quality.architecture import find_architecture
-from fp8q._quality.divergence import Divergence
-from fp8q._quality.language_model import running
-from fp8q._quality.placement import place
-from fp8q._quality.state_dict import lazy_tensors
-from fp8q._quality.text_file import TextFile
-from fp8q._quality.transformers_extra import quiet_transformers
-from fp8q._quality.windows import tokenized
+from fp8q._inference.architecture import find_architecture
+from fp8q._inference.divergence import Divergence
+from fp8q._inference.language_model import running
+from fp8q._inference.placement import place
+from fp8q._inference.state_dict import lazy_tensors
+from fp8q._inference.text_file import TextFile
+from fp8q._inference.transformers_extra import quiet_transformers
+from fp8q._inference.windows import tokenized
 from fp8q._schemes import SCHEMES
 from fp8q._text import decibels, format_size
 

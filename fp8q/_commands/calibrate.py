@@ -5,19 +5,19 @@ import time
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._checkpoint.destination import Destination
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._checkpoint.importance import is_importance_file, model_identity, render_importance
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import CalibrateOptions, check_names, device_and_memory, token_limit
 from fp8q._errors import OutputError
 from fp8q._formats.reading import read_model
+from fp8q._inference.text_file import TextFile
+from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._kernels.interface import Floats
 from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.experts import restack
 from fp8q._planning.selection import CONV1D
-from fp8q._quality.destination import Destination
-from fp8q._quality.text_file import TextFile
-from fp8q._quality.transformers_extra import quiet_transformers
 from fp8q._results import Calibration
 from fp8q._text import counted, listed
 
@@ -39,12 +39,12 @@ def calibrate(
     destination, config = _destination(output, model.checkpoint.folder), model.checkpoint.config
     decisions = [d for d in survey(restack(model.weights, config), config) if d.keep is None or d.keep.matrix]
     with quiet_transformers("calibrate"):
-        from fp8q._quality.activations import InputSquares
-        from fp8q._quality.architecture import find_architecture
-        from fp8q._quality.language_model import running
-        from fp8q._quality.placement import place
-        from fp8q._quality.state_dict import lazy_tensors
-        from fp8q._quality.windows import tokenized
+        from fp8q._inference.activations import InputSquares
+        from fp8q._inference.architecture import find_architecture
+        from fp8q._inference.language_model import running
+        from fp8q._inference.placement import place
+        from fp8q._inference.state_dict import lazy_tensors
+        from fp8q._inference.windows import tokenized
 
         architecture, placement = find_architecture(model.checkpoint), place(model, 1, device, max_memory)
         with tokenized(text_file, architecture, max_tokens) as windows:

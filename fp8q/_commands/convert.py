@@ -21,17 +21,17 @@ from fp8q._checkpoint.staging import Staging, check_apart
 from fp8q._checkpoint.weights import Quantized
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
+from fp8q._engine.figures import figures, least_sqnr_db, report
 from fp8q._engine.outcome import Outcome
-from fp8q._engine.runner import LocalRunner, Runner
 from fp8q._engine.work import NotFiniteError
-from fp8q._engine.writer import Writer, Written, constant_extent
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.plan import Plan, Step
-from fp8q._quality.figures import figures, least_sqnr_db, report
 from fp8q._results import Conversion, TensorReport
 from fp8q._text import counted, listed
 from fp8q._version import VERSION
+from fp8q._writing.runner import LocalRunner, Runner
+from fp8q._writing.writer import Writer, Written, constant_extent
 
 
 @dataclass
@@ -49,7 +49,7 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
         return LocalRunner(start_engine(options))
     if not find_spec("ray"):
         raise UsageError("--ray needs the ray extra. To install fp8q[ray], run `pip install '.[ray]'` in its checkout.")
-    from fp8q._engine.cluster import Cluster
+    from fp8q._cluster.cluster import Cluster
 
     return Cluster(ray, *device_and_memory(options))
 

@@ -10,10 +10,10 @@ from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
 from fp8q._formats.reading import read_model
-from fp8q._quality.source import read_source
-from fp8q._quality.text_file import TextFile
-from fp8q._quality.transformers_extra import quiet_transformers
+from fp8q._inference.text_file import TextFile
+from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._results import Evaluation
+from fp8q._verification.source import read_source
 
 WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
 
@@ -35,12 +35,12 @@ def evaluate(
     model.require_sound()
     original = read_source(folder, read_manifest(folder) if MANIFEST in folder.sizes and not source else None, source)
     with quiet_transformers("eval"):
-        from fp8q._quality.architecture import find_architecture
-        from fp8q._quality.divergence import Divergence
-        from fp8q._quality.language_model import running
-        from fp8q._quality.placement import place
-        from fp8q._quality.state_dict import lazy_tensors
-        from fp8q._quality.windows import tokenized
+        from fp8q._inference.architecture import find_architecture
+        from fp8q._inference.divergence import Divergence
+        from fp8q._inference.language_model import running
+        from fp8q._inference.placement import place
+        from fp8q._inference.state_dict import lazy_tensors
+        from fp8q._inference.windows import tokenized
 
         architecture, placement = find_architecture(original.checkpoint), place(original, 2, device, max_memory)
         divergence = Divergence()

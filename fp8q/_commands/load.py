@@ -7,7 +7,7 @@ from fp8q._commands.options import find_float
 from fp8q._engine.engine import Engine
 from fp8q._errors import DeviceError
 from fp8q._formats.reading import read_model
-from fp8q._quality.state_dict import dequantized_tensors
+from fp8q._inference.state_dict import dequantized_tensors
 
 
 def load(

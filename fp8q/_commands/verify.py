@@ -7,23 +7,23 @@ from math import isfinite
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
+from fp8q._checkpoint.destination import Destination
 from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._checkpoint.manifest import Manifest
 from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import RunOptions, check_names, start_engine
+from fp8q._engine.figures import figures
 from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.faults import find_faults
-from fp8q._quality.comparison import Comparison
-from fp8q._quality.destination import Destination
-from fp8q._quality.figures import figures
-from fp8q._quality.integrity import Integrity
-from fp8q._quality.report.page import render, report_destination
-from fp8q._quality.source import read_source
 from fp8q._results import Verification
 from fp8q._text import printable
+from fp8q._verification.comparison import Comparison
+from fp8q._verification.integrity import Integrity
+from fp8q._verification.report.page import render, report_destination
+from fp8q._verification.source import read_source
 
 
 def verify(

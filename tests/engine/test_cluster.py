@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 
 import fp8q
+from fp8q._cluster.shares import Node, Share, share_out
 from fp8q._commands import convert
-from fp8q._engine.shares import Node, Share, share_out
 from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.models import contents, llama, run, save
 
@@ -32,7 +32,7 @@ HOOK = """
 import os, pathlib, time
 
 def install():
-    from fp8q._engine.writer import Writer
+    from fp8q._writing.writer import Writer
 
     seal, gate = Writer._seal, pathlib.Path(os.environ["RAY_TMPDIR"], "gate")
 
@@ -301,7 +301,7 @@ def test_an_address_that_leads_nowhere_fails_quickly(home, model):
 
 
 def test_a_port_that_is_not_rays_is_refused():
-    from fp8q._engine.ray_session import _reachable
+    from fp8q._cluster.session import _reachable
 
     with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
         asking = pool.submit(_reachable, "{}:{}".format(*server.getsockname()))

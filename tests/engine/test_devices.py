@@ -8,9 +8,9 @@ import pytest
 import fp8q
 from fp8q._checkpoint import checksum
 from fp8q._engine import devices, engine
-from fp8q._engine.journal import Journal
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
+from fp8q._writing.journal import Journal
 from tests.models import contents
 
 

@@ -17,9 +17,10 @@ from fp8q._checkpoint import checksum, staging
 from fp8q._checkpoint.checkpoint import read_checkpoint
 from fp8q._checkpoint.folder import LocalFolder
 from fp8q._checkpoint.importance import model_identity, render_importance
-from fp8q._engine import engine, writeback
-from fp8q._engine.journal import Journal
+from fp8q._engine import engine
 from fp8q._kernels.cpu.backend import CpuKernels
+from fp8q._writing import writeback
+from fp8q._writing.journal import Journal
 from tests.models import contents, llama, noise, save
 
 CALLS = [(os, name) for name in ("pwritev", "fsync", "rename", "ftruncate", "mkdir", "rmdir", "unlink")]

@@ -10,10 +10,10 @@ import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._cli.main import main
 from fp8q._formats.registry import FORMATS
-from fp8q._quality import text_file
-from fp8q._quality.architecture import find_architecture
-from fp8q._quality.text_file import TextFile
-from fp8q._quality.windows import tokenized
+from fp8q._inference import text_file
+from fp8q._inference.architecture import find_architecture
+from fp8q._inference.text_file import TextFile
+from fp8q._inference.windows import tokenized
 from tests.models import stored
 from tests.quality.language_models import build, load_fp32, publish, write_text
 

@@ -13,7 +13,7 @@ import pytest
 
 import fp8q
 from fp8q._cli.main import main
-from fp8q._quality.report.page import render
+from fp8q._verification.report.page import render
 from tests.models import CONFIG, contents, llama, noise, save
 
 HOSTILE = [

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import fp8q
-from fp8q._quality.text_file import TextFile
+from fp8q._inference.text_file import TextFile
 from tests.models import noise, raw
 
 WESTERN = "A naïve café charges €5 – “really”.\nThe second line is plain.\n" * 3

@@ -16,13 +16,13 @@ from fp8q._checkpoint.staging import StagedFiles
 from fp8q._checkpoint.weights import Quantized, stored_tensors
 from fp8q._engine.engine import FILES_AT_ONCE, Advance, Engine, waves
 from fp8q._engine.job import QUANTIZE, Routine
-from fp8q._engine.journal import Resumable
 from fp8q._engine.outcome import Outcome, take_outcomes
 from fp8q._engine.routines import coded_routines, make_jobs, peak_routines, plain_routines
 from fp8q._engine.work import Peaks, Quantizer
-from fp8q._engine.writeback import Writeback
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.sets import fused_name
+from fp8q._writing.journal import Resumable
+from fp8q._writing.writeback import Writeback
 
 
 @dataclass

@@ -11,10 +11,10 @@ import torch
 from fp8q._checkpoint.disk import unwritable
 from fp8q._errors import CheckpointError, DeviceError, Error
 from fp8q._formats.reading import Model
-from fp8q._quality.architecture import Architecture
-from fp8q._quality.placement import Placement
-from fp8q._quality.state_dict import LazyTensor
-from fp8q._quality.transformers_extra import first_line
+from fp8q._inference.architecture import Architecture
+from fp8q._inference.placement import Placement
+from fp8q._inference.state_dict import LazyTensor
+from fp8q._inference.transformers_extra import first_line
 from fp8q._text import listed
 
 

@@ -4,11 +4,11 @@ from collections import Counter
 from math import ceil, prod
 
 from fp8q._formats.registry import FORMATS
-from fp8q._quality.report.heat_map import HeatMap, arrange
-from fp8q._quality.report.markup import Markup, join, tag
-from fp8q._quality.report.remedies import remedy
 from fp8q._results import TensorReport, Verification
 from fp8q._text import counted, decibels, format_size
+from fp8q._verification.report.heat_map import HeatMap, arrange
+from fp8q._verification.report.markup import Markup, join, tag
+from fp8q._verification.report.remedies import remedy
 
 _MOST_MESSAGES, _MOST_WORST, _MOST_TICKS = 200, 6, 32
 _LEAST_SPAN_DB = 0.25  # so that differences that mean nothing do not take the whole range of colours

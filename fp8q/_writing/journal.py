@@ -17,8 +17,8 @@ from fp8q._checkpoint.staging import StagedFiles
 from fp8q._engine.batches import Batch
 from fp8q._engine.engine import Advance, Engine
 from fp8q._engine.job import CHECKSUM, Done, Job, Routine
-from fp8q._engine.writeback import Writeback
 from fp8q._kernels.interface import Deviation
+from fp8q._writing.writeback import Writeback
 
 _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.
 

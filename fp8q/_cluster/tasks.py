@@ -13,12 +13,12 @@ import ray
 import xxhash
 
 from fp8q._checkpoint.folder import Folder
+from fp8q._cluster.shares import Share
 from fp8q._engine.engine import Advance, Engine
-from fp8q._engine.runner import LocalRunner
-from fp8q._engine.shares import Share
-from fp8q._engine.writer import Writer, Written
 from fp8q._errors import CheckpointError, DeviceError
 from fp8q._version import VERSION
+from fp8q._writing.runner import LocalRunner
+from fp8q._writing.writer import Writer, Written
 
 REPORT_SECONDS = 0.2
 

@@ -12,13 +12,20 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fp8q._engine import ray_tasks
+from fp8q._cluster.session import session
+from fp8q._cluster.shares import Node, Share, share_out
+from fp8q._cluster.tasks import (
+    REPORT_SECONDS,
+    Assignment,
+    Owner,
+    check_version,
+    check_worker,
+    sample_inputs,
+    version_probe,
+)
 from fp8q._engine.engine import Advance, Engine
-from fp8q._engine.ray_session import session
-from fp8q._engine.ray_tasks import REPORT_SECONDS, Assignment, Owner
-from fp8q._engine.shares import Node, Share, share_out
-from fp8q._engine.writer import Writer, Written
 from fp8q._errors import DeviceError, Error, UsageError
+from fp8q._writing.writer import Writer, Written
 
 _STOP_SECONDS = 0.5
 _LOST_NODE_SECONDS = 60.0  # how long tasks wait for a node to replace the last one that they fit on
@@ -43,7 +50,7 @@ class Cluster:
             if not (workers := [node for node in nodes if node.cpus]):
                 raise DeviceError("The Ray cluster has no node with a CPU for tasks. Add one with `ray start`.")
             shares = self._share_out(writer, names, workers)
-            assignment = Assignment(writer, self._device, self._max_memory, marker, ray_tasks.sample_inputs(writer))
+            assignment = Assignment(writer, self._device, self._max_memory, marker, sample_inputs(writer))
             sent = ray.put(assignment)
             _check_nodes([node for node in nodes if node.cpus or node.id == here], assignment.version, sent)
             with _owner(here) as owner:  # on the driver's node, so that the run survives the loss of any other
@@ -95,9 +102,9 @@ def _on(node_id: str) -> dict[str, Any]:
 
 def _check_nodes(nodes: list[Node], version: str, assignment: Any) -> None:
     """Versions come first: no other fp8q can be trusted to unpack the assignment."""
-    probe, check = ray.remote(ray_tasks.version_probe()), ray.remote(ray_tasks.check_worker)
+    probe, check = ray.remote(version_probe()), ray.remote(check_worker)
     for node, found in zip(nodes, ray.get([probe.options(**_on(node.id)).remote() for node in nodes]), strict=True):
-        ray_tasks.check_version(node.name, found, version)
+        check_version(node.name, found, version)
     ray.get([check.options(**_on(node.id)).remote(assignment) for node in nodes])
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from fp8q._errors import CheckpointError, UsageError
-from fp8q._quality.architecture import Architecture
-from fp8q._quality.text_file import TextFile
+from fp8q._inference.architecture import Architecture
+from fp8q._inference.text_file import TextFile
 
 CONTEXT = 512  # the most tokens that a prediction sees
 _TOKEN = np.dtype(np.int32)

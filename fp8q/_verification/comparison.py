@@ -12,6 +12,7 @@ from fp8q._checkpoint.manifest import Extent, Manifest
 from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
 from fp8q._elements import FLOATS
 from fp8q._engine.engine import Advance, Engine, waves
+from fp8q._engine.figures import least_sqnr_db, report
 from fp8q._engine.job import COMPARE_BYTES, MEASURE, Routine
 from fp8q._engine.outcome import Outcome, take_outcomes
 from fp8q._engine.routines import coded_routines, make_jobs, plain_routines
@@ -20,7 +21,6 @@ from fp8q._formats.reading import Model
 from fp8q._kernels.interface import Deviation
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
-from fp8q._quality.figures import least_sqnr_db, report
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 

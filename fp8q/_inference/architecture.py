@@ -8,7 +8,7 @@ import transformers
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._errors import CheckpointError
-from fp8q._quality.transformers_extra import first_line
+from fp8q._inference.transformers_extra import first_line
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 # Through these, a config can have transformers run kernels from the Hub, or open weights of its choosing.

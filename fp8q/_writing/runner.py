@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from fp8q._engine.engine import Advance, Engine
-from fp8q._engine.writer import Writer, Written
+from fp8q._writing.writer import Writer, Written
 
 
 class Runner(Protocol):

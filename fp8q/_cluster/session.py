@@ -27,7 +27,7 @@ _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _CONSTANTS = "ray._private.ray_constants"
 _RENAMED = (ImportError, AttributeError)
 _CHECK = "Check the address, and that `ray status` works."
-_REMEDY = "Start one with `ray start --head`, or pass --ray local."
+_REMEDY = "Start one as docs/cluster.md shows, or pass --ray local."
 
 
 @contextmanager
@@ -54,6 +54,10 @@ def _start(address: str, **options: Any) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except SystemExit:  # from the handler that Ray puts in place of the caller's
+        if callable(on_termination):
+            on_termination(signal.SIGTERM, None)
+        raise
     except Exception as error:  # Ray's have no common base
         raise DeviceError(f"--ray {address}: Ray did not start ({' '.join(str(error).split())}). {_CHECK}") from None
     finally:

@@ -289,6 +289,18 @@ def test_ray_is_not_started_without_a_private_name_that_it_takes(model, monkeypa
     assert os.environ == environment and os.listdir() == ["model"]
 
 
+def test_a_sigterm_that_ray_takes_while_starting_reaches_the_callers_handler(model, monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *address, **options: sys.exit(signal.SIGTERM))  # as its handler does
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fp8q.quantize(model, "out", ray="local")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def test_an_address_that_leads_nowhere_fails_quickly(home, model):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -25,6 +25,7 @@ class Conversion:
 
     output: str
     format: str | None  # None for dequantized weights
+    architecture: str | None  # the class that config.json names
     dry_run: bool
     input_bytes: int  # of the safetensors files
     output_bytes: int

@@ -35,6 +35,13 @@ class Config:
     def model_type(self) -> str | None:
         return next((value for value in self._values("model_type") if isinstance(value, str)), None)
 
+    @property
+    def architecture(self) -> str | None:
+        """The model's class in transformers."""
+        names = self.document.get("architectures")
+        name = names[0] if isinstance(names, list) and names else None
+        return name if isinstance(name, str) and name.isidentifier() else None
+
     @cached_property
     def model_types(self) -> frozenset[str]:
         """The model's type and those of all its parts."""

@@ -34,7 +34,9 @@ def _offering(*names: str) -> dict[str, Any]:
 
 
 _revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
-_source = click.option("--source", type=_PATH, help="The unquantized model. [default: the one in the manifest]")
+_source = click.option(
+    "--source", type=_PATH, metavar="SOURCE", help="The unquantized model or its Hub id. [default: the manifest's]"
+)
 _device = click.option(
     "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N.", **_offering("auto", "cpu", "cuda")
 )
@@ -147,7 +149,7 @@ def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
 @click.option("-o", "--output", type=_PATH, metavar="FILE", required=True, help="The importance file to write.")
 @_together(_reading_text, _revision, _printing)
 def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Measure on a text which inputs matter, for `quantize --importance`.
+    """Measure on a text which inputs matter, for --importance.
 
     Some thousands of tokens are enough, and more for a model with many experts. Needs the eval extra.
     """

@@ -28,7 +28,7 @@ def run() -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
     # Do not wait for torch's teardown, or for a thread that is still starting the GPU, compiling or downloading.
-    if status == INTERRUPTED or "fp8q._kernels.cuda" in sys.modules:
+    if status == INTERRUPTED or "fp8q._kernels.cuda" in sys.modules or "torch" in sys.modules:
         os._exit(status)
     gc.freeze()
     sys.exit(status)

@@ -108,15 +108,18 @@ def _problems(problems: list[str]) -> Iterator[str]:
 
 
 def _load_commands(result: Conversion) -> Iterator[str]:
-    path = result.output
+    path, model_class = result.output, result.architecture or "AutoModel"
+    if model_class.endswith("ForCausalLM"):  # this also finds a class that comes with the model
+        model_class = "AutoModelForCausalLM"
+    readers = ["transformers"] if result.architecture and not result.format else result.engines
     commands = {
         "vLLM": f"vllm serve {shlex.quote(path)}",
         "SGLang": f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
-        "transformers": f"transformers.pipeline(model={path!r})",
+        "transformers": f"transformers.{model_class}.from_pretrained({path!r})",
         "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/diffusion_models/",
     }
-    server = next((engine for engine in commands if engine in result.engines), None)
-    engines = dict.fromkeys(engine for engine in (server, "transformers") if engine in result.engines)
+    server = next((engine for engine in commands if engine in readers), None)
+    engines = dict.fromkeys(engine for engine in (server, "transformers") if engine in readers)
     yield from [commands[engine] for engine in engines if engine] or [f"fp8q.load({path!r})"]
 
 

@@ -65,6 +65,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
     return Conversion(
         output=str(request.output),
         format=plan.format.name if plan.format else None,
+        architecture=plan.source.config.architecture,
         dry_run=dry_run,
         input_bytes=plan.source.size,
         output_bytes=plan.size,

@@ -32,7 +32,8 @@ def _about_source(plan: Plan, model: Model, choices: Choices) -> Iterator[str]:
             "Read the plan with --dry-run, and check the model's answers."
         )
     if plan.format is NATIVE and choices.format is None and choices.scheme.name in COMPRESSED_TENSORS.schemes:
-        why = "diffusers reads none of the other formats" if config.present else "the source has no config.json"
+        bare = "the source has no config.json. If the model has one, pass the folder that holds it"
+        why = "diffusers reads none of the other formats" if config.present else bare
         yield f"Writing the native format, since {why}. For ComfyUI, use --format comfyui -s fp8-tensor."
     for scheme in choices.schemes:
         if choices.scales == "search" and scheme.ladder == NO_SEARCH:

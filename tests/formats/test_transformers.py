@@ -1,12 +1,14 @@
 """What fp8q writes, loaded by transformers."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
 import fp8q
+from fp8q._cli.main import main
 from tests.formats.tiny import FAMILIES, assert_loads_exactly, outputs, quantize, reload, save_tiny, sqnr, warnings
 from tests.models import llama, raw, save, stored
 
@@ -180,3 +182,12 @@ def test_smollm2_answers(tmp_path):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     model = reload(transformers.LlamaForCausalLM, result.output)
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7, do_sample=False)[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_printed_line_loads_the_model(tmp_path, capsys, family):
+    original = save_tiny(tmp_path / "model", family)
+    for command, source, output in (("quantize", "model", "coded"), ("dequantize", "coded", "plain")):
+        assert main([command, str(tmp_path / source), "-o", str(tmp_path / output), "--no-fsync"]) == 0
+        model = eval(re.search(r"transformers\.\w+\..*", capsys.readouterr().out)[0])
+        assert type(model) is type(original) and sqnr(outputs(original), outputs(model)) > 18

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import fp8q
 from fp8q._cli.main import main
-from tests.models import contents, stored
+from tests.models import contents, run, stored
 from tests.quality.language_models import FAMILIES, build, load_fp32, publish, write_text
 
 
@@ -195,3 +195,8 @@ def test_transformers_settings_are_restored(language_model, text):
 def test_bad_options_are_refused(language_model, text, options):
     with pytest.raises((fp8q.UsageError, fp8q.DeviceError)):
         calibrated(language_model, text, **options)
+
+
+def test_a_quiet_process_leaves_stderr_empty(language_model, text):
+    done = run("calibrate", language_model, "--text", text, "-o", text.with_name("out.safetensors"), "--quiet")
+    assert (done.returncode, done.stderr) == (0, "")

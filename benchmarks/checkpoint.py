@@ -5,6 +5,7 @@ The device is `auto` unless a label names one.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import random_model
 
+import fp8q
 from fp8q._schemes import SCHEMES
 
 FP8Q = [sys.executable, "-m", "fp8q"]
@@ -132,6 +134,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(fp8q.__file__).parent, quiet=2)  # as `pip install` does
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments, Path(scratch))
         for part in arguments.parts:

@@ -24,7 +24,7 @@ from fp8q._writing.journal import Journal
 from tests.models import contents, llama, noise, save
 
 CALLS = [(os, name) for name in ("pwritev", "fsync", "rename", "ftruncate", "mkdir", "rmdir", "unlink")]
-CALLS += [(Path, "write_bytes"), (Journal, "append")]
+CALLS += [(Path, "write_bytes"), (staging.Staging, "write_lines"), (Journal, "append")]
 
 
 class Killed(BaseException):

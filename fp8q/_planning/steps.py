@@ -60,6 +60,7 @@ def _like(example: Step, weight: Weight) -> Step:
     cut = len(old)
     module = Module(
         name,
+        # From the weight's name, so that codes with no suffix share its string.
         Tensor(weight.name + codes.name[len(model.name) :], codes.dtype, codes.shape),
         Tensor(name + scales.name[cut:], scales.dtype, scales.shape),
         outer and Tensor(name + outer.name[cut:], outer.dtype, outer.shape),

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from fp8q._elements import E2M1, E4M3, E8M0, F32, INT8, Element
+from fp8q._dtypes import E2M1, E4M3, E8M0, F32, INT8, DType
 from fp8q._errors import UsageError
 
 WHOLE = 0  # as a side of a block: the matrix's whole side
 
 
-class Ladder(NamedTuple):
+class SearchRange(NamedTuple):
     """The scales that a search tries beside the absmax one: that scale's fp32 bits plus `step * stride`."""
 
     first: int
@@ -20,34 +20,34 @@ class Ladder(NamedTuple):
         return 2**23 // self.steps_per_octave
 
 
-NO_SEARCH = Ladder(0, 0, 1)
+NO_SEARCH = SearchRange(0, 0, 1)
 # A float grid repeats every octave, so one octave holds every way of laying it over a block.
-_OCTAVE = Ladder(-1, 30, 32)
-_CLIP = Ladder(-24, 0, 128)
-_HALVE = Ladder(-1, 0, 1)
-_NEARBY_E4M3 = Ladder(-2, 6, 8)
+_OCTAVE = SearchRange(-1, 30, 32)
+_CLIP = SearchRange(-24, 0, 128)
+_HALVE = SearchRange(-1, 0, 1)
+_NEARBY_E4M3 = SearchRange(-2, 6, 8)
 # Importance puts a block's error on a few of its values. Each further scale is another chance to hit those closely,
 # so a weighted search still gains from a longer ladder where a plain one has levelled off.
 _WEIGHTED = {
-    _OCTAVE: Ladder(-4, 123, 128),  # every bf16 scale in an octave
-    _CLIP: Ladder(-40, 23, 128),
-    _NEARBY_E4M3: Ladder(-8, 11, 8),
+    _OCTAVE: SearchRange(-4, 123, 128),  # every bf16 scale in an octave
+    _CLIP: SearchRange(-40, 23, 128),
+    _NEARBY_E4M3: SearchRange(-8, 11, 8),
 }
 
 
 class Scheme(NamedTuple):
     name: str
-    codes: Element
+    codes: DType
     block: tuple[int, int]  # the rows and columns that share one scale
-    scales: Element
-    ladder: Ladder = NO_SEARCH
+    scales: DType
+    search_range: SearchRange = NO_SEARCH
     swizzled: bool = False  # scales are stored in 128×4 tiles
     transposed: bool = False  # the scheme applies to, and stores, the weight's transpose
 
     @property
-    def weighted_ladder(self) -> Ladder:
+    def weighted_search_range(self) -> SearchRange:
         """For a search that is weighted by the importance of the input columns, which a transposed scheme ignores."""
-        return self.ladder if self.transposed else _WEIGHTED.get(self.ladder, self.ladder)
+        return self.search_range if self.transposed else _WEIGHTED.get(self.search_range, self.search_range)
 
     @property
     def has_global_scale(self) -> bool:
@@ -55,14 +55,14 @@ class Scheme(NamedTuple):
         return self.scales == E4M3
 
     @property
-    def needs_peak(self) -> bool:
+    def needs_amax(self) -> bool:
         """Whether the largest magnitude in the whole fused set must be known before any code is made."""
         return self.block == (WHOLE, WHOLE) or self.has_global_scale
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales for a matrix as it is stored, before any swizzle."""
-        high, wide = self.block
-        return (-(-rows // high) if high else 1), (-(-columns // wide) if wide else 1)
+        block_rows, block_cols = self.block
+        return (-(-rows // block_rows) if block_rows else 1), (-(-columns // block_cols) if block_cols else 1)
 
 
 FP8_ROW = Scheme("fp8-row", E4M3, (1, WHOLE), F32, _OCTAVE)

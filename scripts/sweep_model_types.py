@@ -31,9 +31,8 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.folder import LocalFolder
 from fp8q._checkpoint.header import Shard, Tensor
-from fp8q._checkpoint.weights import module_name, scheme_name
 from fp8q._formats import model_types
-from fp8q._formats.model_types import NUMBER, Loading, split_at_number
+from fp8q._formats.model_types import NUMBER, LoaderRules, split_at_number
 from fp8q._formats.reading import read_model
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.experts import expert_layer, stack_layer
@@ -41,6 +40,7 @@ from fp8q._planning.faults import find_faults
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.selection import Selector, layer_pattern
+from fp8q._weights import module_name, scheme_name
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 FEW_EXPERTS = 8
@@ -175,7 +175,7 @@ def renaming(old: str, new: str, prefix: str) -> tuple[str, str]:
     return old_stem + NUMBER + old_tail, new_stem + NUMBER + new_tail
 
 
-def learn(classes: list[Built]) -> Loading:
+def learn(classes: list[Built]) -> LoaderRules:
     renamed, lists = defaultdict(set), defaultdict(set)
     for built in classes:
         prefix = prefix_of(built, classes[0])
@@ -184,12 +184,12 @@ def learn(classes: list[Built]) -> Loading:
         for kind, name in observations(built, classes[0], prefix):
             lists[kind].add(pattern(name.removeprefix(prefix)))
     lists["unseen"].discard("lm_head")
-    return Loading({old: sorted(new) for old, new in renamed.items()}, **{k: sorted(v) for k, v in lists.items()})
+    return LoaderRules({old: sorted(new) for old, new in renamed.items()}, **{k: sorted(v) for k, v in lists.items()})
 
 
 def observations(built: Built, bare: Built, prefix: str) -> Iterator[tuple[str, str]]:
-    """Pairs of a list in `Loading` and a name that belongs in it."""
-    selector = Selector(Config(built.config), Loading(), towers=True)
+    """Pairs of a list in `LoaderRules` and a name that belongs in it."""
+    selector = Selector(Config(built.config), LoaderRules(), towers=True)
     yield from (("unseen", key) for key in built.tied if key in built.linears)
     if prefix:  # the bare model has to load a task's checkpoint
         yield from (("unseen", key) for key in bare.linears if prefix + key not in built.owners and "pooler" in key)
@@ -208,7 +208,7 @@ def observations(built: Built, bare: Built, prefix: str) -> Iterator[tuple[str, 
             yield "not_fp8", key
 
 
-def write_rows(rows: dict[str, Loading]) -> None:
+def write_rows(rows: dict[str, LoaderRules]) -> None:
     table = json.loads(model_types.TABLE.read_bytes())
     table |= {name: {key: value for key, value in asdict(row).items() if value} for name, row in rows.items()}
     lines = (f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table))

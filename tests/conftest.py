@@ -21,3 +21,19 @@ def source(tmp_path):
     from tests.models import llama, save
 
     return save(tmp_path / "model", llama(), shards=2)
+
+
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """A two-layer Llama with a tokenizer, which tests must leave as it is."""
+    from tests.language_models import build, publish
+
+    return publish(tmp_path_factory.mktemp("language") / "model", build())
+
+
+@pytest.fixture
+def text(tmp_path):
+    from tests.language_models import write_text
+
+    write_text(tmp_path / "text.txt", 150)
+    return tmp_path / "text.txt"

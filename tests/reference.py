@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fp8q._elements import E2M1, E4M3, E8M0, INT8
-from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Context, Recipe
+from fp8q._dtypes import E2M1, E4M3, E8M0, INT8
+from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Context, KernelConfig
 from fp8q._schemes import WHOLE
 
 
@@ -19,19 +19,19 @@ def divide(a, b):
     return a.contiguous() / b.contiguous()
 
 
-def encode(values, element):
+def encode(values, dtype):
     """Round fp32 values within ±top to nearest even: one uint8 for each code."""
-    if element == INT8:
+    if dtype == INT8:
         return values.round().to(torch.int8).view(torch.uint8)
-    if element == E2M1:
+    if dtype == E2M1:
         return torch.from_numpy(values.numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
-    return values.to(getattr(torch, element.torch_name)).view(torch.uint8)
+    return values.to(getattr(torch, dtype.torch_name)).view(torch.uint8)
 
 
-def decode(codes, element):
-    if element == E2M1:
+def decode(codes, dtype):
+    if dtype == E2M1:
         return torch.from_numpy(codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float32))
-    return codes.view(getattr(torch, element.torch_name)).float()
+    return codes.view(getattr(torch, dtype.torch_name)).float()
 
 
 def pack(codes, high_nibble_first=False):
@@ -68,15 +68,15 @@ def spread(per_block, block, shape):
     return per_block.repeat_interleave(high, 0).repeat_interleave(wide, 1)[: shape[0], : shape[1]]
 
 
-def round_scale(wanted, recipe):
+def round_scale(wanted, config):
     """The scale that the reader will hold, as fp32."""
-    if recipe.scales == E4M3:
-        return decode(encode(wanted.clamp(2.0**-9, E4M3.top), E4M3), E4M3)
+    if config.scales == E4M3:
+        return decode(encode(wanted.clamp(2.0**-9, E4M3.qmax), E4M3), E4M3)
     scale = wanted.clamp_min(SCALE_FLOOR)
-    if recipe.pow2 or recipe.scales == E8M0:
+    if config.pow2 or config.scales == E8M0:
         fraction, exponent = torch.frexp(scale.double())
         scale = (2.0 ** (exponent - (fraction == 0.5).int()).double()).float()
-    held = scale.to(getattr(torch, recipe.held_as.torch_name))
+    held = scale.to(getattr(torch, config.held_as.torch_name))
     return torch.where(held.float() < scale, torch.nextafter(held, torch.full_like(held, torch.inf)), held).float()
 
 
@@ -84,62 +84,62 @@ def effective(scale, context):
     return divide(scale * f32(context.multiplier), f32(context.divisor))
 
 
-def make_codes(x, scale, recipe):
+def make_codes(x, scale, config):
     """One uint8 for each element of x, given each block's effective scale."""
-    grid = decode(torch.arange(2 ** (recipe.codes.bits - 1), dtype=torch.uint8), recipe.codes)
+    grid = decode(torch.arange(2 ** (config.codes.bits - 1), dtype=torch.uint8), config.codes)
     grid = grid[grid.isfinite()]
-    limit = torch.where(grid * scale[..., None] <= recipe.ceiling, grid, 0).amax(-1)
-    limit, inverse = (spread(t, recipe.block, x.shape) for t in (limit, divide(f32(1), scale)))
-    return encode((x * inverse).clamp(-limit, limit), recipe.codes)
+    limit = torch.where(grid * scale[..., None] <= config.ceiling, grid, 0).amax(-1)
+    limit, inverse = (spread(t, config.block, x.shape) for t in (limit, divide(f32(1), scale)))
+    return encode((x * inverse).clamp(-limit, limit), config.codes)
 
 
-def block_errors(x, scale, recipe, context):
+def block_errors(x, scale, config, context):
     scale = effective(scale, context)
-    restored = decode(make_codes(x, scale, recipe), recipe.codes) * spread(scale, recipe.block, x.shape)
+    restored = decode(make_codes(x, scale, config), config.codes) * spread(scale, config.block, x.shape)
     importance = 1 if context.importance is None else torch.from_numpy(context.importance).double()
-    return blocks((x.double() - restored.double()) ** 2 * importance, recipe.block).sum((1, 3))
+    return blocks((x.double() - restored.double()) ** 2 * importance, config.block).sum((1, 3))
 
 
-def search(x, start, recipe, context):
-    best, least = start, block_errors(x, start, recipe, context) * SEARCH_MARGIN
-    for step in range(recipe.ladder.first, recipe.ladder.last + 1):
-        bits = (start.view(torch.int32) + step * recipe.ladder.stride).clamp_min(0)
-        scale = round_scale(bits.view(torch.float32), recipe)
-        error = block_errors(x, scale, recipe, context)
+def search(x, start, config, context):
+    best, least = start, block_errors(x, start, config, context) * SEARCH_MARGIN
+    for step in range(config.search_range.first, config.search_range.last + 1):
+        bits = (start.view(torch.int32) + step * config.search_range.stride).clamp_min(0)
+        scale = round_scale(bits.view(torch.float32), config)
+        error = block_errors(x, scale, config, context)
         best, least = torch.where(error < least, scale, best), torch.where(error < least, error, least)
     return best
 
 
-def quantize(weight, recipe: Recipe, context: Context | None = None, eps=0.0):
+def quantize(weight, config: KernelConfig, context: Context | None = None, eps=0.0):
     """Return uint8 codes (packed, for FP4) and scales as they are stored: fp32, or uint8 for E8M0 and E4M3."""
     x = weight.float()
-    amax = blocks(x.abs(), recipe.block).amax((1, 3)).clamp_min(eps)
-    if context and recipe.block == (WHOLE, WHOLE):
-        amax = torch.full_like(amax, context.peak)
+    amax = blocks(x.abs(), config.block).amax((1, 3)).clamp_min(eps)
+    if context and config.block == (WHOLE, WHOLE):
+        amax = torch.full_like(amax, context.amax)
     context = context or Context()
-    wanted = divide(divide(amax, f32(recipe.codes.top)) * f32(context.divisor), f32(context.multiplier))
-    scale = round_scale(wanted, recipe)
-    if recipe.ladder.first < recipe.ladder.last:
-        scale = search(x, scale, recipe, context)
-    codes = make_codes(x, effective(scale, context), recipe)
-    if recipe.codes == E2M1:
-        codes = pack(codes, recipe.high_nibble_first)
-    if recipe.scales == E8M0:
+    wanted = divide(divide(amax, f32(config.codes.qmax)) * f32(context.divisor), f32(context.multiplier))
+    scale = round_scale(wanted, config)
+    if config.search_range.first < config.search_range.last:
+        scale = search(x, scale, config, context)
+    codes = make_codes(x, effective(scale, context), config)
+    if config.codes == E2M1:
+        codes = pack(codes, config.high_nibble_first)
+    if config.scales == E8M0:
         return codes, (scale.double().log2() + 127).to(torch.uint8)
-    return codes, encode(scale, E4M3) if recipe.scales == E4M3 else scale
+    return codes, encode(scale, E4M3) if config.scales == E4M3 else scale
 
 
-def scale_values(scales, recipe: Recipe, context: Context | None = None):
+def scale_values(scales, config: KernelConfig, context: Context | None = None):
     """Stored scales as the fp32 values that multiply the codes."""
-    if recipe.scales == E8M0:
+    if config.scales == E8M0:
         return (2.0 ** (scales.double() - 127)).float()
-    return effective(decode(scales, E4M3), context or Context()) if recipe.scales == E4M3 else scales
+    return effective(decode(scales, E4M3), context or Context()) if config.scales == E4M3 else scales
 
 
-def dequantize(codes, scales, recipe: Recipe, columns, context: Context | None = None):
-    if recipe.codes == E2M1:
-        codes = unpack(codes, columns, recipe.high_nibble_first)
-    return decode(codes, recipe.codes) * spread(scale_values(scales, recipe, context), recipe.block, codes.shape)
+def dequantize(codes, scales, config: KernelConfig, columns, context: Context | None = None):
+    if config.codes == E2M1:
+        codes = unpack(codes, columns, config.high_nibble_first)
+    return decode(codes, config.codes) * spread(scale_values(scales, config, context), config.block, codes.shape)
 
 
 def sqnr_db(original, restored):

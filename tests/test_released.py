@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fp8q
-from fp8q._checkpoint.checksum import PIECE_BYTES, piece_rows
+from fp8q._output.checksum import PIECE_BYTES, piece_rows
 from tests import reference
 from tests.models import raw, stored
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from fp8q._elements import FLOATS, Element
+from fp8q._dtypes import FLOATS, DType
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -63,15 +63,15 @@ class Config:
         return self.document.get("is_encoder_decoder") is True
 
     @property
-    def dtype(self) -> Element | None:
+    def dtype(self) -> DType | None:
         named = [str(value).removeprefix("torch.") for value in self._values(*_DTYPE_KEYS)]
-        return next((element for name in named for element in FLOATS.values() if element.torch_name == name), None)
+        return next((dtype for name in named for dtype in FLOATS.values() if dtype.torch_name == name), None)
 
     @property
     def quantization(self) -> dict[str, Any] | None:
         return next((value for value in self._values(*_QUANTIZATION_KEYS) if value and isinstance(value, dict)), None)
 
-    def rewritten(self, quantization: dict[str, Any] | None, dtype: Element | None = None) -> dict[str, Any]:
+    def rewritten(self, quantization: dict[str, Any] | None, dtype: DType | None = None) -> dict[str, Any]:
         """The document with another `quantization_config`, or none, and optionally another dtype."""
 
         def clean(section: dict[str, Any]) -> dict[str, Any]:

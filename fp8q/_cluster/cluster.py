@@ -23,8 +23,8 @@ from fp8q._cluster.tasks import (
     sample_inputs,
     version_probe,
 )
-from fp8q._engine.engine import Advance, Engine
 from fp8q._errors import DeviceError, Error, UsageError
+from fp8q._executor.executor import Advance, Executor
 from fp8q._writing.writer import Writer, Written
 
 _STOP_SECONDS = 0.5
@@ -41,7 +41,7 @@ class Cluster:
         self._address, self._device, self._max_memory = address, device, max_memory
 
     def prepare(self, writer: Writer) -> None:
-        writer.prepare(Engine("cpu", self._max_memory))
+        writer.prepare(Executor("cpu", self._max_memory))
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         # Workers fetch a Hub model's shards. The driver adds the config and the index to its own cache.

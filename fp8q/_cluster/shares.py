@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp8q._engine.engine import MOST_WORKERS
 from fp8q._errors import DeviceError
+from fp8q._executor.executor import MOST_WORKERS
 
 _USUAL_CPUS = 4  # for one task: enough to read, compute and write at once
 

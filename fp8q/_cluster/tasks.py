@@ -14,8 +14,8 @@ import xxhash
 
 from fp8q._checkpoint.folder import Folder
 from fp8q._cluster.shares import Share
-from fp8q._engine.engine import Advance, Engine
 from fp8q._errors import CheckpointError, DeviceError
+from fp8q._executor.executor import Advance, Executor
 from fp8q._version import VERSION
 from fp8q._writing.runner import LocalRunner
 from fp8q._writing.writer import Writer, Written
@@ -120,9 +120,9 @@ def check_worker(assignment: Assignment) -> None:
 
 def fill(assignment: Assignment, share: Share, owner: Any) -> Written:
     check_worker(assignment)  # this node may have joined since the run began
-    engine = Engine(assignment.device if share.gpus else "cpu", assignment.max_memory, share.cpus)
-    engine.devices.start(one_device=True)  # a GPU that Ray has set aside is used, however short the task
-    written = LocalRunner(engine).run(assignment.writer, share.files, _reporter(owner, share.files[0]))
+    executor = Executor(assignment.device if share.gpus else "cpu", assignment.max_memory, share.cpus)
+    executor.devices.start(one_device=True)  # a GPU that Ray has set aside is used, however short the task
+    written = LocalRunner(executor).run(assignment.writer, share.files, _reporter(owner, share.files[0]))
     # Each task knows its GPU as cuda:0, so the number would mislead.
     written.devices = Counter({device.partition(":")[0]: size for device, size in written.devices.items()})
     return written

@@ -5,7 +5,6 @@ import time
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._checkpoint.destination import Destination
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._checkpoint.importance import is_importance_file, model_identity, render_importance
 from fp8q._commands.feedback import announce, progress_bar
@@ -15,6 +14,7 @@ from fp8q._formats.reading import read_model
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._kernels.interface import Floats
+from fp8q._output.destination import Destination
 from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.experts import restack
 from fp8q._planning.selection import CONV1D

@@ -16,20 +16,20 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.folder import MANIFEST, locate
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
-from fp8q._checkpoint.manifest import Entry, Manifest
-from fp8q._checkpoint.staging import Staging, check_apart
-from fp8q._checkpoint.weights import Quantized
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import WriteOptions, device_and_memory, start_engine
-from fp8q._engine.figures import figures, least_sqnr_db, report
-from fp8q._engine.outcome import Outcome
-from fp8q._engine.work import NotFiniteError
+from fp8q._commands.options import WriteOptions, device_and_memory, start_executor
 from fp8q._errors import CheckpointError, UsageError
-from fp8q._kernels.interface import Deviation
+from fp8q._executor.actions import NotFiniteError
+from fp8q._executor.outcome import WeightResult
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.manifest import Entry, Manifest
+from fp8q._output.staging import Staging, check_apart
 from fp8q._planning.plan import Plan, Step
 from fp8q._results import Conversion, TensorReport
 from fp8q._text import counted, listed
+from fp8q._verification.figures import figures, least_sqnr_db, report
 from fp8q._version import VERSION
+from fp8q._weights import Quantized
 from fp8q._writing.runner import LocalRunner, Runner
 from fp8q._writing.writer import Writer, Written, constant_extent
 
@@ -46,7 +46,7 @@ class Request:
 
 def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
     if ray is None:
-        return LocalRunner(start_engine(options))
+        return LocalRunner(start_executor(options))
     if not find_spec("ray"):
         raise UsageError("--ray needs the ray extra. To install fp8q[ray], run `pip install '.[ray]'` in its checkout.")
     from fp8q._cluster.cluster import Cluster
@@ -69,7 +69,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         dry_run=dry_run,
         input_bytes=plan.source.size,
         output_bytes=plan.size,
-        sqnr_db=figures(Deviation.total(outcome.deviation for outcome in written.weights.values()))[0],
+        sqnr_db=figures(ErrorStats.total(outcome.stats for outcome in written.weights.values()))[0],
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
         devices=dict(written.devices),
@@ -106,9 +106,9 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
     return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
 
 
-def _reports(plan: Plan, outcomes: dict[str, Outcome]) -> list[TensorReport]:
+def _reports(plan: Plan, outcomes: dict[str, WeightResult]) -> list[TensorReport]:
     return [
-        report(step.source, step.target, step.reason, outcomes[step.target.name].deviation if outcomes else None)
+        report(step.source, step.target, step.reason, outcomes[step.target.name].stats if outcomes else None)
         for step in plan.steps
     ]
 
@@ -156,7 +156,7 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
     )
 
 
-def _entry(step: Step, tensor: TensorReport, outcome: Outcome) -> Entry:
+def _entry(step: Step, tensor: TensorReport, outcome: WeightResult) -> Entry:
     return Entry(
         name=tensor.name,
         file=step.target.file,

@@ -24,9 +24,9 @@ def dequantize(
     """
     started = time.monotonic()
     check_names(options, WriteOptions)
-    element = find_float(dtype)
+    float_type = find_float(dtype)
     runner = start_runner(options)
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
-    plan = plan_dequantization(model, element)
-    recorded = {"dtype": element and element.torch_name, "source_format": model.format_name}
+    plan = plan_dequantization(model, float_type)
+    recorded = {"dtype": float_type and float_type.torch_name, "source_format": model.format_name}
     return convert(Request(plan, Path(os.path.expanduser(output)), recorded, options, started), runner)

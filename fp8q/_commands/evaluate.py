@@ -6,12 +6,12 @@ from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST
-from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
 from fp8q._formats.reading import read_model
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
+from fp8q._output.manifest_reading import read_manifest
 from fp8q._results import Evaluation
 from fp8q._verification.source import read_source
 

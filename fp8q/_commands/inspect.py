@@ -5,7 +5,6 @@ from math import prod
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.feedback import announce
-from fp8q._engine.figures import report
 from fp8q._formats.reading import read_model
 from fp8q._planning import engines, tensor_parallel
 from fp8q._planning.decisions import Decision, survey
@@ -13,6 +12,7 @@ from fp8q._planning.dequantization import dense_target
 from fp8q._planning.faults import find_faults
 from fp8q._results import Inspection
 from fp8q._text import printable
+from fp8q._verification.figures import report
 
 
 def inspect(source: Location, *, revision: str | None = None) -> Inspection:

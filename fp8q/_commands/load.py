@@ -4,8 +4,8 @@ import torch
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.options import find_float
-from fp8q._engine.engine import Engine
 from fp8q._errors import DeviceError
+from fp8q._executor.executor import Executor
 from fp8q._formats.reading import read_model
 from fp8q._inference.state_dict import dequantized_tensors
 
@@ -17,10 +17,10 @@ def load(
 
     Every bf16, fp16 and fp32 tensor comes back as `dtype`; by default, as it was before it was quantized.
     """
-    element = find_float(dtype)
+    float_type = find_float(dtype)
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise DeviceError(f"torch cannot use the device {device} ({error}). Pass another.") from None
     model = read_model(read_checkpoint(open_folder(path)))
-    return {name: tensor.to(device) for name, tensor in dequantized_tensors(model, element, Engine("cpu"))}
+    return {name: tensor.to(device) for name, tensor in dequantized_tensors(model, float_type, Executor("cpu"))}

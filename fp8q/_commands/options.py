@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from fp8q._checkpoint.checkpoint import Location
-from fp8q._elements import FLOATS, Element
-from fp8q._engine.devices import check_device
-from fp8q._engine.engine import Engine
+from fp8q._dtypes import FLOATS, DType
 from fp8q._errors import UsageError
+from fp8q._executor.devices import check_device
+from fp8q._executor.executor import Executor
 from fp8q._text import parse_size
 
 
@@ -58,11 +58,11 @@ def device_and_memory(options: RunOptions) -> tuple[str, int | None]:
     return check_device(options.get("device") or "auto"), size
 
 
-def find_float(dtype: object) -> Element | None:
+def find_float(dtype: object) -> DType | None:
     name = str(dtype).lower().removeprefix("torch.")
-    for element in FLOATS.values():
-        if name in (element.torch_name, element.name.lower(), element.name.lower().replace("f", "fp", 1)):
-            return element
+    for known in FLOATS.values():
+        if name in (known.torch_name, known.name.lower(), known.name.lower().replace("f", "fp", 1)):
+            return known
     if dtype is not None:
         raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
     return None
@@ -75,5 +75,5 @@ def token_limit(options: TextOptions) -> int | None:
     return limit
 
 
-def start_engine(options: RunOptions) -> Engine:
-    return Engine(*device_and_memory(options))
+def start_executor(options: RunOptions) -> Executor:
+    return Executor(*device_and_memory(options))

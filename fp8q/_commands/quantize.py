@@ -8,7 +8,6 @@ from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.importance import Importance, read_importance
-from fp8q._checkpoint.weights import Quantized
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, check_names
 from fp8q._formats.reading import read_model
@@ -17,6 +16,7 @@ from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._results import Conversion
 from fp8q._text import counted, listed
+from fp8q._weights import Quantized
 
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:

@@ -7,20 +7,20 @@ from math import isfinite
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
-from fp8q._checkpoint.destination import Destination
 from fp8q._checkpoint.folder import MANIFEST, Folder
-from fp8q._checkpoint.manifest import Manifest
-from fp8q._checkpoint.manifest_reading import read_manifest
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import RunOptions, check_names, start_engine
-from fp8q._engine.figures import figures
+from fp8q._commands.options import RunOptions, check_names, start_executor
 from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.reading import Model, read_model
-from fp8q._kernels.interface import Deviation
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.destination import Destination
+from fp8q._output.manifest import Manifest
+from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
 from fp8q._results import Verification
 from fp8q._text import printable
 from fp8q._verification.comparison import Comparison
+from fp8q._verification.figures import figures
 from fp8q._verification.integrity import Integrity
 from fp8q._verification.report.page import render, report_destination
 from fp8q._verification.source import read_source
@@ -47,7 +47,7 @@ def verify(
         raise UsageError("--checksums-only reads no source, so it cannot go with --source or --min-sqnr.")
     if min_sqnr is not None and not isfinite(min_sqnr):
         raise UsageError(f"--min-sqnr takes a number of decibels, not {min_sqnr}.")
-    engine = start_engine(options)
+    executor = start_executor(options)
     folder = open_folder(output)
     manifest = read_manifest(folder) if MANIFEST in folder.sizes else None
     original = None if checksums_only and manifest else read_source(folder, manifest, source)
@@ -56,11 +56,11 @@ def verify(
     integrity, comparison = Integrity(folder, manifest), Comparison(original, model)
     total = comparison.size or integrity.size
     with progress_bar("Verifying", total, options.get("progress", False)) as advance, folder.fetching(integrity.files):
-        comparison.measure(engine, advance)
-        damaged = integrity.check(engine, comparison.extents, None if comparison.size else advance)
+        comparison.measure(executor, advance)
+        damaged = integrity.check(executor, comparison.extents, None if comparison.size else advance)
     problems = integrity.problems + problems + comparison.judge(min_sqnr, manifest, damaged)
     quantized, kept = comparison.reports(manifest)
-    sqnr_db, worst = figures(Deviation.total(comparison.deviations)) if quantized else (None, None)
+    sqnr_db, worst = figures(ErrorStats.total(comparison.error_stats)) if quantized else (None, None)
     result = Verification(
         ok=not problems,
         problems=[printable(problem) for problem in problems],

@@ -3,16 +3,16 @@
 from math import prod
 
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized
-from fp8q._elements import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8, Element
+from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8, DType
 from fp8q._formats.format import Fault, scales_shape
 from fp8q._schemes import SCHEMES, WHOLE, Scheme
+from fp8q._weights import Encoding, Module, Quantized
 
 _SCALE_DTYPES = {F32: tuple(FLOATS), E8M0: ("U8", E8M0.name), E4M3: (E4M3.name, "U8")}
 _BY_PARTS = {(s.codes, s.block, s.scales): s for s in SCHEMES.values() if not (s.swizzled or s.transposed)}
 
 
-def describe(codes: Element, block: tuple[int, int], scales: Element) -> Scheme:
+def describe(codes: DType, block: tuple[int, int], scales: DType) -> Scheme:
     """The scheme that another tool used, which need not be one that fp8q writes."""
     if known := _BY_PARTS.get((codes, block, scales)):
         return known

@@ -8,12 +8,12 @@ from typing import Any
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight, module_name
-from fp8q._elements import E5M2, F32, INT8
+from fp8q._dtypes import E5M2, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe
 from fp8q._formats.format import Fault, Format, Reader, codes_shape, scales_shape
 from fp8q._schemes import FP8_TENSOR, INT8_ROW, MXFP8, MXFP8_SWIZZLED, NVFP4, WHOLE, Scheme
+from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
 
 LAYER_TABLE = "_quantization_metadata"  # a header key that overrides the markers
 

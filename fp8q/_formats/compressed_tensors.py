@@ -5,15 +5,15 @@ from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
-from fp8q._elements import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
+from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape, strings
-from fp8q._formats.model_types import loading_of
+from fp8q._formats.model_types import loader_rules
 from fp8q._formats.patterns import first_matches
-from fp8q._formats.twins import REGEX, with_twins
+from fp8q._formats.suffix_patterns import REGEX, with_suffix_patterns
 from fp8q._schemes import FP8_ROW, WHOLE, Scheme
+from fp8q._weights import Encoding, Module, Quantized, module_name
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 # By scheme: the storage format, how weights are scaled, and how activations are (None leaves them alone).
@@ -67,7 +67,7 @@ class CompressedTensors(Format):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": with_twins(layout.dense, layout.quantized_but()),
+            "ignore": with_suffix_patterns(layout.dense, layout.quantized_but()),
             **({"dequantize": True} if decode_on_load and not rest else {}),
         }
 
@@ -78,7 +78,7 @@ class CompressedTensors(Format):
 
 def _targets(scheme: Scheme, layout: Layout) -> list[str]:
     # transformers gives the routed experts the scheme of any group with "experts" in a pattern, even "shared_experts".
-    targets = with_twins(layout.quantized[scheme], layout.quantized_but(scheme) + layout.dense)
+    targets = with_suffix_patterns(layout.quantized[scheme], layout.quantized_but(scheme) + layout.dense)
     return [target.replace("experts", "expert[s]") if target.startswith(REGEX) else target for target in targets]
 
 
@@ -112,13 +112,13 @@ class _Reader(Reader):
             ) from None
         self._targets: list[tuple[list[str], Scheme | None]] = [(strings(declared.get("ignore")), None)]
         self._targets += zip((strings(group.get("targets")) for group in groups), schemes, strict=True)
-        self._loading = loading_of(checkpoint.config)
+        self._loader = loader_rules(checkpoint.config)
         self._schemes = self._resolve([module_name(name) for name in map(self._weight_name, self.tensors) if name])
         self._compressed = declared.get("quantization_status") == "compressed"
 
     def _resolve(self, modules: Collection[str]) -> dict[str, Scheme | None]:
         """As the library decides: the ignore list, then exact names, then patterns, then the class."""
-        names = {module: self._loading.names(module) for module in modules}
+        names = {module: self._loader.names(module) for module in modules}
         exact = {name: number for number, (targets, _) in reversed(list(enumerate(self._targets))) for name in targets}
         patterns = [[t.removeprefix(REGEX) for t in targets if t.startswith(REGEX)] for targets, _ in self._targets]
         matched = first_matches(patterns, [name for each in names.values() for name in each])
@@ -164,8 +164,10 @@ def _declared_scheme(weights: Any, storage: Any) -> Scheme:
             block = (1, WHOLE)
         case {"strategy": "group" | "tensor_group", "group_size": int(size)} if size > 0:
             block = (1, size)
-        case {"strategy": "block", "block_structure": [int(high), int(wide)]} if min(high, wide) > 0:
-            block = (high, wide)
+        case {"strategy": "block", "block_structure": [int(block_rows), int(block_cols)]} if (
+            min(block_rows, block_cols) > 0
+        ):
+            block = (block_rows, block_cols)
         case _:
             raise ValueError("an unknown strategy")
     kind, bits = str(weights.get("type")), weights.get("num_bits")

@@ -7,9 +7,9 @@ from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight
 from fp8q._kernels.swizzle import swizzled_shape
 from fp8q._schemes import Scheme
+from fp8q._weights import Encoding, Module, Quantized, Weight
 
 
 class Fault(Exception):

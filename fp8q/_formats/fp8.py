@@ -7,14 +7,14 @@ from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, module_name
-from fp8q._elements import BYTE_CODES, E8M0, F32, FLOATS
+from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, scales_shape, strings
-from fp8q._formats.model_types import NUMBER, loading_of, suffixes
+from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
 from fp8q._formats.patterns import first_matches
-from fp8q._formats.twins import REGEX, Endings, as_pattern
+from fp8q._formats.suffix_patterns import REGEX, Endings, as_pattern
 from fp8q._schemes import MXFP8, WHOLE
+from fp8q._weights import Encoding, Module, Quantized, module_name
 
 # Loaders prefer different keys for the same list.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
@@ -67,14 +67,14 @@ class _Reader(Reader):
         super().__init__(checkpoint)
         self._block = MXFP8.block if declared["quant_method"] == "mxfp8" else None
         match declared.get("weight_block_size"):
-            case [int(high), int(wide)] if min(high, wide) > 0:
-                self._block = (high, wide)
+            case [int(block_rows), int(block_cols)] if min(block_rows, block_cols) > 0:
+                self._block = (block_rows, block_cols)
         self._skipped = {module_name(name) for key in _SKIP_LISTS for name in strings(declared.get(key))}
-        self._loading = loading_of(checkpoint.config)
+        self._loader = loader_rules(checkpoint.config)
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """By the most lenient loader's rule: an entry covers any run of whole segments, or is a pattern."""
-        names = {module: self._loading.names(module) for module in modules}
+        names = {module: self._loader.names(module) for module in modules}
         names = {module: each for module, each in names.items() if not any(map(self._covered, each))}
         patterns = [_as_regex(entry) for entry in sorted(self._skipped) if not _PLAIN_NAME.fullmatch(entry)]
         matched = first_matches([patterns], [name for each in names.values() for name in each])

@@ -22,7 +22,7 @@ _WRAPPER = re.compile(r"(?<=_tower\.)(vision|text)_model\.")
 
 
 @dataclass
-class Loading:
+class LoaderRules:
     # From the end of a name on disk, or of its part up to the first number, to what stands there in memory.
     renamed: dict[str, list[str]] = field(default_factory=dict)
     unseen: list[str] = field(default_factory=list)  # linears with no tensor on disk, such as tied heads
@@ -55,11 +55,11 @@ def is_known(config: Config) -> bool:
     return config.model_type in table()
 
 
-def loading_of(config: Config) -> Loading:
+def loader_rules(config: Config) -> LoaderRules:
     """The rows of a model's type and of its parts' types, as one."""
-    merged = Loading()
+    merged = LoaderRules()
     for model_type in sorted(config.model_types, key=lambda name: (name == config.model_type, name)):
-        row = Loading(**table().get(model_type, {}))
+        row = LoaderRules(**table().get(model_type, {}))
         merged.renamed |= row.renamed
         merged.unseen += row.unseen
         merged.fragile += row.fragile

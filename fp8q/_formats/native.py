@@ -10,12 +10,12 @@ from typing import Any
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight, module_name
-from fp8q._elements import FLOATS
+from fp8q._dtypes import FLOATS
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape
 from fp8q._schemes import SCHEMES, WHOLE, Scheme, find_scheme
+from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
 
 HEADER_KEY = "fp8q"
 
@@ -84,12 +84,12 @@ class _Reader(Reader):
         match self._described[name]:
             case {
                 "scheme": str(kind),
-                "block": [int(), int(wide)],
+                "block": [int(), int(block_cols)],
                 "dtype": str(dtype),
                 "shape": [*stack, int(rows), int(columns)],
                 "transposed": bool(transposed),
-            } if kind in SCHEMES and dtype in FLOATS and wide >= 0:
-                scheme = find_scheme(kind, wide)
+            } if kind in SCHEMES and dtype in FLOATS and block_cols >= 0:
+                scheme = find_scheme(kind, block_cols)
             case _:
                 raise Fault(f"{codes.name} has no valid description in its shard's header")
         scales = companion(self.tensors, codes, f"{name}_scale")

@@ -8,13 +8,13 @@ from math import prod
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
-from fp8q._elements import FLOATS
+from fp8q._dtypes import FLOATS
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import is_fp8
 from fp8q._formats.format import Fault, Format, Reader
 from fp8q._formats.registry import FORMATS
 from fp8q._text import listed
+from fp8q._weights import Quantized, Weight, stored_tensors
 
 # Tensors that give away a format that fp8q does not read, even where the config is silent.
 _TELLTALES = {

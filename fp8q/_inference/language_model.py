@@ -42,7 +42,7 @@ def running(
     folder = model.checkpoint.folder
     with tempfile.TemporaryDirectory(prefix="fp8q-offload-") as offload_folder:
         with folder.fetching([shard.name for shard in model.checkpoint.shards]), _failing_clearly(folder.label, "load"):
-            module, loading = architecture.model_class.from_pretrained(
+            module, loader = architecture.model_class.from_pretrained(
                 None,
                 config=architecture.config,
                 state_dict=dict(tensors),
@@ -56,7 +56,7 @@ def running(
                 output_loading_info=True,
             )
         # transformers has filled these with random numbers.
-        if unfit := sorted({*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}):
+        if unfit := sorted({*loader["missing_keys"], *(name for name, *_ in loader["mismatched_keys"])}):
             raise CheckpointError(
                 f"{folder.label}: {type(module).__name__} needs {listed(unfit)}, missing here or of another shape. "
                 "Check that the config and all the weights are of one model."

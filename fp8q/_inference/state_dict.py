@@ -11,26 +11,26 @@ import torch
 
 from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
-from fp8q._checkpoint.weights import Weight
-from fp8q._elements import BYTE_CODES, E2M1, E8M0, FLOATS, Element
-from fp8q._engine.engine import Engine
-from fp8q._engine.job import LOAD, Chunk, Routine
-from fp8q._engine.routines import make_jobs, plain_routines
+from fp8q._dtypes import BYTE_CODES, E2M1, E8M0, FLOATS, DType
 from fp8q._errors import CheckpointError
+from fp8q._executor.executor import Executor
+from fp8q._executor.job import LOAD, Chunk, JobSpec
+from fp8q._executor.specs import make_jobs, plain_specs
 from fp8q._formats.reading import Model
-from fp8q._kernels.interface import Deviation, Kernels
+from fp8q._kernels.interface import ErrorStats, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
+from fp8q._weights import Weight
 
 _TORCH_NAMES = (
-    {element.name: element.torch_name for element in (*FLOATS.values(), *BYTE_CODES.values(), E2M1, E8M0)}
+    {dtype.name: dtype.torch_name for dtype in (*FLOATS.values(), *BYTE_CODES.values(), E2M1, E8M0)}
     | {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
     | {"BOOL": "bool", "F64": "float64", "C64": "complex64"}
 )
 
 
-def dequantized_tensors(model: Model, dtype: Element | None, engine: Engine) -> Iterator[tuple[str, torch.Tensor]]:
+def dequantized_tensors(model: Model, dtype: DType | None, executor: Executor) -> Iterator[tuple[str, torch.Tensor]]:
     """One shard's worth at a time, on the CPU. With `dtype`, every float tensor is given as that."""
     model.require_sound()
     folder = model.checkpoint.folder
@@ -39,7 +39,7 @@ def dequantized_tensors(model: Model, dtype: Element | None, engine: Engine) -> 
         by_file[weight.file].append(weight)
     with folder.fetching(list(by_file)):
         for weights in by_file.values():
-            yield from _read(folder, weights, dtype, engine)
+            yield from _read(folder, weights, dtype, executor)
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class LazyTensor:
 
     folder: Folder
     weight: Weight
-    engine: Engine
+    executor: Executor
     lock: threading.Lock  # an engine serves one caller at a time
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         with self.lock:
-            [(_, tensor)] = _read(self.folder, [self.weight], None, self.engine)
+            [(_, tensor)] = _read(self.folder, [self.weight], None, self.executor)
         return tensor[index]
 
 
@@ -66,32 +66,32 @@ def lazy_tensors(model: Model, source: Model | None = None) -> dict[str, LazyTen
     if source and model.format:
         originals = {weight.name: weight for weight in source.weights}
         weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
-    engine, lock = Engine("cpu"), threading.Lock()
-    return {weight.name: LazyTensor(model.checkpoint.folder, weight, engine, lock) for weight in weights}
+    executor, lock = Executor("cpu"), threading.Lock()
+    return {weight.name: LazyTensor(model.checkpoint.folder, weight, executor, lock) for weight in weights}
 
 
 def _read(
-    folder: Folder, weights: list[Weight], dtype: Element | None, engine: Engine
+    folder: Folder, weights: list[Weight], dtype: DType | None, executor: Executor
 ) -> Iterator[tuple[str, torch.Tensor]]:
     steps = [Step(weight, dense_target(weight, dtype)) for weight in weights]
     buffers = {step.target.name: torch.empty(step.target.size, dtype=torch.uint8) for step in steps}
 
-    def routines(step: Step) -> Iterator[Routine]:
-        for routine in plain_routines(folder, step.source, folder, dense_target(step.source, dtype)):
-            yield replace(routine, purpose=LOAD, stored=[], work=partial(_keep, buffers, routine.stored[0].start))
+    def specs(step: Step) -> Iterator[JobSpec]:
+        for spec in plain_specs(folder, step.source, folder, dense_target(step.source, dtype)):
+            yield replace(spec, purpose=LOAD, stored=[], work=partial(_keep, buffers, spec.stored[0].start))
 
-    engine.run([make_jobs(steps, routines)])
+    executor.run([make_jobs(steps, specs)])
     for weight in weights:
         target = dense_target(weight, dtype)
         tensor = _typed(buffers.pop(target.name), target)
         yield target.name, tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor
 
 
-def _keep(buffers: dict[str, torch.Tensor], start: int, kernels: Kernels, chunk: Chunk) -> list[Deviation]:
+def _keep(buffers: dict[str, torch.Tensor], start: int, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
     for name, matrix in zip(chunk.names, chunk.values.data, strict=True):
         at = start + chunk.first * matrix.shape[1]
         buffers[name].numpy()[at : at + matrix.size] = matrix.ravel()
-    return [Deviation()] * len(chunk.names)
+    return [ErrorStats()] * len(chunk.names)
 
 
 def _typed(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:

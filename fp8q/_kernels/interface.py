@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8q._elements import F32, Element
-from fp8q._schemes import NO_SEARCH, Ladder
+from fp8q._dtypes import F32, DType
+from fp8q._schemes import NO_SEARCH, SearchRange
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -22,16 +22,16 @@ SCALE_FLOOR = 2.0**-128 + 2.0**-149
 # A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
 SEARCH_MARGIN = 1 - 2.0**-12
 # Rounding leaves a large code close to its value, so one that is not betrays a wrong scale, however few it touches.
-# A code is a stray if |code| >= top * STRAY_FROM and |w − ŵ| > STRAY_BY * max(|w|, |ŵ|), unless it is the top code
-# and w was merely clipped (|w| > |ŵ| > 0).
-STRAY_FROM, STRAY_BY = 0.25, 0.35
+# A code is a mismatch if |code| >= qmax * MISMATCH_FROM and |w − ŵ| > MISMATCH_BY * max(|w|, |ŵ|), unless it is the
+# largest code and w was merely clipped (|w| > |ŵ| > 0).
+MISMATCH_FROM, MISMATCH_BY = 0.25, 0.35
 
 
 class Dense(NamedTuple):
     """Matrices of bf16, fp16 or fp32 values."""
 
     data: Bytes  # [matrices, rows, columns * element.bits / 8]
-    element: Element
+    dtype: DType
 
     @property
     def rows(self) -> int:
@@ -39,7 +39,7 @@ class Dense(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.data.shape[2] * 8 // self.element.bits
+        return self.data.shape[2] * 8 // self.dtype.bits
 
 
 class Coded(NamedTuple):
@@ -47,41 +47,41 @@ class Coded(NamedTuple):
 
     codes: Bytes  # [matrices, rows, element.row_bytes(columns)]
     scales: Floats  # [matrices, ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
-    element: Element
+    dtype: DType
     block: tuple[int, int]
     high_nibble_first: bool = False
 
 
-class Recipe(NamedTuple):
+class KernelConfig(NamedTuple):
     """How values become codes and scales. Kernels are compiled for a recipe, never for a shape."""
 
-    codes: Element
+    codes: DType
     block: tuple[int, int]
-    scales: Element = F32  # as stored: F32, E8M0 (a power of two), or E4M3 (beside a global scale)
+    scales: DType = F32  # as stored: F32, E8M0 (a power of two), or E4M3 (beside a global scale)
     pow2: bool = False  # F32 scales are powers of two
-    held_as: Element = F32  # F32 scales are rounded up to a value of this type
+    held_as: DType = F32  # F32 scales are rounded up to a value of this type
     ceiling: float = float("inf")  # codes stop short of the top where code * scale would pass this
-    ladder: Ladder = NO_SEARCH
+    search_range: SearchRange = NO_SEARCH
     high_nibble_first: bool = False
 
 
 class Context(NamedTuple):
     """What a chunk cannot tell about its tensor."""
 
-    peak: float = 0.0  # the amax that a (WHOLE, WHOLE) block uses
+    amax: float = 0.0  # the amax that a (WHOLE, WHOLE) block uses
     multiplier: float = 1.0  # an E4M3 scale stands for scale * multiplier / divisor; one of the two is 1
     divisor: float = 1.0
     importance: Floats | None = None  # [columns], at most 1: the weight of a column's squared error in a search
     eps: float = 0.0  # a floor under every block's amax
 
 
-class Deviation(NamedTuple):
+class ErrorStats(NamedTuple):
     """How far dequantized values lie from the originals. NaN or Inf on either side leaves a sum not finite."""
 
     signal: float = 0.0  # Σw²
     noise: float = 0.0  # Σ(w − ŵ)²
-    worst: float = 0.0  # max|w − ŵ|
-    strays: int = 0  # counted only by `compare`
+    max_abs_error: float = 0.0  # max|w − ŵ|
+    mismatches: int = 0  # counted only by `compare`
 
     @property
     def finite(self) -> bool:
@@ -95,12 +95,14 @@ class Deviation(NamedTuple):
         return 10 * log10(self.signal / self.noise) if self.finite and self.signal else float("-inf")
 
     @staticmethod
-    def total(parts: Iterable["Deviation"]) -> "Deviation":
+    def total(parts: Iterable["ErrorStats"]) -> "ErrorStats":
         """The parts' sum, which does not depend on their order."""
         if len(parts := list(parts)) == 1:
             return parts[0]
-        signal, noise, worst, strays = zip(Deviation(), *parts, strict=True)
-        return Deviation(fsum(signal), fsum(noise), nan if any(map(isnan, worst)) else max(worst), sum(strays))
+        signal, noise, max_abs_error, mismatches = zip(ErrorStats(), *parts, strict=True)
+        return ErrorStats(
+            fsum(signal), fsum(noise), nan if any(map(isnan, max_abs_error)) else max(max_abs_error), sum(mismatches)
+        )
 
 
 class Kernels(Protocol):
@@ -111,12 +113,12 @@ class Kernels(Protocol):
     def allocate(self, size: int) -> Bytes:
         """A buffer that this back end reads and writes at full speed: pinned memory, for a GPU."""
 
-    def peak(self, values: Dense) -> list[float]:
+    def amax(self, values: Dense) -> list[float]:
         """Each matrix's largest magnitude. It is not finite if any value is not."""
 
     def quantize(
-        self, values: Dense, recipe: Recipe, contexts: Sequence[Context], codes: Bytes, scales: Bytes
-    ) -> list[Deviation]:
+        self, values: Dense, config: KernelConfig, contexts: Sequence[Context], codes: Bytes, scales: Bytes
+    ) -> list[ErrorStats]:
         """Fill `codes` [matrices, rows, row bytes] and `scales` [matrices, block rows, block columns * bytes a scale].
 
         A block that holds NaN or Inf gets a NaN scale and codes of zero.
@@ -125,13 +127,13 @@ class Kernels(Protocol):
     def dequantize(self, coded: Coded, values: Dense) -> None:
         """Fill `values` with code * scale in fp32, rounded to nearest. A finite product never becomes Inf."""
 
-    def compare(self, values: Dense, coded: Coded) -> list[Deviation]:
+    def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         """Measure code * scale in fp32 against `values`."""
 
 
-def importance_table(contexts: Sequence[Context], recipe: Recipe, columns: int) -> Floats:
+def importance_table(contexts: Sequence[Context], config: KernelConfig, columns: int) -> Floats:
     """[matrices, columns] for a search, and [matrices, 0] without one."""
-    if recipe.ladder == NO_SEARCH:
+    if config.search_range == NO_SEARCH:
         return np.empty((len(contexts), 0), np.float32)
     table = np.ones((len(contexts), columns), np.float32)
     for row, context in enumerate(contexts):
@@ -140,6 +142,9 @@ def importance_table(contexts: Sequence[Context], recipe: Recipe, columns: int) 
     return table
 
 
-def deviations(sums: NDArray[np.float64]) -> list[Deviation]:
+def error_stats(sums: NDArray[np.float64]) -> list[ErrorStats]:
     """From [matrices, 4]."""
-    return [Deviation(signal, noise, worst, int(strays)) for signal, noise, worst, strays in sums.tolist()]
+    return [
+        ErrorStats(signal, noise, max_abs_error, int(mismatches))
+        for signal, noise, max_abs_error, mismatches in sums.tolist()
+    ]

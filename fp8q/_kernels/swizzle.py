@@ -16,15 +16,15 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 def swizzle(scales: Bytes) -> Bytes:
     """[matrices, rows, columns], each matrix padded to whole tiles."""
     count, rows, columns = scales.shape
-    high, wide = swizzled_shape(rows, columns)
-    padded = np.zeros((count, high, wide), np.uint8)
+    padded_rows, padded_cols = swizzled_shape(rows, columns)
+    padded = np.zeros((count, padded_rows, padded_cols), np.uint8)
     padded[:, :rows, :columns] = scales
-    words = padded.reshape(-1).view(np.uint32).reshape(count * high // TILE_ROWS, 4, 32, wide // 4)
+    words = padded.reshape(-1).view(np.uint32).reshape(count * padded_rows // TILE_ROWS, 4, 32, padded_cols // 4)
     return words.transpose(_AXES).ravel().view(np.uint8).reshape(padded.shape)
 
 
 def unswizzle(swizzled: Bytes, rows: int, columns: int) -> Bytes:
-    count, (high, wide) = len(swizzled), swizzled_shape(rows, columns)
-    words = swizzled.ravel().view(np.uint32).reshape(count * high // TILE_ROWS, wide // 4, 32, 4)
-    padded = words.transpose(_AXES).ravel().view(np.uint8).reshape(count, high, wide)
+    count, (padded_rows, padded_cols) = len(swizzled), swizzled_shape(rows, columns)
+    words = swizzled.ravel().view(np.uint32).reshape(count * padded_rows // TILE_ROWS, padded_cols // 4, 32, 4)
+    padded = words.transpose(_AXES).ravel().view(np.uint8).reshape(count, padded_rows, padded_cols)
     return np.ascontiguousarray(padded[:, :rows, :columns])

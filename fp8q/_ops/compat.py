@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fp8q._elements import INT8
+from fp8q._dtypes import INT8
 from fp8q._errors import UsageError
 from fp8q._ops import library
 from fp8q._ops.checks import check_buffer, check_companion, check_size, check_tensor
@@ -96,4 +96,4 @@ def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -
 def quantize_columnwise_and_transpose(x: Tensor) -> tuple[Tensor, Tensor]:
     """bitsandbytes: int8 codes [N, M], and each column's largest magnitude, not its scale, in fp16."""
     codes, scales = quantize_columns_transposed(x)
-    return codes, (scales * INT8.top).half()
+    return codes, (scales * INT8.qmax).half()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8q._elements import E8M0
+from fp8q._dtypes import E8M0
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.page_table import compact_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
@@ -19,7 +19,7 @@ _E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).as
 def _matrices(tensor: Tensor, options: Options) -> Bytes:
     """The bytes as [batches, rows, row bytes]; a view of a contiguous tensor. Only tall blocks need batches."""
     shape: tuple[int, ...] = tensor.shape or (1,)
-    rows = shape[-2] if options.high > 1 else count_rows(shape)
+    rows = shape[-2] if options.block_rows > 1 else count_rows(shape)
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().reshape(-1, rows, shape[-1] * tensor.element_size())
 
@@ -33,9 +33,9 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
         x = torch.nn.functional.pad(x.detach(), (0, codes.shape[-1] - x.shape[-1]))
     grid = scales.new_empty(_unswizzled_shape(codes, options))
     values = Dense(_matrices(x, options), VALUE_TYPES[x.dtype])
-    peaks = _KERNELS.peak(values) if options.high == WHOLE else [0.0] * len(values.data)
-    contexts = [Context(peak, eps=options.eps) for peak in peaks]
-    _KERNELS.quantize(values, options.recipe, contexts, _matrices(codes, options), _matrices(grid, options))
+    amaxes = _KERNELS.amax(values) if options.block_rows == WHOLE else [0.0] * len(values.data)
+    contexts = [Context(amax, eps=options.eps) for amax in amaxes]
+    _KERNELS.quantize(values, options.config, contexts, _matrices(codes, options), _matrices(grid, options))
     if options.swizzled:
         grid = torch.from_numpy(swizzle(_matrices(grid, options)))
     scales.detach().copy_(grid.view(scales.shape))
@@ -50,10 +50,10 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         across = _unswizzled_shape(codes, options)[-1]
         scales = torch.from_numpy(unswizzle(scales.numpy()[None], count_rows(codes.shape), across))
     restored = values.new_empty(codes.shape) if transposed else values
-    recipe = options.recipe
+    config = options.config
     coded, grid, out = (_matrices(tensor, options) for tensor in (codes, scales, restored))
     factors = _E8M0_VALUES[grid] if options.layout in E8M0_LAYOUTS else grid.view(np.float32)
-    _KERNELS.dequantize(Coded(coded, factors, recipe.codes, recipe.block), Dense(out, VALUE_TYPES[values.dtype]))
+    _KERNELS.dequantize(Coded(coded, factors, config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype]))
     if transposed:
         values.copy_(restored.mT)
 

@@ -46,24 +46,24 @@ def _split(shape: torch.Size, batched: bool) -> tuple[int, int, int]:
 @lru_cache(maxsize=1024)
 def _plan(shape: torch.Size, dtype: torch.dtype, row_stride: int | None, aligned: bool, options: Options) -> Launch:
     column_major = options.layout in COLUMN_ALIGNMENTS and len(shape) > 1
-    rows, columns, batches = _split(shape, batched=column_major or options.high > 1)
+    rows, columns, batches = _split(shape, batched=column_major or options.block_rows > 1)
     padding, strides = -columns % options.alignment, None
     if column_major:
         height = rows + -rows % COLUMN_ALIGNMENTS[options.layout]
-        strides = height * plans.ceil_div(columns, options.wide), 1, height
+        strides = height * plans.ceil_div(columns, options.block_cols), 1, height
     matrices = plans.Matrices(
         VALUE_TYPES[dtype], rows, columns, batches, row_stride, padding, strides, options.swizzled, aligned=aligned
     )
-    return plans.quantize(matrices, options.recipe, Factors(options.eps), pdl=options.pdl)
+    return plans.quantize(matrices, options.config, Factors(options.eps), pdl=options.pdl)
 
 
 def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
-    peaks = []
-    if options.high == WHOLE:
-        x, peaks = x.contiguous(), [x.new_empty(plans.PEAKS, dtype=torch.float32)]
-        _run(plans.peaks(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *peaks)
+    amaxes = []
+    if options.block_rows == WHOLE:
+        x, amaxes = x.contiguous(), [x.new_empty(plans.AMAX_PROGRAMS, dtype=torch.float32)]
+        _run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
     rows, row_stride = _as_rows(x)
-    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *peaks)
+    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -78,7 +78,7 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
     codes, scales = codes.contiguous(), scales.contiguous()
-    rows, columns, batches = _split(codes.shape, batched=transposed or options.high > 1)
+    rows, columns, batches = _split(codes.shape, batched=transposed or options.block_rows > 1)
     matrices = plans.Matrices(
         VALUE_TYPES[values.dtype],
         rows,
@@ -89,7 +89,7 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         transposed=transposed,
         aligned=_aligned(codes),
     )
-    _run(plans.dequantize(matrices, options.recipe), values, codes, scales)
+    _run(plans.dequantize(matrices, options.config), values, codes, scales)
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

@@ -14,16 +14,16 @@ def _dequantize(
 ) -> Tensor:
     check_dtype("dtype", dtype, VALUE_TYPES)
     shape = scale_shape(codes.shape, options)
-    if options.high == WHOLE:
+    if options.block_rows == WHOLE:
         check_shape("scales", scales, shape, (1,), (1, 1))
-    elif options.wide == WHOLE:
+    elif options.block_cols == WHOLE:
         check_shape("scales", scales, shape[:-1], shape)
     elif scales.dtype == torch.uint8:  # matmul libraries pass these flat
         check_shape("scales", scales, shape, (count_rows(shape) * shape[-1],))
     else:
         check_shape("scales", scales, shape)
     return library.dequantize(
-        codes, scales.reshape(shape), dtype, transposed, options.high, options.wide, options.layout
+        codes, scales.reshape(shape), dtype, transposed, options.block_rows, options.block_cols, options.layout
     )
 
 

@@ -16,7 +16,7 @@ from fp8q._schemes import WHOLE
 
 # Not torch.library.custom_op, whose wrappers cost more than a small kernel and import the compiler on first use.
 _LIBRARY = torch.library.Library("fp8q", "DEF")
-_OPTIONS = "ScalarType dtype, int high, int wide, str layout, bool pow2, float eps, int alignment, bool pdl"
+_OPTIONS = "ScalarType dtype, int block_rows, int block_cols, str layout, bool pow2, float eps, int alignment, bool pdl"
 
 
 def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -80,7 +80,8 @@ def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool
 
 
 @_define(
-    "(Tensor codes, Tensor scales, ScalarType dtype, bool transposed, int high, int wide, str layout) -> Tensor",
+    "(Tensor codes, Tensor scales, ScalarType dtype, bool transposed, int block_rows, int block_cols, str layout)"
+    " -> Tensor",
     _empty_values,
 )
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
@@ -100,15 +101,19 @@ def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
 @_define("(Tensor scales) -> Tensor", lambda scales: scales.new_empty(swizzled_shape(*scales.shape)))
 def swizzle(scales: Tensor) -> Tensor:
     rows, columns = scales.shape
-    high, wide = swizzled_shape(rows, columns)
-    padded = scales.new_zeros((high, wide))
+    padded_rows, padded_cols = swizzled_shape(rows, columns)
+    padded = scales.new_zeros((padded_rows, padded_cols))
     padded[:rows, :columns] = scales
-    tiles = padded.view(high // TILE_ROWS, TILE_ROWS // 32, 32, wide // TILE_COLUMNS, TILE_COLUMNS)
-    return tiles.transpose(1, 3).contiguous().view(high, wide)
+    tiles = padded.view(padded_rows // TILE_ROWS, TILE_ROWS // 32, 32, padded_cols // TILE_COLUMNS, TILE_COLUMNS)
+    return tiles.transpose(1, 3).contiguous().view(padded_rows, padded_cols)
 
 
 @_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor", lambda swizzled, *shape: swizzled.new_empty(shape))
 def unswizzle(swizzled: Tensor, rows: int, columns: int) -> Tensor:
-    high, wide = swizzled_shape(rows, columns)
-    tiles = swizzled.reshape(high // TILE_ROWS, wide // TILE_COLUMNS, 32, TILE_ROWS // 32, TILE_COLUMNS)
-    return tiles.transpose(1, 3).reshape(high, wide)[:rows, :columns].clone(memory_format=torch.contiguous_format)
+    padded_rows, padded_cols = swizzled_shape(rows, columns)
+    tiles = swizzled.reshape(padded_rows // TILE_ROWS, padded_cols // TILE_COLUMNS, 32, TILE_ROWS // 32, TILE_COLUMNS)
+    return (
+        tiles.transpose(1, 3)
+        .reshape(padded_rows, padded_cols)[:rows, :columns]
+        .clone(memory_format=torch.contiguous_format)
+    )

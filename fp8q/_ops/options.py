@@ -5,24 +5,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8q._elements import BYTE_CODES, E8M0, F32, FLOATS, INT8
-from fp8q._kernels.interface import Recipe
+from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS, INT8
+from fp8q._kernels.interface import KernelConfig
 from fp8q._kernels.swizzle import swizzled_shape
 from fp8q._schemes import MXFP8, WHOLE
 
-VALUE_TYPES = {getattr(torch, element.torch_name): element for element in FLOATS.values()}
-CODE_TYPES = {getattr(torch, element.torch_name): element for element in BYTE_CODES.values()}
+VALUE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in FLOATS.values()}
+CODE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in BYTE_CODES.values()}
 SCALE_BYTES = (torch.uint8, torch.float8_e8m0fnu)
 
 COLUMN_ALIGNMENTS = {"column": 1, "column_tma": 4}  # TMA wants each column of scales to start at a multiple of 16 bytes
 E8M0_LAYOUTS = ("mx", "mx_swizzled")
-COLUMNS = Recipe(INT8, (1, WHOLE))  # applied to the transpose
+COLUMNS = KernelConfig(INT8, (1, WHOLE))  # applied to the transpose
 
 
 class Options(NamedTuple):
     dtype: torch.dtype  # of the codes
-    high: int  # the rows and columns that share one scale
-    wide: int
+    block_rows: int  # the rows and columns that share one scale
+    block_cols: int
     layout: str = "row"  # of the scales: "row", or one of COLUMN_ALIGNMENTS or E8M0_LAYOUTS
     pow2: bool = False
     eps: float = 0.0
@@ -30,9 +30,9 @@ class Options(NamedTuple):
     pdl: bool = True
 
     @property
-    def recipe(self) -> Recipe:
+    def config(self) -> KernelConfig:
         scales = E8M0 if self.layout in E8M0_LAYOUTS else F32
-        return Recipe(CODE_TYPES[self.dtype], (self.high, self.wide), scales, self.pow2)
+        return KernelConfig(CODE_TYPES[self.dtype], (self.block_rows, self.block_cols), scales, self.pow2)
 
     @property
     def swizzled(self) -> bool:
@@ -51,14 +51,14 @@ def count_rows(shape: tuple[int, ...]) -> int:
 
 
 def scale_shape(codes: tuple[int, ...], options: Options) -> tuple[int, ...]:
-    if options.high == WHOLE:
+    if options.block_rows == WHOLE:
         return ()
-    across = (codes[-1] + options.wide - 1) // options.wide if options.wide else 1
+    across = (codes[-1] + options.block_cols - 1) // options.block_cols if options.block_cols else 1
     if options.swizzled:
         return swizzled_shape(count_rows(codes), across)
-    if options.high == 1:
+    if options.block_rows == 1:
         return (*codes[:-1], across)
-    return (*codes[:-2], (codes[-2] + options.high - 1) // options.high, across)
+    return (*codes[:-2], (codes[-2] + options.block_rows - 1) // options.block_rows, across)
 
 
 def empty_results(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:

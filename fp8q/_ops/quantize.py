@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fp8q._elements import F32
+from fp8q._dtypes import F32
 from fp8q._errors import UsageError
 from fp8q._ops import library
 from fp8q._ops.checks import check_block, check_buffer, check_dtype, check_shape, check_size, check_tensor
@@ -60,7 +60,7 @@ def quantize_groups(
     check_size("group_size", group_size)
     if scale_layout not in ("row", *COLUMN_ALIGNMENTS):
         raise UsageError(f"scale_layout must be 'row', 'column' or 'column_tma', not {scale_layout!r}.")
-    if not isinstance(eps, (float, Real, torch.SymFloat)) or not 0 <= eps <= F32.top:
+    if not isinstance(eps, (float, Real, torch.SymFloat)) or not 0 <= eps <= F32.qmax:
         raise UsageError(f"eps must be zero or a positive fp32 value, not {eps!r}.")
     return _quantize(x, 1, Options(dtype, 1, group_size, scale_layout, bool(pow2), float(eps)))
 

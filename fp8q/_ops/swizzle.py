@@ -23,6 +23,6 @@ def unswizzle_scales(swizzled: Tensor, rows: int, columns: int) -> Tensor:
     check_tensor("swizzled", swizzled, _DTYPES)
     check_size("rows", rows, least=0)
     check_size("columns", columns, least=0)
-    high, wide = swizzled_shape(rows, columns)
-    check_shape("swizzled", swizzled, (high, wide), (high * wide,))
+    padded_rows, padded_cols = swizzled_shape(rows, columns)
+    check_shape("swizzled", swizzled, (padded_rows, padded_cols), (padded_rows * padded_cols,))
     return library.unswizzle(swizzled.view(torch.uint8), rows, columns).view(swizzled.dtype)

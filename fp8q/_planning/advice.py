@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from fp8q._checkpoint.weights import Quantized
-from fp8q._elements import BF16, F32
+from fp8q._dtypes import BF16, F32
 from fp8q._formats.model_types import is_known
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, NATIVE
@@ -16,6 +15,7 @@ from fp8q._planning.plan import Plan
 from fp8q._planning.selection import FRAGILE, layer_pattern
 from fp8q._schemes import NO_SEARCH, Scheme
 from fp8q._text import format_size, listed
+from fp8q._weights import Quantized
 
 
 def notices(plan: Plan, model: Model, choices: Choices, obstacles: dict[str, str]) -> list[str]:
@@ -36,7 +36,7 @@ def _about_source(plan: Plan, model: Model, choices: Choices) -> Iterator[str]:
         why = "diffusers reads none of the other formats" if config.present else bare
         yield f"Writing the native format, since {why}. For ComfyUI, use --format comfyui -s fp8-tensor."
     for scheme in choices.schemes:
-        if choices.scales == "search" and scheme.ladder == NO_SEARCH:
+        if choices.scales == "search" and scheme.search_range == NO_SEARCH:
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."
 
 

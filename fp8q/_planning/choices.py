@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fp8q._checkpoint.weights import module_name
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
 from fp8q._planning.selection import layer_pattern
-from fp8q._schemes import FP8_GROUP, FP8_ROW, NO_SEARCH, Ladder, Scheme, canonical, find_scheme
+from fp8q._schemes import FP8_GROUP, FP8_ROW, NO_SEARCH, Scheme, SearchRange, canonical, find_scheme
+from fp8q._weights import module_name
 
 SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
@@ -27,10 +27,10 @@ class Choices:
     scales: str
     weighted: bool  # an importance file weights the search
 
-    def ladder(self, scheme: Scheme) -> Ladder:
+    def search_range(self, scheme: Scheme) -> SearchRange:
         if self.scales != "search":
             return NO_SEARCH
-        return scheme.weighted_ladder if self.weighted else scheme.ladder
+        return scheme.weighted_search_range if self.weighted else scheme.search_range
 
     @property
     def schemes(self) -> list[Scheme]:

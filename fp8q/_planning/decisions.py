@@ -5,10 +5,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._formats.model_types import loading_of
+from fp8q._formats.model_types import loader_rules
 from fp8q._planning import selection
 from fp8q._planning.choices import Choices, matching
 from fp8q._planning.experts import expert_layer, find_split, find_stacks, stack_layer
@@ -16,6 +15,7 @@ from fp8q._planning.selection import Keep, Selector, layer_pattern
 from fp8q._planning.sets import fused_name
 from fp8q._schemes import Scheme
 from fp8q._text import counted, listed
+from fp8q._weights import Quantized, Weight
 
 SKIPPED = "--skip"
 STACKED = "stacked experts, which this format's loaders do not read"
@@ -63,7 +63,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
     layers = [stack_layer(weight.name) if weight.name in stacks else expert_layer(weight.name) for weight in weights]
     keeps: list[Keep | None] = []
     for towers in (False, True):
-        keeps = list(_keeps(Selector(config, loading_of(config), towers), weights, layers, stacks))
+        keeps = list(_keeps(Selector(config, loader_rules(config), towers), weights, layers, stacks))
         if None in keeps or selection.CONV1D in keeps:
             break
     return [
@@ -179,7 +179,7 @@ def _fit(members: list[Decision], config: Config, format: Format) -> list[Decisi
     """Move a set that the format cannot hold to its fallback, and return the members that this changed."""
     if (scheme := members[0].scheme) is None:
         return []
-    high, wide = format.multiples(scheme)
+    block_rows, block_cols = format.multiples(scheme)
     for member in members:
         outputs, inputs = member.sides
         if member.stack and not format.holds_stacks:
@@ -190,10 +190,9 @@ def _fit(members: list[Decision], config: Config, format: Format) -> list[Decisi
             ):
                 return _settle_all(members, None, STACKED)
             outputs //= slices
-        if outputs % high or inputs % wide:
-            return _settle_all(
-                members, format.fallback, f"{scheme.name} in {format.name} needs whole {high}×{wide} blocks"
-            )
+        if outputs % block_rows or inputs % block_cols:
+            reason = f"{scheme.name} in {format.name} needs whole {block_rows}×{block_cols} blocks"
+            return _settle_all(members, format.fallback, reason)
     return []
 
 

@@ -1,21 +1,21 @@
 """The plan that turns a quantized checkpoint back into plain floats."""
 
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Quantized, Weight
-from fp8q._elements import Element
+from fp8q._dtypes import DType
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Plan, Step, place
 from fp8q._results import DEQUANTIZED
+from fp8q._weights import Quantized, Weight
 
 
-def dense_target(weight: Weight, dtype: Element | None = None) -> Tensor:
+def dense_target(weight: Weight, dtype: DType | None = None) -> Tensor:
     """A quantized weight as floats, or a plain one as it is."""
     return Tensor(weight.name, dtype.name if dtype and isinstance(weight, Quantized) else weight.dtype, weight.shape)
 
 
-def plan_dequantization(model: Model, dtype: Element | None) -> Plan:
+def plan_dequantization(model: Model, dtype: DType | None) -> Plan:
     model.require_sound()
     checkpoint, config = model.checkpoint, model.checkpoint.config
     if not model.quantized:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import module_name
-from fp8q._elements import E4M3
+from fp8q._dtypes import E4M3
 from fp8q._formats.format import Format
-from fp8q._formats.model_types import ends_like, loading_of
+from fp8q._formats.model_types import ends_like, loader_rules
 from fp8q._formats.registry import COMPRESSED_TENSORS, FP8
 from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.experts import find_split
 from fp8q._planning.families import BROKEN_IN_COMPRESSED_TENSORS
 from fp8q._planning.selection import MTP, layer_pattern
 from fp8q._text import listed
+from fp8q._weights import module_name
 
 ENGINES = TRANSFORMERS, VLLM, SGLANG, TENSORRT = "transformers", "vLLM", "SGLang", "TensorRT-LLM"
 
@@ -65,13 +65,13 @@ def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> It
 
 
 def _of_model_type(format: Format, decisions: list[Decision], config: Config) -> Iterator[tuple[str, str]]:
-    loading, split = loading_of(config), find_split(config)
+    loader, split = loader_rules(config), find_split(config)
     if format is FP8:
         for engine, types in _LOSE_FP8_SCALES.items():
             if types & config.model_types:
                 yield engine, f"this architecture in the fp8 format. Use --format {COMPRESSED_TENSORS.name}"
-        modules = {layer_pattern(module_name(d.weight.name), "0") for d in decisions if d.scheme and loading.not_fp8}
-        if unconverted := sorted({m.rpartition(".")[2] for m in modules if ends_like(m, loading.not_fp8)}):
+        modules = {layer_pattern(module_name(d.weight.name), "0") for d in decisions if d.scheme and loader.not_fp8}
+        if unconverted := sorted({m.rpartition(".")[2] for m in modules if ends_like(m, loader.not_fp8)}):
             way_on = f"Use --format {COMPRESSED_TENSORS.name}, or --skip them"
             yield TRANSFORMERS, f"{listed(unconverted)} in the fp8 format on a GPU. {way_on}"
         return
@@ -81,7 +81,7 @@ def _of_model_type(format: Format, decisions: list[Decision], config: Config) ->
     if split and split.as_linears and any(decision.stack for decision in dense):
         yield TRANSFORMERS, f"this architecture's experts unquantized in {format.name}. Quantize them all"
     # It passes every weight that it splits or merges through one scheme's decoder, and only FP8's lets a dense one by.
-    if loading.converted and (scheme := leading_scheme(decisions)) and scheme.codes != E4M3:
+    if loader.converted and (scheme := leading_scheme(decisions)) and scheme.codes != E4M3:
         names = (decision.weight.name for decision in dense)
-        if name := next((name for name in names if ends_like(module_name(name), loading.converted)), None):
+        if name := next((name for name in names if ends_like(module_name(name), loader.converted)), None):
             yield TRANSFORMERS, f"an unquantized {name} beside {scheme.name} weights. {_WAY_ON}"

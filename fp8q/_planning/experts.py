@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Container
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized, Weight, module_name
 from fp8q._planning.families import SPLITS, STACK_PAIRS, Split
+from fp8q._weights import Quantized, Weight, module_name
 
 # Set in `quantization_config` when stacks were split. Some types are published both ways, so nothing else tells.
 SPLIT_FLAG = "experts_split_from_stacks"

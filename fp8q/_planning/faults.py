@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp8q._checkpoint.weights import module_name
-from fp8q._formats.model_types import loading_of
+from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
 from fp8q._planning import selection
 from fp8q._planning.decisions import Decision, survey
 from fp8q._text import listed
+from fp8q._weights import module_name
 
 
 def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[str]:
@@ -45,7 +45,7 @@ def _has_tied_head(model: Model) -> bool:
     config = model.checkpoint.config
     causal = "ForCausalLM" in str(config.document.get("architectures"))
     stored = any("lm_head" in name or "embed_out" in name for name in model.checkpoint.tensors)
-    return causal and config.ties_head and not (stored or loading_of(config).unseen)
+    return causal and config.ties_head and not (stored or loader_rules(config).unseen)
 
 
 def _divided_sets(decisions: list[Decision]) -> Iterator[str]:

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.checksum import BYTES_PER_PIECE, FREE_PIECES
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
-from fp8q._checkpoint.weights import Quantized, Weight
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
-from fp8q._kernels.interface import Recipe
+from fp8q._kernels.interface import KernelConfig
+from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES
 from fp8q._schemes import NO_SEARCH
+from fp8q._weights import Quantized, Weight
 
 
 class Step(NamedTuple):
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     source: Weight
     target: Weight
     reason: str | None = None  # why it is kept, or why its scheme is not the one asked for
-    recipe: Recipe | None = None
+    kernel_config: KernelConfig | None = None
     inputs_last: bool = True  # the stored columns are the layer's inputs
     marker: bytes = b""
 
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def searches(self) -> bool:
-        return any(step.recipe and step.recipe.ladder != NO_SEARCH for step in self.steps)
+        return any(step.kernel_config and step.kernel_config.search_range != NO_SEARCH for step in self.steps)
 
     @cached_property
     def documents(self) -> dict[str, bytes]:

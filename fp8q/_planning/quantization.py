@@ -1,8 +1,7 @@
 """The plan that quantizes a model: a pure function of its headers, its config and the options."""
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized
-from fp8q._elements import F32, INT8
+from fp8q._dtypes import F32, INT8
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
@@ -15,6 +14,7 @@ from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps
 from fp8q._schemes import FP8_BLOCK
+from fp8q._weights import Quantized
 
 
 def plan_quantization(model: Model, choices: Choices) -> Plan:

@@ -9,10 +9,10 @@ from functools import cache
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Weight, module_name
-from fp8q._elements import FLOATS
-from fp8q._formats.model_types import Loading, ends_like
+from fp8q._dtypes import FLOATS
+from fp8q._formats.model_types import LoaderRules, ends_like
 from fp8q._planning import families
+from fp8q._weights import Weight, module_name
 
 SMALLEST_SIDE = 64
 
@@ -55,7 +55,7 @@ _LAYER = re.compile(r"\.layers\.(\d{1,9})\.", re.ASCII)
 
 
 class Selector:
-    def __init__(self, config: Config, loading: Loading, towers: bool = False) -> None:
+    def __init__(self, config: Config, loader: LoaderRules, towers: bool = False) -> None:
         """With `towers`, they are quantized: for a model that is nothing else."""
         self._towers = towers
         self._own_name = f"{config.model_type}_".replace("-", "_")
@@ -63,7 +63,7 @@ class Selector:
         self._conv1d = not families.CONV1D_TYPES.isdisjoint(config.model_types)
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
-        self._fragile = loading.fragile
+        self._fragile = loader.fragile
         self._by_pattern = cache(self._judge)
 
     def keep(self, weight: Weight, stack: bool = False) -> Keep | None:

@@ -1,7 +1,7 @@
 """Weights that engines load as one, and that must therefore be quantized alike."""
 
-from fp8q._checkpoint.weights import module_name
 from fp8q._planning.families import FUSED_SETS
+from fp8q._weights import module_name
 
 _FUSED_LEAF = {member: fused for fused, members in FUSED_SETS.items() for member in members}
 

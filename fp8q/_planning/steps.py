@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.weights import Encoding, Module, Quantized, Weight, module_name
-from fp8q._elements import F32, FLOATS, Element
+from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._formats.format import Format
-from fp8q._formats.model_types import loading_of
-from fp8q._kernels.interface import Recipe
+from fp8q._formats.model_types import loader_rules
+from fp8q._kernels.interface import KernelConfig
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import find_split, split_names
 from fp8q._planning.plan import Step
-from fp8q._schemes import Ladder, Scheme
+from fp8q._schemes import Scheme, SearchRange
+from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
 
 
 class ScaleTypes(NamedTuple):
     """The types of float scales."""
 
-    held_as: Element  # by loaders
-    stored_as: Element
+    held_as: DType  # by loaders
+    stored_as: DType
 
 
 def make_steps(decisions: list[Decision], format: Format, config: Config, choices: Choices) -> Iterator[Step]:
@@ -47,7 +47,7 @@ def _scale_types(decisions: list[Decision], config: Config) -> ScaleTypes:
     """transformers casts scales to the model's dtype, but 5.17 forgets to for a module that it renames."""
     chosen = [decision for decision in decisions if decision.scheme]
     held_as = config.dtype or FLOATS[Counter(d.weight.dtype for d in chosen).most_common(1)[0][0]]
-    names = loading_of(config).names
+    names = loader_rules(config).names
     renamed = any(len(names(module_name(d.weight.name))) > 1 for d in chosen if not d.routed)
     return ScaleTypes(held_as, held_as if renamed else F32)
 
@@ -85,20 +85,22 @@ def _step(decision: Decision, format: Format, config: Config, choices: Choices, 
     if scheme.scales == F32 and types.stored_as != F32:
         modules = [module._replace(scales=replace(module.scales, dtype=types.stored_as.name)) for module in modules]
     target = Quantized(weight.name, weight.dtype, weight.shape, encoding, modules, transposed)
-    recipe = _recipe(encoding, choices.scales, choices.ladder(scheme), types.held_as, weight.dtype)
-    return Step(weight, target, decision.reason, recipe, not scheme.transposed, format.marker(scheme))
+    kernel_config = _kernel_config(encoding, choices.scales, choices.search_range(scheme), types.held_as, weight.dtype)
+    return Step(weight, target, decision.reason, kernel_config, not scheme.transposed, format.marker(scheme))
 
 
-def _recipe(encoding: Encoding, scales: str, ladder: Ladder, held_as: Element, dtype: str) -> Recipe:
+def _kernel_config(
+    encoding: Encoding, scales: str, search_range: SearchRange, held_as: DType, dtype: str
+) -> KernelConfig:
     scheme: Scheme = encoding.scheme
     floats = scheme.scales == F32
-    return Recipe(
+    return KernelConfig(
         codes=scheme.codes,
         block=scheme.block,
         scales=scheme.scales,
         pow2=floats and scales == "pow2",
         held_as=held_as if floats else F32,
         ceiling=min(held_as.ceiling, FLOATS[dtype].ceiling),
-        ladder=ladder,
+        search_range=search_range,
         high_nibble_first=encoding.high_nibble_first,
     )

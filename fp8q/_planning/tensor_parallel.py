@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.weights import Quantized, module_name
 from fp8q._planning import families
+from fp8q._weights import Quantized, module_name
 
 SIZES = (1, 2, 4, 8)
 
@@ -33,15 +33,15 @@ def _cuts(leaf: str, weight: Quantized, config: Config) -> list[tuple[int, int, 
     """For each projection in a weight: the side that is cut, a block's length along it, and the most slices."""
     scheme, most = weight.encoding.scheme, max(SIZES)
     outputs, inputs = weight.shape[:-3:-1] if weight.transposed != scheme.transposed else weight.shape[-2:]
-    high, wide = scheme.block[::-1] if scheme.transposed else scheme.block
+    block_rows, block_cols = scheme.block[::-1] if scheme.transposed else scheme.block
     heads, shared = config.number("num_attention_heads"), config.number("num_key_value_heads")
     if leaf in families.REPLICATED:
         return []
     if leaf in families.CUT_ALONG_INPUTS:
-        return [(inputs, wide, most)]
+        return [(inputs, block_cols, most)]
     if leaf == "qkv_proj" and heads and shared:
         head = outputs // (heads + 2 * shared)
-        return [(head * heads, high, most), (head * shared, high, shared)]
+        return [(head * heads, block_rows, most), (head * shared, block_rows, shared)]
     if leaf in ("k_proj", "v_proj"):
-        return [(outputs, high, shared or most)]
-    return [(outputs // families.JOINED.get(leaf, 1), high, most)]
+        return [(outputs, block_rows, shared or most)]
+    return [(outputs // families.JOINED.get(leaf, 1), block_rows, most)]

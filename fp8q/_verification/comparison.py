@@ -8,21 +8,21 @@ from functools import partial
 from math import inf
 
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.manifest import Extent, Manifest
-from fp8q._checkpoint.weights import Quantized, Weight, stored_tensors
-from fp8q._elements import FLOATS
-from fp8q._engine.engine import Advance, Engine, waves
-from fp8q._engine.figures import least_sqnr_db, report
-from fp8q._engine.job import COMPARE_BYTES, MEASURE, Routine
-from fp8q._engine.outcome import Outcome, take_outcomes
-from fp8q._engine.routines import coded_routines, make_jobs, plain_routines
-from fp8q._engine.work import find_difference, measure
+from fp8q._dtypes import FLOATS
+from fp8q._executor.actions import find_difference, measure
+from fp8q._executor.executor import Advance, Executor, waves
+from fp8q._executor.job import COMPARE_BYTES, MEASURE, JobSpec
+from fp8q._executor.outcome import WeightResult, take_results
+from fp8q._executor.specs import coded_specs, make_jobs, plain_specs
 from fp8q._formats.reading import Model
-from fp8q._kernels.interface import Deviation
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.manifest import Extent, Manifest
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
+from fp8q._verification.figures import least_sqnr_db, report
+from fp8q._weights import Quantized, Weight, stored_tensors
 
 # Tools that go through a model class drop buffers that it rebuilds, and may write out a tied head.
 _HARMLESS = re.compile(r"(\.inv_freq|\.position_ids|^lm_head\.weight)$")
@@ -35,8 +35,8 @@ class Comparison:
         self._source, self._output = source, output
         self._originals = restack(source.weights, source.checkpoint.config) if source and output else []
         self._pairs: list[tuple[Weight, Weight]] = []
-        self._outcomes: dict[str, Outcome] = {}
-        self._mismatches: list[str] = []
+        self._outcomes: dict[str, WeightResult] = {}
+        self._problems: list[str] = []
         self.notices: list[str] = []
         if source and output:
             self._pair(source, output)
@@ -47,44 +47,44 @@ class Comparison:
         return {extent for outcome in self._outcomes.values() for extent in outcome.extents}
 
     @property
-    def deviations(self) -> Iterator[Deviation]:
-        return (self._outcomes[weight.name].deviation for _, weight in self._pairs if isinstance(weight, Quantized))
+    def error_stats(self) -> Iterator[ErrorStats]:
+        return (self._outcomes[weight.name].stats for _, weight in self._pairs if isinstance(weight, Quantized))
 
-    def measure(self, engine: Engine, advance: Advance) -> None:
+    def measure(self, executor: Executor, advance: Advance) -> None:
         by_file = defaultdict(list)
         for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
             by_file[original.file].append(Step(original, weight))
         if any(isinstance(weight, Quantized) for pair in self._pairs for weight in pair):
-            engine.devices.start()
+            executor.devices.start()
         with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
             for wave in waves(sorted(by_file)):
-                queues = [make_jobs(by_file[name], self._routines) for name in wave]
-                engine.run(queues, advance)
+                queues = [make_jobs(by_file[name], self._specs) for name in wave]
+                executor.run(queues, advance)
                 for queue in queues:
-                    self._outcomes.update(take_outcomes(queue))
+                    self._outcomes.update(take_results(queue))
 
     def judge(self, min_sqnr: float | None, manifest: Manifest | None, damaged: set[str]) -> list[str]:
         changed = self._changed_in_source(manifest)
-        problems = [] if changed else list(self._mismatches)
+        problems = [] if changed else list(self._problems)
         if changed:
             problems.append(
                 f"The source has changed since this output was made from it, in {counted(len(changed), 'tensor')}: "
                 f"{listed(changed)}. Those were not judged; pass the original with --source."
             )
         for _, weight in self._pairs:
-            deviation = self._outcomes[weight.name].deviation
+            stats = self._outcomes[weight.name].stats
             if weight.name in changed:
                 continue
             if isinstance(weight, Quantized):
-                problems += _judge(weight, deviation, min_sqnr)
-            elif deviation.strays and weight.name not in damaged:
+                problems += _judge(weight, stats, min_sqnr)
+            elif stats.mismatches and weight.name not in damaged:
                 problems.append(f"{weight.name} is not quantized, yet differs from the source's.")
         return problems
 
     def reports(self, manifest: Manifest | None) -> tuple[list[TensorReport], list[TensorReport]]:
         """The quantized weights, worst first, and the kept ones."""
         reasons = {entry.name: entry.reason for entry in manifest.tensors} if manifest else {}
-        every = [report(a, b, reasons.get(a.name), self._outcomes[b.name].deviation) for a, b in self._pairs]
+        every = [report(a, b, reasons.get(a.name), self._outcomes[b.name].stats) for a, b in self._pairs]
         quantized = sorted((r for r in every if r.scheme), key=lambda r: inf if r.sqnr_db is None else r.sqnr_db)
         return quantized, [r for r in every if not r.scheme]
 
@@ -103,7 +103,7 @@ class Comparison:
             if comparable and weight.shape == original.shape:
                 self._pairs.append((original, weight))
             else:
-                self._mismatches.append(
+                self._problems.append(
                     f"{weight.name} is {weight.dtype} {list(weight.shape)}, "
                     f"but {original.dtype} {list(original.shape)} in the source."
                 )
@@ -111,19 +111,19 @@ class Comparison:
         for name in (name for name in originals if name.rpartition(".")[0] not in faulty):
             self._unpaired(name, "is in the source, but missing from the output")
         if not (source.quantized or output.quantized or output.faults):
-            self._mismatches.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
+            self._problems.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
 
     def _unpaired(self, name: str, how: str) -> None:
         tied = self._source and self._source.checkpoint.config.document.get("tie_word_embeddings")
         harmless = _HARMLESS.search(name) and (tied or name != "lm_head.weight")
-        (self.notices if harmless else self._mismatches).append(f"{name} {how}.")
+        (self.notices if harmless else self._problems).append(f"{name} {how}.")
 
-    def _routines(self, step: Step) -> Iterable[Routine]:
+    def _specs(self, step: Step) -> Iterable[JobSpec]:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, step.target
         if isinstance(weight, Quantized):
-            return coded_routines(origin, step.source, paths, weight, MEASURE, partial(measure, weight.encoding))
-        return plain_routines(origin, step.source, paths, weight, COMPARE_BYTES, find_difference)
+            return coded_specs(origin, step.source, paths, weight, MEASURE, partial(measure, weight.encoding))
+        return plain_specs(origin, step.source, paths, weight, COMPARE_BYTES, find_difference)
 
     def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
         if not (manifest and self._source and self._output):
@@ -141,16 +141,16 @@ class Comparison:
         return dict.fromkeys(changed)
 
 
-def _judge(weight: Quantized, deviation: Deviation, min_sqnr: float | None) -> list[str]:
+def _judge(weight: Quantized, stats: ErrorStats, min_sqnr: float | None) -> list[str]:
     usual = least_sqnr_db(weight)
     least = usual if min_sqnr is None else min_sqnr
-    if not deviation.finite:
+    if not stats.finite:
         return [f"{weight.name} holds NaN or Inf, once dequantized or in the source."]
-    if deviation.sqnr_db is not None and deviation.sqnr_db < least:
-        return [f"{weight.name} has an SQNR of {deviation.sqnr_db:.2f} dB, below the least allowed, {least:g} dB."]
-    if deviation.strays and least >= usual:
+    if stats.sqnr_db is not None and stats.sqnr_db < least:
+        return [f"{weight.name} has an SQNR of {stats.sqnr_db:.2f} dB, below the least allowed, {least:g} dB."]
+    if stats.mismatches and least >= usual:
         return [
-            f"{weight.name} has {counted(deviation.strays, 'value')} further off than rounding can explain: "
+            f"{weight.name} has {counted(stats.mismatches, 'value')} further off than rounding can explain: "
             "a scale or a code is wrong."
         ]
     return []

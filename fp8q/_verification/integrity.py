@@ -7,11 +7,11 @@ from operator import attrgetter
 
 from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import Tensor
-from fp8q._checkpoint.manifest import Extent, Manifest
-from fp8q._engine.engine import Advance, Engine, waves
-from fp8q._engine.job import Job
-from fp8q._engine.outcome import take_outcomes
-from fp8q._engine.routines import checksum_routines
+from fp8q._executor.executor import Advance, Executor, waves
+from fp8q._executor.job import Job
+from fp8q._executor.outcome import take_results
+from fp8q._executor.specs import checksum_specs
+from fp8q._output.manifest import Extent, Manifest
 
 
 class Integrity:
@@ -24,7 +24,7 @@ class Integrity:
         self.problems: list[str] = []
         self.checked = 0
 
-    def check(self, engine: Engine, measured: Collection[Extent], advance: Advance | None) -> set[str]:
+    def check(self, executor: Executor, measured: Collection[Extent], advance: Advance | None) -> set[str]:
         """Returns the damaged tensors' stored names. `measured` has been read already, and need not be again."""
         self._check_listing()
         whole = set(self.files)
@@ -36,9 +36,9 @@ class Integrity:
         damaged = []
         for wave in waves([sorted(extents, key=attrgetter("offset")) for extents in unread.values()]):
             queues = [self._jobs(extents) for extents in wave]
-            engine.run(queues, advance)
+            executor.run(queues, advance)
             for extents, queue in zip(wave, queues, strict=True):
-                found = reversed([outcome.extents[0].checksum for _, outcome in take_outcomes(queue)])
+                found = reversed([outcome.extents[0].checksum for _, outcome in take_results(queue)])
                 damaged += [
                     extent for extent, checksum in zip(extents, found, strict=True) if checksum != extent.checksum
                 ]
@@ -46,10 +46,10 @@ class Integrity:
         return {extent.name for extent in damaged}
 
     def _jobs(self, extents: list[Extent]) -> list[Job]:
-        routines, jobs = cache(partial(checksum_routines, self._folder)), []
+        specs, jobs = cache(partial(checksum_specs, self._folder)), []
         for name, file, offset, size, piece_bytes, matrices, _ in extents:
             tensor = Tensor(name, "U8", (size,), file, offset)
-            jobs += [Job(routine, tensor, tensor) for routine in routines(size, matrices, piece_bytes)]
+            jobs += [Job(spec, tensor, tensor) for spec in specs(size, matrices, piece_bytes)]
         return jobs
 
     def _check_listing(self) -> None:

@@ -2,9 +2,9 @@
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
-from fp8q._checkpoint.manifest import Manifest
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._formats.reading import Model, read_model
+from fp8q._output.manifest import Manifest
 
 
 def read_source(output: Folder, manifest: Manifest | None, source: Location | None) -> Model:

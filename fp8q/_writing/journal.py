@@ -13,11 +13,11 @@ from io import FileIO
 import xxhash
 
 from fp8q._checkpoint.disk import unwritable
-from fp8q._checkpoint.staging import StagedFiles
-from fp8q._engine.batches import Batch
-from fp8q._engine.engine import Advance, Engine
-from fp8q._engine.job import CHECKSUM, Done, Job, Routine
-from fp8q._kernels.interface import Deviation
+from fp8q._executor.batches import Batch
+from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.job import CHECKSUM, Job, JobSpec, PieceResult
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.staging import StagedFiles
 from fp8q._writing.writeback import Writeback
 
 _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.
@@ -27,7 +27,7 @@ _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts 
 class Resumable:
     """An engine's runs, each with a journal for every staged file."""
 
-    engine: Engine
+    executor: Executor
     staged: StagedFiles
     writeback: Writeback
     advance: Advance
@@ -37,14 +37,14 @@ class Resumable:
         names = list(queues)
         with ExitStack() as stack:
             journals = {name: stack.enter_context(closing(Journal(self.staged, name))) for name in names}
-            restored = sum(journals[name].restore(jobs, self.engine) for name, jobs in queues.items())
+            restored = sum(journals[name].restore(jobs, self.executor) for name, jobs in queues.items())
             self.advance(restored)
 
-            def record(queue: int, batch: Batch, results: list[list[Done]], size: int) -> None:
+            def record(queue: int, batch: Batch, results: list[list[PieceResult]], size: int) -> None:
                 journals[names[queue]].append(batch, results)
                 self.writeback.wrote(names[queue], size)
 
-            self.engine.run(list(queues.values()), self.advance, record)
+            self.executor.run(list(queues.values()), self.advance, record)
         return restored
 
 
@@ -56,10 +56,10 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def append(self, batch: Batch, results: list[list[Done]]) -> None:
+    def append(self, batch: Batch, results: list[list[PieceResult]]) -> None:
         rows = [
-            (_label(routine), first, [job.target.name for job in jobs], dones)
-            for (routine, first, jobs), dones in zip(batch, results, strict=True)
+            (_label(spec), first, [job.target.name for job in jobs], dones)
+            for (spec, first, jobs), dones in zip(batch, results, strict=True)
         ]
         text = json.dumps(rows, check_circular=False).encode()
         try:
@@ -67,28 +67,30 @@ class Journal:
         except OSError as error:
             raise unwritable(self._name, error) from None
 
-    def restore(self, jobs: list[Job], engine: Engine) -> int:
+    def restore(self, jobs: list[Job], executor: Executor) -> int:
         """Mark the pieces that are already in the staged file as done, and return their size on the progress bar."""
         claims = self._read()
         if not claims:
             return 0
         self._forget_cached()
-        claimed = [(job, claims[key]) for job in jobs if (key := (job.target.name, _label(job.routine))) in claims]
+        claimed = [(job, claims[key]) for job in jobs if (key := (job.target.name, _label(job.spec))) in claims]
         reading_back = cache(_reading_back)
-        checks = [Job(reading_back(job.routine), job.source, job.target, _others(job, c)) for job, c in claimed]
-        engine.run([checks])
+        checks = [Job(reading_back(job.spec), job.source, job.target, _others(job, c)) for job, c in claimed]
+        executor.run([checks])
         for (job, pieces), check in zip(claimed, checks, strict=True):
             job.done |= {first: done for first, done in pieces.items() if check.done[first].checksums == done.checksums}
-        return sum(job.routine.progress(first) for job, _ in claimed for first in job.done)
+        return sum(job.spec.progress(first) for job, _ in claimed for first in job.done)
 
-    def _read(self) -> dict[tuple[str, str], dict[int, Done]]:
+    def _read(self) -> dict[tuple[str, str], dict[int, PieceResult]]:
         """By the weight's name and the routine's label, then by the piece's first row."""
-        claims: dict[tuple[str, str], dict[int, Done]] = {}
+        claims: dict[tuple[str, str], dict[int, PieceResult]] = {}
         for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
             for label, first, names, dones in json.loads(text) if seal == _seal(text) else ():
-                for name, (source, checksums, deviation) in zip(names, dones, strict=True):
-                    claims.setdefault((name, label), {})[first] = Done(source, tuple(checksums), Deviation(*deviation))
+                for name, (source, checksums, stats) in zip(names, dones, strict=True):
+                    claims.setdefault((name, label), {})[first] = PieceResult(
+                        source, tuple(checksums), ErrorStats(*stats)
+                    )
         return claims
 
     def _forget_cached(self) -> None:
@@ -98,19 +100,19 @@ class Journal:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _label(routine: Routine) -> str:
-    return f"{routine.purpose.name} {routine.matrix}"
+def _label(spec: JobSpec) -> str:
+    return f"{spec.purpose.name} {spec.matrix}"
 
 
 def _seal(text: bytes) -> bytes:
     return xxhash.xxh3_64_hexdigest(text, _LAYOUT).encode()
 
 
-def _reading_back(routine: Routine) -> Routine:
+def _reading_back(spec: JobSpec) -> JobSpec:
     """One that only checksums what this one wrote."""
-    return replace(routine, purpose=CHECKSUM, source=None, work=None)
+    return replace(spec, purpose=CHECKSUM, source=None, work=None)
 
 
-def _others(job: Job, pieces: dict[int, Done]) -> dict[int, Done]:
+def _others(job: Job, pieces: dict[int, PieceResult]) -> dict[int, PieceResult]:
     """Every other piece, marked as done."""
-    return {first: Done(0, (), Deviation()) for first in job.routine.pieces if first not in pieces}
+    return {first: PieceResult(0, (), ErrorStats()) for first in job.spec.pieces if first not in pieces}

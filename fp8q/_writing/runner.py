@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from fp8q._engine.engine import Advance, Engine
+from fp8q._executor.executor import Advance, Executor
 from fp8q._writing.writer import Writer, Written
 
 
@@ -16,16 +16,16 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
     def prepare(self, writer: Writer) -> None:
-        writer.prepare(self._engine)
+        writer.prepare(self._executor)
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
         with writer.plan.source.folder.fetching(writer.sources(names)):
-            written = writer.write(names, self._engine, advance)
-        written.devices.update(self._engine.used)
-        if why := self._engine.devices.unused_gpu:
+            written = writer.write(names, self._executor, advance)
+        written.devices.update(self._executor.used)
+        if why := self._executor.devices.unused_gpu:
             written.notices.append(f"The GPU was not used. {why}")
         return written

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from fp8q._checkpoint.disk import sync, unwritable
-from fp8q._checkpoint.staging import StagedFiles
+from fp8q._output.staging import StagedFiles
 
 _EVERY_BYTES = 64 * 2**20
 _MOST_PENDING = 6  # beyond this the writers wait, which bounds what is not yet on the disk

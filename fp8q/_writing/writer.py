@@ -8,26 +8,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from fp8q._checkpoint.checksum import PIECE_BYTES, checksum
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
-from fp8q._checkpoint.manifest import Extent
-from fp8q._checkpoint.staging import StagedFiles
-from fp8q._checkpoint.weights import Quantized, stored_tensors
-from fp8q._engine.engine import FILES_AT_ONCE, Advance, Engine, waves
-from fp8q._engine.job import QUANTIZE, Routine
-from fp8q._engine.outcome import Outcome, take_outcomes
-from fp8q._engine.routines import coded_routines, make_jobs, peak_routines, plain_routines
-from fp8q._engine.work import Peaks, Quantizer
+from fp8q._executor.actions import Amaxes, Quantizer
+from fp8q._executor.executor import FILES_AT_ONCE, Advance, Executor, waves
+from fp8q._executor.job import QUANTIZE, JobSpec
+from fp8q._executor.outcome import WeightResult, take_results
+from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs
+from fp8q._output.checksum import PIECE_BYTES, checksum
+from fp8q._output.manifest import Extent
+from fp8q._output.staging import StagedFiles
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.sets import fused_name
+from fp8q._weights import Quantized, stored_tensors
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
 
 
 @dataclass
 class Written:
-    weights: dict[str, Outcome] = field(default_factory=dict)
+    weights: dict[str, WeightResult] = field(default_factory=dict)
     files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
     resumed: int = 0  # the source's bytes that an earlier run had done
     devices: Counter[str] = field(default_factory=Counter)  # bytes computed on each
@@ -71,24 +71,24 @@ class Writer:
         """The source's files that these are made from, in the order in which they are needed."""
         return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
-    def prepare(self, engine: Engine) -> None:
+    def prepare(self, executor: Executor) -> None:
         """Refuse at once what the engine could not do, and let it start its device."""
-        engine.require(make_jobs(chain(*self._steps.values()), partial(self._routines, {})))
-        engine.devices.start(one_device=self.plan.searches)
+        executor.require(make_jobs(chain(*self._steps.values()), partial(self._specs, {})))
+        executor.devices.start(one_device=self.plan.searches)
 
-    def write(self, names: Sequence[str], engine: Engine, advance: Advance) -> Written:
+    def write(self, names: Sequence[str], executor: Executor, advance: Advance) -> Written:
         written = Written()
         with closing(Writeback(self.staged)) as writeback:
-            resumable = Resumable(engine, self.staged, writeback, advance)
+            resumable = Resumable(executor, self.staged, writeback, advance)
             # A shard that is still being downloaded would hold up every other in its wave.
             for wave in waves(names, 1 if self._origin.remote else FILES_AT_ONCE):
                 for name in wave:
                     self._create(name)
-                routines = partial(self._routines, self._find_peaks(wave, resumable))
-                queues = {name: make_jobs(self._steps[name], routines) for name in wave}
+                specs = partial(self._specs, self._find_amaxes(wave, resumable))
+                queues = {name: make_jobs(self._steps[name], specs) for name in wave}
                 written.resumed += resumable.run(queues)
                 for name, queue in queues.items():
-                    self._seal(name, dict(take_outcomes(queue)), written)
+                    self._seal(name, dict(take_results(queue)), written)
                     writeback.finished(name)
             writeback.wait()
         return written
@@ -96,32 +96,34 @@ class Writer:
     def _reading_steps(self, names: Iterable[str]) -> Iterable[Step]:
         return (step for name in names for step in self._steps[name] + self._scans.get(name, []))
 
-    def _find_peaks(self, wave: Sequence[str], resumable: Resumable) -> Peaks:
+    def _find_amaxes(self, wave: Sequence[str], resumable: Resumable) -> Amaxes:
         queues = {
-            name: make_jobs(self._scans[name], lambda step: peak_routines(self._origin, step.source))
+            name: make_jobs(self._scans[name], lambda step: amax_specs(self._origin, step.source))
             for name in wave
             if name in self._scans
         }
         resumable.run(queues)
-        peaks: Peaks = defaultdict(float)
+        amaxes: Amaxes = defaultdict(float)
         for job in chain(*queues.values()):
-            key = fused_name(job.target.name), job.routine.matrix
-            peaks[key] = max(peaks[key], *(done.deviation.worst for done in job.done.values()))
-        return peaks
+            key = fused_name(job.target.name), job.spec.matrix
+            amaxes[key] = max(amaxes[key], *(done.stats.max_abs_error for done in job.done.values()))
+        return amaxes
 
-    def _routines(self, peaks: Peaks, step: Step) -> Iterable[Routine]:
+    def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
         source, target = step.source, step.target
         if isinstance(target, Tensor):
-            return plain_routines(self._origin, source, self.staged, target)
-        assert step.recipe
-        quantizer = Quantizer(target.encoding, step.recipe, peaks, self.importance if step.inputs_last else None)
-        return coded_routines(self._origin, source, self.staged, target, QUANTIZE, quantizer)
+            return plain_specs(self._origin, source, self.staged, target)
+        assert step.kernel_config
+        quantizer = Quantizer(
+            target.encoding, step.kernel_config, amaxes, self.importance if step.inputs_last else None
+        )
+        return coded_specs(self._origin, source, self.staged, target, QUANTIZE, quantizer)
 
     def _create(self, name: str) -> None:
         with open(self.staged.path(name), "ab") as file:
             os.ftruncate(file.fileno(), self._sizes[name])
 
-    def _seal(self, name: str, done: dict[str, Outcome], written: Written) -> None:
+    def _seal(self, name: str, done: dict[str, WeightResult], written: Written) -> None:
         """Write a shard's markers and, last of all, its header: until then it is no safetensors file."""
         if name not in self._headers:
             written.files[name] = done[name].extents[0]
@@ -145,7 +147,7 @@ def _scans(steps: list[Step]) -> dict[str, list[Step]]:
     members: dict[str, list[Step]] = defaultdict(list)
     sets: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
-        if isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_peak:
+        if isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_amax:
             members[fused := fused_name(step.target.name)].append(step)
             sets[step.target.file][fused] = None
     return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}

@@ -52,12 +52,12 @@ def test_codes_do_not_depend_on_magnitude(tmp_path, scheme):
 
 @pytest.mark.parametrize("scheme", ["fp8-row", "mxfp8", "int8-row", "nvfp4"])
 @pytest.mark.parametrize(
-    ("dtype", "peaks"), [(torch.float16, (6e-8, 65504)), (torch.float32, (1e-40, 3.4e38))], ids=str
+    ("dtype", "amaxes"), [(torch.float16, (6e-8, 65504)), (torch.float32, (1e-40, 3.4e38))], ids=str
 )
-def test_extreme_weights_stay_finite_in_the_models_dtype(tmp_path, scheme, dtype, peaks):
+def test_extreme_weights_stay_finite_in_the_models_dtype(tmp_path, scheme, dtype, amaxes):
     shape = noise(64, 64, dtype=torch.float64)
     shape /= shape.abs().amax(1, keepdim=True)
-    weight = torch.cat([shape * peak for peak in peaks]).to(dtype)
+    weight = torch.cat([shape * amax for amax in amaxes]).to(dtype)
     round_trip(tmp_path, weight, scheme=scheme)
     exact = fp8q.load(tmp_path / "out", torch.float32)[NAME]
     assert exact.to(dtype).isfinite().all()

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fp8q
-from fp8q._checkpoint.staging import Staging
-from fp8q._engine import devices
+from fp8q._executor import devices
+from fp8q._output.staging import Staging
 from tests.models import CONFIG, contents, llama, noise, run, save
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))

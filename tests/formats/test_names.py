@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._formats.patterns import _combined
 from fp8q._formats.reading import read_model
-from fp8q._formats.twins import with_twins
+from fp8q._formats.suffix_patterns import with_suffix_patterns
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.quantization import plan_quantization
 from tests.planning.headers import hollow, layer
@@ -52,7 +52,7 @@ def test_combining_patterns_changes_no_match(patterns, name):
 )
 def test_twins_survive_another_prefix_and_stay_few(name, matches):
     kept, others = ([f"{stem}.{n}.mlp.up_proj" for n in range(700)] for stem in ("visual.blocks", "model.layers"))
-    [twin] = with_twins(kept, others)[len(kept) :]
+    [twin] = with_suffix_patterns(kept, others)[len(kept) :]
     assert bool(re.match(twin.removeprefix("re:"), name)) == matches
 
 

@@ -34,8 +34,8 @@ def test_stacks_come_back_expert_by_expert(tmp_path, scheme, inputs_first):
 def test_a_row_is_an_output_in_either_orientation(tmp_path, inputs_first):
     tensors = stacks(inputs_first)
     written = stored(quantize(save(tmp_path / "model", tensors), format="native").output)
-    peaks = tensors[DOWN].float().abs().amax(1 if inputs_first else 2)
-    assert torch.equal(written[f"{DOWN}_scale"][..., 0], peaks / 448)
+    amaxes = tensors[DOWN].float().abs().amax(1 if inputs_first else 2)
+    assert torch.equal(written[f"{DOWN}_scale"][..., 0], amaxes / 448)
 
 
 @pytest.mark.parametrize(

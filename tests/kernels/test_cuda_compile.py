@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from fp8q._elements import BF16, E4M3, E5M2, F16, F32, INT8
+from fp8q._dtypes import BF16, E4M3, E5M2, F16, F32, INT8
 from fp8q._errors import DeviceError
 from fp8q._kernels.cuda import cache, gpu, plans
 from fp8q._kernels.cuda.launch import Factors, Pages
-from fp8q._kernels.interface import Recipe
+from fp8q._kernels.interface import KernelConfig
 from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")
@@ -23,24 +23,26 @@ MATRIX = plans.Matrices(BF16, 4096, 4096)
 
 
 def for_ops(scheme, matrices=MATRIX):
-    return plans.quantize(matrices, Recipe(scheme.codes, scheme.block, scheme.scales), Factors(), pdl=True)
+    return plans.quantize(matrices, KernelConfig(scheme.codes, scheme.block, scheme.scales), Factors(), pdl=True)
 
 
 def for_checkpoints(scheme, matrices=MATRIX):
-    recipe = Recipe(scheme.codes, scheme.block, scheme.scales, held_as=BF16, ceiling=BF16.ceiling, ladder=scheme.ladder)
-    return plans.quantize(matrices, recipe, Factors(), measure=True)
+    config = KernelConfig(
+        scheme.codes, scheme.block, scheme.scales, held_as=BF16, ceiling=BF16.ceiling, search_range=scheme.search_range
+    )
+    return plans.quantize(matrices, config, Factors(), measure=True)
 
 
 LAUNCHES = {
     "groups": for_ops(FP8_GROUP),
-    "mxfp8-swizzled": for_ops(MXFP8, MATRIX._replace(element=F16, swizzled=True)),
-    "tensor": for_ops(FP8_TENSOR._replace(codes=E5M2), MATRIX._replace(element=F32)),
+    "mxfp8-swizzled": for_ops(MXFP8, MATRIX._replace(dtype=F16, swizzled=True)),
+    "tensor": for_ops(FP8_TENSOR._replace(codes=E5M2), MATRIX._replace(dtype=F32)),
     "searched-blocks": for_checkpoints(FP8_BLOCK),
     "searched-nvfp4": for_checkpoints(NVFP4),
-    "columns": plans.columns(MATRIX, Recipe(INT8, (1, WHOLE)), pdl=True)[0],
-    "peaks": plans.peaks(BF16, 4096, pdl=True),
-    "dequantize": plans.dequantize(MATRIX, Recipe(E4M3, MXFP8.block, MXFP8.scales)),
-    "compare": plans.dequantize(MATRIX, Recipe(NVFP4.codes, NVFP4.block), measure=True),
+    "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), pdl=True)[0],
+    "amax": plans.amax(BF16, 4096, pdl=True),
+    "dequantize": plans.dequantize(MATRIX, KernelConfig(E4M3, MXFP8.block, MXFP8.scales)),
+    "compare": plans.dequantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block), measure=True),
     "page-table": plans.page_table(1, Pages(1, 1), (32, 32, 64)),
 }
 
@@ -70,8 +72,8 @@ def test_a_model_needs_one_variant(scheme):
 
 def test_the_cache_spares_the_imports_and_survives_damage_and_an_unwritable_home(tmp_path):
     script = (
-        "import sys; from fp8q._elements import BF16; from fp8q._kernels.cuda import backend, cache, plans;"
-        "assert cache.find_binary(plans.peaks(BF16, 16).variant, 90).cubin.startswith(b'\\x7fELF');"
+        "import sys; from fp8q._dtypes import BF16; from fp8q._kernels.cuda import backend, cache, plans;"
+        "assert cache.find_binary(plans.amax(BF16, 16).variant, 90).cubin.startswith(b'\\x7fELF');"
         "print(*sorted({'torch', 'triton'} & set(sys.modules)))"
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "TRITON_"))}
@@ -82,7 +84,7 @@ def test_the_cache_spares_the_imports_and_survives_damage_and_an_unwritable_home
 
     assert imports() == ["triton"]
     assert imports() == []
-    (entry,) = tmp_path.glob("*/peaks-sm90-*")
+    (entry,) = tmp_path.glob("*/amax-sm90-*")
     entry.write_bytes(entry.read_bytes()[:-1])
     assert imports() == ["triton"]
 
@@ -105,7 +107,7 @@ def test_the_cache_needs_a_temporary_folder_only_without_a_home(empty_cache, mon
 def test_a_forgotten_interpreter_is_explained(empty_cache, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(DeviceError, match="TRITON_INTERPRET is set"):
-        cache.find_binary(LAUNCHES["peaks"].variant, 90)
+        cache.find_binary(LAUNCHES["amax"].variant, 90)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_a_forgotten_interpreter_is_explained(empty_cache, monkeypatch):
 def test_a_failed_compilation_is_explained(empty_cache, monkeypatch, error, message):
     monkeypatch.setattr("triton.compile", mock.Mock(side_effect=error))
     with pytest.raises(DeviceError, match=message):
-        cache.find_binary(LAUNCHES["peaks"].variant, 90)
+        cache.find_binary(LAUNCHES["amax"].variant, 90)
 
 
 def pretend_driver(monkeypatch, major):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from fp8q import ops
-from fp8q._elements import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, INT8
-from fp8q._kernels.interface import Recipe
+from fp8q._dtypes import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, INT8
+from fp8q._kernels.interface import KernelConfig
 from fp8q._schemes import WHOLE
 from tests import reference
 
@@ -31,7 +31,7 @@ def assert_same(actual, expected):
 class Case(NamedTuple):
     quantize: Callable
     dequantize: Callable
-    recipe: Recipe
+    config: KernelConfig
     eps: float = 0.0
     alignment: int = 1
     swizzled: bool = False
@@ -41,49 +41,52 @@ class Case(NamedTuple):
         """Codes, scales and dequantized values, for x of two or more dimensions."""
         x = x.cpu().mT if self.transposed else x.cpu()
         x = torch.nn.functional.pad(x, (0, -x.shape[-1] % self.alignment))
-        whole, width = self.recipe.block == (WHOLE, WHOLE), x.shape[-1]
+        whole, width = self.config.block == (WHOLE, WHOLE), x.shape[-1]
         matrices = x.reshape(1, -1, width) if whole else x.reshape(-1, *x.shape[-2:])
-        parts = [reference.quantize(matrix, self.recipe, eps=self.eps) for matrix in matrices]
-        values = torch.stack([reference.dequantize(*part, self.recipe, width) for part in parts]).view(x.shape)
+        parts = [reference.quantize(matrix, self.config, eps=self.eps) for matrix in matrices]
+        values = torch.stack([reference.dequantize(*part, self.config, width) for part in parts]).view(x.shape)
         values = values.clamp(torch.finfo().min, torch.finfo().max).where(values.isfinite(), values)
         codes, scales = (torch.stack(each) for each in zip(*parts, strict=True))
-        codes = codes.view(x.shape).view(getattr(torch, self.recipe.codes.torch_name))
+        codes = codes.view(x.shape).view(getattr(torch, self.config.codes.torch_name))
         scales = scales.view(() if whole else (*x.shape[:-2], *scales.shape[1:]))
         if self.swizzled:
             scales = reference.swizzle(scales.flatten(0, -2))
         return (codes, scales[..., 0], values.mT) if self.transposed else (codes, scales, values)
 
 
-def rows(element):
-    quantize = partial(ops.quantize_rows, dtype=getattr(torch, element.torch_name))
-    return Case(quantize, ops.dequantize_rows, Recipe(element, (1, WHOLE)))
+def rows(number_type):
+    quantize = partial(ops.quantize_rows, dtype=getattr(torch, number_type.torch_name))
+    return Case(quantize, ops.dequantize_rows, KernelConfig(number_type, (1, WHOLE)))
 
 
-def groups(size, element=E4M3, **options):
-    quantize = partial(ops.quantize_groups, group_size=size, dtype=getattr(torch, element.torch_name), **options)
-    recipe = Recipe(element, (1, size), pow2=options.get("pow2", False))
-    return Case(quantize, partial(ops.dequantize_groups, group_size=size), recipe, options.get("eps", 0.0))
+def groups(size, number_type=E4M3, **options):
+    quantize = partial(ops.quantize_groups, group_size=size, dtype=getattr(torch, number_type.torch_name), **options)
+    config = KernelConfig(number_type, (1, size), pow2=options.get("pow2", False))
+    return Case(quantize, partial(ops.dequantize_groups, group_size=size), config, options.get("eps", 0.0))
 
 
 def blocks(block, pow2=False):
     quantize = partial(ops.quantize_blocks, block=block, pow2=pow2)
-    return Case(quantize, partial(ops.dequantize_blocks, block=block), Recipe(E4M3, block, pow2=pow2))
+    return Case(quantize, partial(ops.dequantize_blocks, block=block), KernelConfig(E4M3, block, pow2=pow2))
 
 
 def mxfp8(swizzled, alignment=32):
     quantize = partial(ops.quantize_mxfp8, swizzled=swizzled, alignment=alignment)
     dequantize = partial(ops.dequantize_mxfp8, swizzled=swizzled)
-    return Case(quantize, dequantize, Recipe(E4M3, (1, 32), E8M0), alignment=alignment, swizzled=swizzled)
+    return Case(quantize, dequantize, KernelConfig(E4M3, (1, 32), E8M0), alignment=alignment, swizzled=swizzled)
 
 
 MAIN = {
     "rows": rows(E4M3),
     "groups-tma": groups(128, scale_layout="column_tma"),
     "blocks": blocks((128, 128)),
-    "tensor": Case(ops.quantize_tensor, ops.dequantize_tensor, Recipe(E4M3, (WHOLE, WHOLE))),
+    "tensor": Case(ops.quantize_tensor, ops.dequantize_tensor, KernelConfig(E4M3, (WHOLE, WHOLE))),
     "mxfp8-swizzled": mxfp8(swizzled=True),
     "columns": Case(
-        ops.quantize_columns_transposed, ops.dequantize_columns_transposed, Recipe(INT8, (1, WHOLE)), transposed=True
+        ops.quantize_columns_transposed,
+        ops.dequantize_columns_transposed,
+        KernelConfig(INT8, (1, WHOLE)),
+        transposed=True,
     ),
 }
 CASES = MAIN | {

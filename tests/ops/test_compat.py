@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp8q import compat
-from fp8q._elements import E4M3FNUZ, E5M2
+from fp8q._dtypes import E4M3FNUZ, E5M2
 from fp8q._errors import UsageError
 from tests.ops.cases import MAIN, assert_same, groups, mxfp8, random, rows
 

@@ -82,7 +82,7 @@ def test_a_non_finite_block_becomes_nan_and_spares_the_others(device, name, pois
     codes, scales = case.quantize(x.to(device))
     values = case.dequantize(codes, scales).cpu()
     marks = (x.mT if case.transposed else x).isfinite().logical_not()
-    hit = reference.spread(reference.blocks(marks, case.recipe.block).amax((1, 3)), case.recipe.block, marks.shape)
+    hit = reference.spread(reference.blocks(marks, case.config.block).amax((1, 3)), case.config.block, marks.shape)
     assert not as_bytes(codes)[hit.flatten()].any()
     assert (255 in scales) if scales.dtype == torch.uint8 else (0x7FC00000 in scales.view(torch.int32))
     hit = hit.mT if case.transposed else hit
@@ -162,9 +162,9 @@ def test_mistakes_are_explained(message):
 @pytest.mark.parametrize("name", CASES)
 def test_every_finite_bf16_value_under_several_maxima(name):
     everything = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-    for peak in torch.tensor([1e-38, 3e-20, 0.0371, 1.0, 448.0, 450.0, 7e19, 3.38e38]).bfloat16():
-        x = everything.where(everything.abs() <= peak, 0).view(-1, 16)
-        x = torch.cat([x, peak.expand_as(x)], 1).view(-1, 512)
+    for amax in torch.tensor([1e-38, 3e-20, 0.0371, 1.0, 448.0, 450.0, 7e19, 3.38e38]).bfloat16():
+        x = everything.where(everything.abs() <= amax, 0).view(-1, 16)
+        x = torch.cat([x, amax.expand_as(x)], 1).view(-1, 512)
         check(CASES[name], (x.T.contiguous() if CASES[name].transposed else x).cuda())
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8q._elements import E4M3, E8M0, F32, Element
-from fp8q._kernels.cpu.codec import EXPONENT, NAN, Grid, absolute, decode, nearest, round_up, with_sign
+from fp8q._dtypes import E4M3, E8M0, F32, DType
+from fp8q._kernels.cpu.codec import EXPONENT, NAN, DTypeInfo, absolute, decode, nearest, round_up, with_sign
 from fp8q._kernels.cpu.jit import inline, specialised
 from fp8q._kernels.cpu.lanes import (
     LANES,
@@ -23,21 +23,21 @@ from fp8q._kernels.cpu.lanes import (
     total,
     where,
 )
-from fp8q._kernels.cpu.measure import Sums, add_to, peak_bits, start_tally, tally, unit_for
-from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Bytes, Floats, Recipe
+from fp8q._kernels.cpu.measure import Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
+from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Bytes, Floats, KernelConfig
 from fp8q._schemes import WHOLE
 
 # The rows of the scratch array, each with one fp32 for every block of a band.
 SCRATCH_ROWS = 8
 _START, _HELD, _SCALE, _INVERSE, _LIMIT, _ERROR, _BEST, _LEAST = range(SCRATCH_ROWS)
 
-_E4M3, _E8M0, _F32 = Grid.of(E4M3), Grid.of(E8M0), Grid.of(F32)
+_E4M3, _E8M0, _F32 = DTypeInfo.of(E4M3), DTypeInfo.of(E8M0), DTypeInfo.of(F32)
 
 
 class _Constants(NamedTuple):
-    values: Grid
-    codes: Grid
-    held_as: Grid
+    values: DTypeInfo
+    codes: DTypeInfo
+    held_as: DTypeInfo
     pow2: bool
     e4m3_scales: bool
     scale_bits: int
@@ -68,7 +68,7 @@ def _put(band: _Band, row: int, at: int, floats: Vector) -> None:
 def _adopt(band: _Band, at: int, wanted: Vector, c: _Constants) -> None:
     """Round sixteen wanted scales to what the reader will hold, and derive what making codes needs."""
     if c.e4m3_scales:
-        held = nearest(minimum(maximum(wanted, _E4M3.least_step), _E4M3.top), _E4M3)[0]
+        held = nearest(minimum(maximum(wanted, _E4M3.least_step), _E4M3.qmax), _E4M3)[0]
     else:
         held = maximum(wanted, SCALE_FLOOR)
         if c.pow2:
@@ -76,7 +76,7 @@ def _adopt(band: _Band, at: int, wanted: Vector, c: _Constants) -> None:
         held = round_up(held, c.held_as)
     held = as_floats(where(as_bits(absolute(wanted)) < EXPONENT, as_bits(held), full(NAN)))
     scale = held * band.multiplier / band.divisor if c.e4m3_scales else held
-    limit = full(c.codes.top)
+    limit = full(c.codes.qmax)
     if c.ceiling < np.inf:
         limit, code = nearest(minimum(full(c.ceiling) / scale, limit), c.codes)
         limit = where(limit * scale > c.ceiling, decode(code - 1, c.codes), limit)
@@ -95,8 +95,8 @@ def _find_maxima(band: _Band, c: _Constants) -> int:
     for row in band.values:
         for block in range(band.blocks):
             start = block * band.width
-            maxima[block] = max(maxima[block], peak_bits(row, start, min(start + band.width, band.columns), c.values))
-    return peak_bits(maxima, 0, band.blocks, _F32)
+            maxima[block] = max(maxima[block], amax_bits(row, start, min(start + band.width, band.columns), c.values))
+    return amax_bits(maxima, 0, band.blocks, _F32)
 
 
 @inline
@@ -116,8 +116,8 @@ def _measure_blocks(band: _Band, importance: Floats, unit: float, c: _Constants)
 
 
 @inline
-def _search(band: _Band, importance: Floats, unit: float, ladder: Any, c: _Constants) -> None:
-    first, last, stride = ladder
+def _search(band: _Band, importance: Floats, unit: float, search_range: Any, c: _Constants) -> None:
+    first, last, stride = search_range
     # Step zero goes first, to set the mark that the others must beat; its own turn on the ladder is skipped.
     for turn in range(first - 1, last + 1):
         if turn == 0:
@@ -149,37 +149,40 @@ def _store_scales(band: _Band, scales: Bytes, c: _Constants) -> None:
 
 
 @specialised
-def quantize_kernel(element: Element, recipe: Recipe) -> Callable[..., Any]:
+def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
     c = _Constants(
-        values=Grid.of(element),
-        codes=Grid.of(recipe.codes),
-        held_as=Grid.of(recipe.held_as),
-        pow2=recipe.pow2 or recipe.scales == E8M0,
-        e4m3_scales=recipe.scales == E4M3,
-        scale_bits=recipe.scales.bits,
-        ceiling=recipe.ceiling,
+        values=DTypeInfo.of(dtype),
+        codes=DTypeInfo.of(config.codes),
+        held_as=DTypeInfo.of(config.held_as),
+        pow2=config.pow2 or config.scales == E8M0,
+        e4m3_scales=config.scales == E4M3,
+        scale_bits=config.scales.bits,
+        ceiling=config.ceiling,
     )
-    high, wide = recipe.block
-    whole, swap = recipe.block == (WHOLE, WHOLE), recipe.high_nibble_first
-    searching, ladder = recipe.ladder.first < recipe.ladder.last, (*recipe.ladder[:2], recipe.ladder.stride)
+    block_rows, block_cols = config.block
+    whole, swap = config.block == (WHOLE, WHOLE), config.high_nibble_first
+    searching, search_range = (
+        config.search_range.first < config.search_range.last,
+        (*config.search_range[:2], config.search_range.stride),
+    )
 
     def quantize(values: Bytes, codes: Bytes, scales: Bytes, contexts: Any, scratch: Floats, sums: Sums) -> None:
         factors, importance = contexts
         rows, columns = values.shape[1], values.shape[2] * 8 // c.values.bits
-        height, width = high or rows, wide or columns
+        height, width = block_rows or rows, block_cols or columns
         for matrix, down in np.ndindex(len(values), -(-rows // height)):
-            peak, multiplier, divisor, eps = factors[matrix]
+            amax, multiplier, divisor, eps = factors[matrix]
             top, blocks = down * height, -(-columns // width)
             band = _Band(values[matrix, top : top + height], columns, width, blocks, multiplier, divisor, scratch)
             if whole:
-                _put(band, _START, 0, full(peak))
+                _put(band, _START, 0, full(amax))
             unit = unit_for(scratch[_START].view(np.int32)[0] if whole else _find_maxima(band, c))
             for at in range(0, band.blocks, LANES):
-                wanted = maximum(full(eps), _get(band, _START, at)) / c.codes.top
+                wanted = maximum(full(eps), _get(band, _START, at)) / c.codes.qmax
                 _adopt(band, at, wanted * divisor / multiplier if c.e4m3_scales else wanted, c)
                 _put(band, _START, at, _get(band, _HELD, at))
             if searching:
-                _search(band, importance[matrix], unit, ladder, c)
+                _search(band, importance[matrix], unit, search_range, c)
             _store_scales(band, scales[matrix, down], c)
             for row in range(len(band.values)):
                 add_to(sums[matrix], _encode_row(band, band.values[row], codes[matrix, top + row], unit, swap, c), unit)
@@ -189,7 +192,7 @@ def quantize_kernel(element: Element, recipe: Recipe) -> Callable[..., Any]:
 
 @inline
 def _encode_row(band: _Band, values: Bytes, codes: Bytes, unit: float, swap: bool, c: _Constants) -> Any:
-    sums = start_tally()
+    sums = zero_sums()
     for block in range(band.blocks):
         scale, inverse, limit = band.scratch[_SCALE, block], band.scratch[_INVERSE, block], band.scratch[_LIMIT, block]
         usable = -1 if scale > 0 else 0
@@ -200,5 +203,5 @@ def _encode_row(band: _Band, values: Bytes, codes: Bytes, unit: float, swap: boo
             rounded, code = nearest(minimum(absolute(x) * inverse, limit), c.codes)
             code = with_sign(code, x, c.codes) & usable
             store(codes, at, stop, c.codes.bits, swap_pairs(code) if swap else code)
-            sums = tally(sums, absolute(x), rounded * scale, unit)
+            sums = add_errors(sums, absolute(x), rounded * scale, unit)
     return sums

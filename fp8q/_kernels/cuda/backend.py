@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch
 from fp8q._kernels.cuda.stream import Stream
-from fp8q._kernels.interface import Bytes, Coded, Context, Dense, Deviation, Recipe, deviations, importance_table
+from fp8q._kernels.interface import (
+    Bytes,
+    Coded,
+    Context,
+    Dense,
+    ErrorStats,
+    KernelConfig,
+    error_stats,
+    importance_table,
+)
 from fp8q._schemes import WHOLE
 
 _SPACING = 256  # between the starts of buffers on the GPU
@@ -37,40 +46,40 @@ class CudaKernels:
     def allocate(self, size: int) -> Bytes:
         return self._stream.pinned(size)
 
-    def peak(self, values: Dense) -> list[float]:
+    def amax(self, values: Dense) -> list[float]:
         count = len(values.data)
         if not values.data.size:
             return [0.0] * count
-        launch = plans.peaks(values.element, values.rows * values.columns)
+        launch = plans.amax(values.dtype, values.rows * values.columns)
         found = self._borrow_results(count, launch.programs, np.float32)
         self._run([launch] * count, _Buffer(values.data), _Buffer(found, written=True))
         return found.max(1).tolist()
 
     def quantize(
-        self, values: Dense, recipe: Recipe, contexts: Sequence[Context], codes: Bytes, scales: Bytes
-    ) -> list[Deviation]:
+        self, values: Dense, config: KernelConfig, contexts: Sequence[Context], codes: Bytes, scales: Bytes
+    ) -> list[ErrorStats]:
         if not values.data.size:
-            return [Deviation()] * len(contexts)
-        peaks = _UNUSED
-        if recipe.block == (WHOLE, WHOLE):  # repeated, to keep each one's address aligned
-            peaks = _Buffer(np.array([[context.peak] * (ALIGNMENT // 4) for context in contexts], np.float32))
-        importance = _Buffer(importance_table(contexts, recipe, values.columns))
+            return [ErrorStats()] * len(contexts)
+        amaxes = _UNUSED
+        if config.block == (WHOLE, WHOLE):  # repeated, to keep each one's address aligned
+            amaxes = _Buffer(np.array([[context.amax] * (ALIGNMENT // 4) for context in contexts], np.float32))
+        importance = _Buffer(importance_table(contexts, config, values.columns))
         factors = [(context.eps, context.multiplier, context.divisor) for context in contexts]
-        launches = {key: plans.quantize(_matrix(values), recipe, Factors(*key), measure=True) for key in set(factors)}
+        launches = {key: plans.quantize(_matrix(values), config, Factors(*key), measure=True) for key in set(factors)}
         outputs = _Buffer(codes, written=True), _Buffer(scales, written=True)
-        return self._measure([launches[key] for key in factors], _Buffer(values.data), *outputs, peaks, importance)
+        return self._measure([launches[key] for key in factors], _Buffer(values.data), *outputs, amaxes, importance)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if values.data.size:
-            launches = [plans.dequantize(_matrix(values), _recipe(coded))] * len(values.data)
+            launches = [plans.dequantize(_matrix(values), _kernel_config(coded))] * len(values.data)
             self._run(
                 launches, _Buffer(values.data, written=True), _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED
             )
 
-    def compare(self, values: Dense, coded: Coded) -> list[Deviation]:
+    def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         if not values.data.size:
-            return [Deviation()] * len(values.data)
-        launches = [plans.dequantize(_matrix(values), _recipe(coded), measure=True)] * len(values.data)
+            return [ErrorStats()] * len(values.data)
+        launches = [plans.dequantize(_matrix(values), _kernel_config(coded), measure=True)] * len(values.data)
         return self._measure(launches, _Buffer(values.data), _Buffer(coded.codes), _Buffer(coded.scales))
 
     def _borrow_results(self, matrices: int, each: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
@@ -80,12 +89,12 @@ class CudaKernels:
             self._results = self.allocate(max(2 * size, 1 << 18))
         return self._results[:size].view(dtype).reshape(matrices, each)
 
-    def _measure(self, launches: list[Launch], *buffers: _Buffer) -> list[Deviation]:
+    def _measure(self, launches: list[Launch], *buffers: _Buffer) -> list[ErrorStats]:
         programs = launches[0].programs
-        sums = self._borrow_results(len(launches), programs * len(Deviation._fields), np.float64)
+        sums = self._borrow_results(len(launches), programs * len(ErrorStats._fields), np.float64)
         self._run(launches, *buffers, _Buffer(sums, written=True))
-        signal, noise, worst, strays = sums.reshape(len(launches), programs, -1).transpose(2, 0, 1)
-        return deviations(np.stack([signal.sum(1), noise.sum(1), worst.max(1), strays.sum(1)], 1))
+        signal, noise, max_abs_error, mismatches = sums.reshape(len(launches), programs, -1).transpose(2, 0, 1)
+        return error_stats(np.stack([signal.sum(1), noise.sum(1), max_abs_error.max(1), mismatches.sum(1)], 1))
 
     def _run(self, launches: list[Launch], *buffers: _Buffer) -> None:
         *offsets, size = accumulate((array.nbytes + -array.nbytes % _SPACING for array, _ in buffers), initial=0)
@@ -103,8 +112,8 @@ class CudaKernels:
 
 
 def _matrix(values: Dense) -> plans.Matrices:
-    return plans.Matrices(values.element, values.rows, values.columns)
+    return plans.Matrices(values.dtype, values.rows, values.columns)
 
 
-def _recipe(coded: Coded) -> Recipe:
-    return Recipe(coded.element, coded.block, high_nibble_first=coded.high_nibble_first)
+def _kernel_config(coded: Coded) -> KernelConfig:
+    return KernelConfig(coded.dtype, coded.block, high_nibble_first=coded.high_nibble_first)

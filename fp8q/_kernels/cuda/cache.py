@@ -33,7 +33,7 @@ def toolchain() -> bytes:
     if triton is None or triton.origin is None:
         raise DeviceError("The GPU kernels need Triton, which is not installed. Install triton, or use the CPU.")
     here = Path(__file__).parent
-    sources = [Path(triton.origin), here.parents[1] / "_elements.py", here.parents[1] / "_schemes.py"]
+    sources = [Path(triton.origin), here.parents[1] / "_dtypes.py", here.parents[1] / "_schemes.py"]
     sources += [here.parent / "interface.py", here / "compiler.py", here / "launch.py"]
     return xxhash.xxh3_128_digest(b"".join(map(Path.read_bytes, sources + sorted(here.glob("programs/*.py")))))
 

@@ -20,7 +20,7 @@ _CONFIG = "7I4xQQI4x"  # CUlaunchConfig
 _SLOTS = 32
 
 # Triton's compiler is not safe to enter from two threads.
-_loading = threading.RLock()
+_loader = threading.RLock()
 _gpus: dict[int, "Gpu"] = {}
 
 
@@ -77,7 +77,7 @@ class Gpu:
 
     def _load(self, launch: Launch) -> _Function:
         variant = launch.variant
-        with _loading:
+        with _loader:
             if variant not in self._functions:
                 cubin, shared_bytes = find_binary(variant, self.arch)
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
@@ -94,6 +94,6 @@ class Gpu:
 
 def find_gpu(index: int) -> Gpu:
     if index not in _gpus:
-        with _loading:
+        with _loader:
             _gpus[index] = _gpus.get(index) or Gpu(index)
     return _gpus[index]

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from fp8q._elements import F32, Element
-from fp8q._kernels.interface import Recipe
+from fp8q._dtypes import F32, DType
+from fp8q._kernels.interface import KernelConfig
 from fp8q._schemes import WHOLE
 
 ALIGNMENT = 16
@@ -15,8 +15,8 @@ class Tile(NamedTuple):
 
     down: int
     across: int
-    high: int
-    wide: int
+    height: int
+    width: int
     warps: int
     looped: bool = False  # a block takes several steps
     reread: bool = False  # between the passes the values wait in the cache, not in registers
@@ -26,10 +26,10 @@ class Spec(NamedTuple):
     """The constants that a kernel is compiled for."""
 
     tile: Tile
-    values: Element = F32
-    recipe: Recipe = Recipe(F32, (WHOLE, WHOLE))  # the default is for kernels that have no codes
+    values: DType = F32
+    config: KernelConfig = KernelConfig(F32, (WHOLE, WHOLE))  # the default is for kernels that have no codes
     measure: bool = False  # sum the error
-    peaks: int = 0  # every block's amax is the largest of this many numbers in memory
+    amaxes: int = 0  # every block's amax is the largest of this many numbers in memory
     swizzled: bool = False
     transposed: bool = False  # of the values, against the codes
     batched: bool = False

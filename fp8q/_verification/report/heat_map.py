@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fp8q._checkpoint.weights import module_name
 from fp8q._planning.selection import layer_pattern
 from fp8q._results import TensorReport
+from fp8q._weights import module_name
 
 MOST_COLUMNS, MOST_ROWS = 128, 40
 OTHERS = "(others)"

@@ -8,9 +8,9 @@ from importlib.resources import files
 from string import Template
 
 from fp8q._checkpoint.checkpoint import Location
-from fp8q._checkpoint.destination import Destination
 from fp8q._checkpoint.folder import Folder
 from fp8q._errors import OutputError
+from fp8q._output.destination import Destination
 from fp8q._results import TensorReport, Verification
 from fp8q._text import printable
 from fp8q._verification.report import sections

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8q._elements import Element
+from fp8q._dtypes import DType
 
 SIGNLESS = tl.constexpr(0x7FFFFFFF)
 EXPONENT = tl.constexpr(0x7F800000)
@@ -41,13 +41,13 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nearest(size: tl.tensor, element: Element) -> tl.tensor:
+def nearest(size: tl.tensor, dtype: DType) -> tl.tensor:
     """The element type's value nearest to a magnitude of at most its top, ties to even."""
-    if element.exponent_bits == 0:
+    if dtype.exponent_bits == 0:
         magic = _INTEGER_MAGIC
     else:  # the power of two at which fp32's spacing is the type's spacing around `size`
-        binade = tl.maximum(as_bits(size) & EXPONENT, (128 - element.bias) << 23)
-        magic = as_floats(binade + ((23 - element.mantissa_bits) << 23))
+        binade = tl.maximum(as_bits(size) & EXPONENT, (128 - dtype.bias) << 23)
+        magic = as_floats(binade + ((23 - dtype.mantissa_bits) << 23))
     return (size + magic) - magic
 
 
@@ -62,40 +62,40 @@ def round_to_int8(x: tl.tensor, arch: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(x: tl.tensor, element: Element, arch: tl.constexpr = 0) -> tl.tensor:
+def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
     """The nearest code to each value, as uint8. Values beyond the top saturate.
 
     Pass `arch` only for codes that are stored and not otherwise used: ptxas 12.8 merges the hardware's conversions
     into the stored word, and then hands any other use a stale register.
     """
     # Before sm_90 Triton's cast is missing, or goes through fp16 and so rounds twice.
-    if arch >= 90 and element.name == "F8_E4M3":
+    if arch >= 90 and dtype.name == "F8_E4M3":
         codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    elif arch >= 90 and element.name == "F8_E5M2":
+    elif arch >= 90 and dtype.name == "F8_E5M2":
         codes = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
-    elif element.exponent_bits == 0:
-        codes = round_to_int8(tl.clamp(x, -element.top, element.top), arch)
+    elif dtype.exponent_bits == 0:
+        codes = round_to_int8(tl.clamp(x, -dtype.qmax, dtype.qmax), arch)
     else:
         # Rebiased, the type's fields line up with fp32's, subnormals included.
-        rebiased = nearest(tl.minimum(tl.abs(x), element.top), element) * 2.0 ** (element.bias - 127)
-        size = as_bits(rebiased) >> (23 - element.mantissa_bits)
-        codes = size | (as_bits(x) >> 31 & (1 << (element.bits - 1)))
-        if not element.negative_zero:
+        rebiased = nearest(tl.minimum(tl.abs(x), dtype.qmax), dtype) * 2.0 ** (dtype.bias - 127)
+        size = as_bits(rebiased) >> (23 - dtype.mantissa_bits)
+        codes = size | (as_bits(x) >> 31 & (1 << (dtype.bits - 1)))
+        if not dtype.negative_zero:
             codes = tl.where(size == 0, 0, codes)
     return codes.to(tl.uint8)
 
 
 @triton.jit
-def decode(codes: tl.tensor, element: Element) -> tl.tensor:
-    if element.exponent_bits == 0:
+def decode(codes: tl.tensor, dtype: DType) -> tl.tensor:
+    if dtype.exponent_bits == 0:
         x = codes.to(tl.int8, bitcast=True).to(tl.float32)
     else:
-        sign: tl.constexpr = 1 << (element.bits - 1)
+        sign: tl.constexpr = 1 << (dtype.bits - 1)
         wide = codes.to(tl.int32)
-        size = as_floats((wide & (sign - 1)) << (23 - element.mantissa_bits)) * 2.0 ** (127 - element.bias)
-        if element.negative_zero:  # codes above the top are Inf where the mantissa is zero, and otherwise NaN
-            bits = tl.where(size > element.top, as_bits(size) | EXPONENT, as_bits(size))
+        size = as_floats((wide & (sign - 1)) << (23 - dtype.mantissa_bits)) * 2.0 ** (127 - dtype.bias)
+        if dtype.negative_zero:  # codes above the top are Inf where the mantissa is zero, and otherwise NaN
+            bits = tl.where(size > dtype.qmax, as_bits(size) | EXPONENT, as_bits(size))
         else:
             bits = tl.where(wide == sign, NAN, as_bits(size))
-        x = as_floats(bits | (wide & sign) << (32 - element.bits))
+        x = as_floats(bits | (wide & sign) << (32 - dtype.bits))
     return x

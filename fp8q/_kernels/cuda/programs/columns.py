@@ -30,17 +30,17 @@ class Place(NamedTuple):
 
 @triton.jit
 def _locate(tile: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec) -> Place:
-    high: tl.constexpr = spec.tile.high
-    wide: tl.constexpr = spec.tile.wide
+    height: tl.constexpr = spec.tile.height
+    width: tl.constexpr = spec.tile.width
     strip, down = divide(tile, strips.tiles_down)
     batch, across = tl.zeros_like(strip), strip
     if spec.batched:
         batch, across = divide(strip, strips.strips_across)
-    rows_left = tl.where(tile < strips.tiles, strips.rows - down * high, 0).to(tl.int32)
-    has_row = tl.arange(0, high)[:, None] < rows_left
-    has_column = tl.arange(0, wide)[None, :] < (strips.columns - across * wide).to(tl.int32)
-    record = board + strip.to(tl.int64) * 3 * wide
-    return Place(batch.to(tl.int64), down * high, across * wide, has_row, has_column, record)
+    rows_left = tl.where(tile < strips.tiles, strips.rows - down * height, 0).to(tl.int32)
+    has_row = tl.arange(0, height)[:, None] < rows_left
+    has_column = tl.arange(0, width)[None, :] < (strips.columns - across * width).to(tl.int32)
+    record = board + strip.to(tl.int64) * 3 * width
+    return Place(batch.to(tl.int64), down * height, across * width, has_row, has_column, record)
 
 
 @triton.jit
@@ -52,47 +52,47 @@ def _offsets(count: tl.constexpr, stride: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load(values: tl.tensor, place: Place, strips: Strips, spec: Spec, eviction: tl.constexpr) -> tl.tensor:
     corner = values + (place.batch * strips.rows + place.row) * strips.columns + place.column
-    pointers = corner + tl.arange(0, spec.tile.wide)[None, :] + _offsets(spec.tile.high, strips.columns)[:, None]
+    pointers = corner + tl.arange(0, spec.tile.width)[None, :] + _offsets(spec.tile.height, strips.columns)[:, None]
     return tl.load(pointers, place.has_row & place.has_column, 0.0, eviction_policy=eviction)
 
 
 @triton.jit
 def _signal(place: Place, spec: Spec) -> None:
     tl.debug_barrier()
-    tl.atomic_add(place.record + 2 * spec.tile.wide, 1, sem="release")
+    tl.atomic_add(place.record + 2 * spec.tile.width, 1, sem="release")
 
 
 @triton.jit
 def _await_signals(place: Place, count: tl.tensor, spec: Spec) -> None:
-    while tl.atomic_add(place.record + 2 * spec.tile.wide, 0, sem="acquire") < count:
+    while tl.atomic_add(place.record + 2 * spec.tile.width, 0, sem="acquire") < count:
         pass
 
 
 @triton.jit
 def _add_maxima(x: tl.tensor, place: Place, spec: Spec) -> None:
     maxima = as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
-    tl.atomic_max(place.record + tl.arange(0, spec.tile.wide), maxima, sem="relaxed")
+    tl.atomic_max(place.record + tl.arange(0, spec.tile.width), maxima, sem="relaxed")
     _signal(place, spec)
 
 
 @triton.jit
 def _settle_scales(scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
-    lanes = tl.arange(0, spec.tile.wide)[None, :]
+    lanes = tl.arange(0, spec.tile.width)[None, :]
     _await_signals(place, strips.tiles_down, spec)
     amax = as_floats(tl.load(place.record + lanes, cache_modifier=".cg"))
-    finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.recipe)
-    tl.store(place.record + spec.tile.wide + lanes, tl.where(finite, as_bits(reciprocal(scale, spec.recipe)), 0))
+    finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.config)
+    tl.store(place.record + spec.tile.width + lanes, tl.where(finite, as_bits(reciprocal(scale, spec.config)), 0))
     _signal(place, spec)
     scales += place.batch * strips.columns + place.column
-    tl.store(scales + lanes, stored_scale(scale, finite, spec.recipe), place.has_column)
+    tl.store(scales + lanes, stored_scale(scale, finite, spec.config), place.has_column)
 
 
 @triton.jit
 def _write_codes(x: tl.tensor, codes: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
     _await_signals(place, strips.tiles_down + 1, spec)
-    bits = tl.load(place.record + spec.tile.wide + tl.arange(0, spec.tile.wide)[None, :], cache_modifier=".cg")
+    bits = tl.load(place.record + spec.tile.width + tl.arange(0, spec.tile.width)[None, :], cache_modifier=".cg")
     corner = codes + (place.batch * strips.columns + place.column) * strips.rows + place.row
-    pointers = corner + tl.arange(0, spec.tile.high)[:, None] + _offsets(spec.tile.wide, strips.rows)[None, :]
+    pointers = corner + tl.arange(0, spec.tile.height)[:, None] + _offsets(spec.tile.width, strips.rows)[None, :]
     coded = round_to_int8(x.to(tl.float32) * as_floats(bits), spec.arch)
     tl.store(pointers, coded, place.has_row & place.has_column, eviction_policy="evict_first")
 
@@ -110,7 +110,7 @@ def columns(
     cached = _load(values, behind, strips, spec, "evict_first")
     if tile < strips.tiles:
         _add_maxima(fresh, ahead, spec)
-        if ahead.row + spec.tile.high >= strips.rows:
+        if ahead.row + spec.tile.height >= strips.rows:
             _settle_scales(scales, ahead, strips, spec)
     if tile >= strips.lag:
         _write_codes(cached, codes, behind, strips, spec)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
 from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest
-from fp8q._kernels.cuda.programs.deviation import add_to_tally, start_tally, store_tally
+from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.search import Subject, search
 from fp8q._kernels.cuda.programs.tiles import (
@@ -40,9 +40,9 @@ def _pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _store_codes(codes: tl.tensor, coded: tl.tensor, cells: Cells, shape: Shape, spec: Spec) -> None:
     offsets, inside = code_offsets(cells, shape, spec), cells.owned & (cells.column < shape.padded_columns)
-    if spec.recipe.codes.bits == 4:
+    if spec.config.codes.bits == 4:
         even, odd = _pairs(coded)
-        coded = even << 4 | odd if spec.recipe.high_nibble_first else odd << 4 | even
+        coded = even << 4 | odd if spec.config.high_nibble_first else odd << 4 | even
         offsets, inside = _pairs(offsets)[0], _pairs(inside)[0]
     tl.store(codes + offsets, coded, inside)
 
@@ -52,7 +52,7 @@ def quantize(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    peaks: tl.tensor,
+    amaxes: tl.tensor,
     importance: tl.tensor,
     sums: tl.tensor,
     shape: Shape,
@@ -60,34 +60,34 @@ def quantize(
     spec: Spec,
 ) -> None:
     """Where a tile has one step, the compiler merges the passes' equal loads of it into one."""
-    recipe: tl.constexpr = spec.recipe
+    config: tl.constexpr = spec.config
     blocks = find_blocks(shape, spec)
     await_inputs(spec)
-    if spec.peaks:
-        amax = tl.broadcast_to(tl.reduce(tl.load(peaks + tl.arange(0, spec.peaks)), 0, larger), blocks.row.shape)
+    if spec.amaxes:
+        amax = tl.broadcast_to(tl.reduce(tl.load(amaxes + tl.arange(0, spec.amaxes)), 0, larger), blocks.row.shape)
         keeps_scale = (blocks.row == 0) & (blocks.column == 0)
     else:
         amax = _find_maxima(values, blocks, shape, spec)
         keeps_scale = have_scales(blocks, shape)
     finite = is_finite(amax)
-    held = absmax_scale(amax, factors, recipe)
-    if recipe.ladder.first < recipe.ladder.last:
+    held = absmax_scale(amax, factors, config)
+    if config.search_range.first < config.search_range.last:
         held = search(Subject(values, importance, blocks, shape), held, factors, spec)
 
-    scale = effective(held, factors, recipe)
-    inverse = reciprocal(scale, recipe)
-    tally = start_tally(scale)
+    scale = effective(held, factors, config)
+    inverse = reciprocal(scale, config)
+    errors = zero_sums(scale)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)
         x = load_values(values, cells, shape, spec, last_use=spec.tile.reread).to(tl.float32)
         scaled = tl.where(finite, x * inverse, 0.0)
-        if recipe.ceiling < float("inf"):
-            limit = code_limit(scale, recipe)
+        if config.ceiling < float("inf"):
+            limit = code_limit(scale, config)
             scaled = tl.clamp(scaled, -limit, limit)
-        _store_codes(codes, encode(scaled, recipe.codes, spec.arch), cells, shape, spec)
+        _store_codes(codes, encode(scaled, config.codes, spec.arch), cells, shape, spec)
         if spec.measure:
-            size = nearest(tl.minimum(tl.abs(scaled), recipe.codes.top), recipe.codes)
-            tally = add_to_tally(tally, tl.abs(x), size * scale)
-    tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, recipe), keeps_scale)
+            size = nearest(tl.minimum(tl.abs(scaled), config.codes.qmax), config.codes)
+            errors = add_errors(errors, tl.abs(x), size * scale)
+    tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, config), keeps_scale)
     if spec.measure:
-        store_tally(sums, tally, 0)
+        store_sums(sums, errors, 0)

@@ -26,25 +26,25 @@ class Subject(NamedTuple):
 @triton.jit
 def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
     values, importance, blocks, shape = subject
-    inverse = reciprocal(scale, spec.recipe)
-    limit = code_limit(scale, spec.recipe) if spec.recipe.ceiling < float("inf") else spec.recipe.codes.top
-    errors = tl.zeros((scale.shape[0], spec.tile.high * spec.tile.wide), tl.float32)
+    inverse = reciprocal(scale, spec.config)
+    limit = code_limit(scale, spec.config) if spec.config.ceiling < float("inf") else spec.config.codes.qmax
+    errors = tl.zeros((scale.shape[0], spec.tile.height * spec.tile.width), tl.float32)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)
         size = tl.abs(load_values(values, cells, shape, spec).to(tl.float32))
-        miss = (size - nearest(tl.minimum(size * inverse, limit), spec.recipe.codes) * scale) * unit
+        miss = (size - nearest(tl.minimum(size * inverse, limit), spec.config.codes) * scale) * unit
         errors = tl.fma(miss * tl.load(importance + cells.column, cells.column < shape.columns, 0.0), miss, errors)
     return tl.sum(errors, 1, keep_dims=True)
 
 
 @triton.jit
 def search(subject: Subject, start: tl.tensor, factors: Factors, spec: Spec) -> tl.tensor:
-    recipe: tl.constexpr = spec.recipe
-    scale = effective(start, factors, recipe)
-    unit = reciprocal(scale, recipe)  # errors are counted in codes, so that fp32 can square them at any magnitude
+    config: tl.constexpr = spec.config
+    scale = effective(start, factors, config)
+    unit = reciprocal(scale, config)  # errors are counted in codes, so that fp32 can square them at any magnitude
     best, least = start, _errors(subject, scale, unit, spec) * _MARGIN
-    for rung in range(recipe.ladder.first, recipe.ladder.last + 1):
-        held = round_scale(as_floats(tl.maximum(as_bits(start) + rung * recipe.ladder.stride, 0)), recipe)
-        errors = _errors(subject, effective(held, factors, recipe), unit, spec)
+    for step in range(config.search_range.first, config.search_range.last + 1):
+        held = round_scale(as_floats(tl.maximum(as_bits(start) + step * config.search_range.stride, 0)), config)
+        errors = _errors(subject, effective(held, factors, config), unit, spec)
         best, least = tl.where(errors < least, held, best), tl.where(errors < least, errors, least)
     return best

@@ -43,7 +43,7 @@ def divide(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def find_blocks(shape: Shape, spec: Spec) -> Blocks:
     down = tl.program_id(0).to(tl.uint32)
     across, batch = tl.zeros_like(down), tl.zeros_like(down)
-    if spec.recipe.block[1]:
+    if spec.config.block[1]:
         down, across = divide(down, shape.tiles_across)
     if spec.batched:
         batch, down = divide(down, shape.tiles_down)
@@ -60,23 +60,23 @@ def count_steps(shape: Shape, spec: Spec) -> tl.tensor:
 @triton.jit
 def find_cells(blocks: Blocks, step: tl.tensor, shape: Shape, spec: Spec) -> Cells:
     tile: tl.constexpr = spec.tile
-    high: tl.constexpr = spec.recipe.block[0]
-    wide: tl.constexpr = spec.recipe.block[1]
-    cell = tl.arange(0, tile.high * tile.wide)[None, :]
-    down, across = cell // tile.wide, cell % tile.wide
+    block_rows: tl.constexpr = spec.config.block[0]
+    block_cols: tl.constexpr = spec.config.block[1]
+    cell = tl.arange(0, tile.height * tile.width)[None, :]
+    down, across = cell // tile.width, cell % tile.width
     if tile.looped:
-        if high > tile.high:
-            down += step // shape.steps_across * tile.high
+        if block_rows > tile.height:
+            down += step // shape.steps_across * tile.height
             step %= shape.steps_across
-        across += tl.cast(step, tl.int64) * tile.wide
-    row = blocks.row * high + down if high > 1 else blocks.row
+        across += tl.cast(step, tl.int64) * tile.width
+    row = blocks.row * block_rows + down if block_rows > 1 else blocks.row
     # Transposed values are contiguous, and the compiler knows the stride's alignment but not the count's.
     owned = row < (shape.value_stride if spec.transposed else shape.rows)
-    if high % tile.high:
-        owned &= down < high
-    if wide % tile.wide:
-        owned &= across < wide
-    return Cells(blocks.batch, row, blocks.column * wide + across, owned)
+    if block_rows % tile.height:
+        owned &= down < block_rows
+    if block_cols % tile.width:
+        owned &= across < block_cols
+    return Cells(blocks.batch, row, blocks.column * block_cols + across, owned)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def value_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def code_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
-    column = cells.column >> 1 if spec.recipe.codes.bits == 4 else cells.column
+    column = cells.column >> 1 if spec.config.codes.bits == 4 else cells.column
     return (cells.batch * shape.rows + cells.row) * shape.code_stride + column
 
 

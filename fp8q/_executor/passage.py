@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import repeat
 
-from fp8q._executor.batches import Bundle
 from fp8q._executor.arena import WorkerBuffer
+from fp8q._executor.batches import Bundle
 from fp8q._executor.files import Transfer
 from fp8q._executor.job import Chunk, PieceResult
 from fp8q._executor.views import Region

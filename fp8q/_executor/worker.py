@@ -1,7 +1,7 @@
 """What one thread does with one batch: read, compute, write."""
 
-from fp8q._executor.batches import Batch
 from fp8q._executor.arena import ALIGNMENT, WorkerBuffer
+from fp8q._executor.batches import Batch
 from fp8q._executor.devices import NO_KERNELS, Devices
 from fp8q._executor.files import Files
 from fp8q._executor.job import PieceResult

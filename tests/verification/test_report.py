@@ -118,6 +118,14 @@ def test_a_remedy_survives_the_shell_and_reaches_only_its_tensor(tmp_path, hosti
         assert [t.name for t in plan.tensors if not t.scheme] == [tensor.name]
 
 
+def test_an_even_result_is_pale_and_gets_no_advice(tmp_path, output):
+    fp8q.verify(output, html=tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    heats = re.findall(r"--heat:([\d.]+)", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert len(heats) == 14 and max(map(float, heats)) < 0.1
+    assert "code" not in page.texts and any("Nothing stands out" in text for text in page.texts["p"])
+
+
 def with_experts():
     shapes = {"gate_proj": (128, 256), "up_proj": (128, 256), "down_proj": (256, 128)}
     places = [f"model.layers.{layer}.mlp.experts.{expert}" for layer in range(2) for expert in range(2)]
@@ -136,13 +144,17 @@ def with_experts():
     ],
 )
 def test_the_remedy_is_accepted_and_helps(tmp_path, scheme, format, tensors, kind):
-    source, output = save(tmp_path / "model", tensors(), CONFIG), str(tmp_path / "output")
+    weights = tensors()
+    # One tensor stands out: beside a largest value of 1, the others lie between two codes.
+    spoiled = next(weight for name, weight in weights.items() if "down_proj" in name)
+    spoiled.fill_({"nvfp4": 0.42, "mxfp4": 0.31}.get(scheme, 0.607))[:, ::16] = 1.0
+    source, output = save(tmp_path / "model", weights, CONFIG), str(tmp_path / "output")
     command = ["quantize", str(source), "-o", output, "-s", scheme, "--format", format, "--overwrite", "--no-fsync"]
     assert main(command) == 0
-    worst = fp8q.verify(output, html=tmp_path / "report.html").tensors[0]
+    lowest = fp8q.verify(output, html=tmp_path / "report.html").tensors[0]
     flag = shlex.split(Page(tmp_path / "report.html").texts["code"][0])
     assert flag[0] == kind and main(command + flag) == 0
-    assert all(t.sqnr_db > worst.sqnr_db + 6 for t in fp8q.verify(output).tensors if t.name == worst.name)
+    assert all(t.sqnr_db > lowest.sqnr_db + 6 for t in fp8q.verify(output).tensors if t.name == lowest.name)
 
 
 @pytest.mark.parametrize("checksums_only", [False, True])

@@ -1,22 +1,20 @@
-"""HTML in which a string is text unless it was made here, so that no name can become markup."""
+"""Building HTML elements. Every string that is not already `Markup` is escaped, so a name stays text."""
 
-import html
 from collections.abc import Iterable
+
+from markupsafe import Markup
 
 from fp8q._text import printable
 
 
-class Markup(str):
-    pass
-
-
 def join(children: Iterable[str]) -> Markup:
-    return Markup("".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children))
+    return Markup().join(child if isinstance(child, Markup) else printable(child) for child in children)
 
 
 def tag(name: str, *children: str, **attributes: str) -> Markup:
-    """`name` may end in classes: "td.number". An underscore in an attribute stands for a hyphen."""
+    """One element. `name` may end in classes, as in "td.number". An underscore in an attribute stands for a hyphen."""
     name, *classes = name.split(".")
-    attributes |= {"class": " ".join(classes)} if classes else {}
-    written = "".join(f' {key.replace("_", "-")}="{join([value])}"' for key, value in attributes.items())
-    return Markup(f"<{name}{written}>{join(children)}</{name}>")
+    if classes:
+        attributes["class"] = " ".join(classes)
+    pairs = (Markup(' {}="{}"').format(key.replace("_", "-"), printable(value)) for key, value in attributes.items())
+    return Markup("<{0}{1}>{2}</{0}>").format(name, join(pairs), join(children))

@@ -23,9 +23,11 @@ _HEAD_BYTES = 256
 
 def report_destination(location: Location, folders: Iterable[Folder], listed: Iterable[str]) -> Destination:
     """`folders` are the checkpoints', and `listed` the files that the manifest covers, which may include a report."""
-    destination, is_report = Destination(location), False
+    destination = Destination(location)
     path = destination.path
-    if taken := path.exists() and path.stat().st_size:
+    taken = path.exists() and path.stat().st_size > 0
+    is_report = False
+    if taken:
         with open(path, "rb") as file:
             is_report = _SIGNATURE in file.read(_HEAD_BYTES)
     for folder in folders:
@@ -38,7 +40,7 @@ def report_destination(location: Location, folders: Iterable[Folder], listed: It
 
 def render(result: Verification) -> bytes:
     script = _asset("table.js")
-    parts = (sections.verdict, sections.messages, sections.totals, sections.heat_map, sections.worst_tensors)
+    parts = (sections.verdict, sections.messages, sections.totals, sections.heat_map, sections.advice)
     rows = json.dumps([_row(tensor) for tensor in result.tensors + result.kept], separators=(",", ":"))
     page = Template(_asset("page.html")).substitute(
         version=VERSION,
@@ -55,9 +57,10 @@ def render(result: Verification) -> bytes:
 def _row(tensor: TensorReport) -> list[object]:
     """In the order of the table's columns."""
     fate = (tensor.scheme or "kept") + (f": {tensor.reason}" if tensor.reason else "")
-    sqnr_db, worst = tensor.sqnr_db and round(tensor.sqnr_db, 3), tensor.max_abs_error
+    sqnr_db = tensor.sqnr_db and round(tensor.sqnr_db, 3)
+    max_abs_error = tensor.max_abs_error and float(f"{tensor.max_abs_error:.3g}")
     sizes = tensor.input_bytes, tensor.output_bytes
-    return [printable(tensor.name), tensor.shape, printable(fate), *sizes, sqnr_db, worst and float(f"{worst:.3g}")]
+    return [printable(tensor.name), tensor.shape, printable(fate), *sizes, sqnr_db, max_abs_error]
 
 
 def _asset(name: str) -> str:

@@ -13,7 +13,7 @@ _FP8_HELPS_BELOW_DB = 29.0
 
 
 def remedy(tensor: TensorReport, format: Format) -> str:
-    """Quoted for a POSIX shell."""
+    """A --rule or --skip for this tensor alone, quoted for a POSIX shell."""
     pattern = "".join(c if c.isprintable() else "?" for c in glob.escape(tensor.name))
     scheme = _better_scheme(tensor, format)
     return shlex.join(["--rule", f"{pattern}={scheme}"] if scheme else ["--skip", pattern])

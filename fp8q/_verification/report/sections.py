@@ -2,16 +2,22 @@
 
 from collections import Counter
 from math import ceil, prod
+from statistics import median
+
+from markupsafe import Markup
 
 from fp8q._formats.registry import FORMATS
 from fp8q._results import TensorReport, Verification
 from fp8q._text import counted, decibels, format_size
 from fp8q._verification.report.heat_map import HeatMap, arrange
-from fp8q._verification.report.markup import Markup, join, tag
+from fp8q._verification.report.markup import join, tag
 from fp8q._verification.report.remedies import remedy
 
-_MOST_MESSAGES, _MOST_WORST, _MOST_TICKS = 200, 6, 32
-_LEAST_SPAN_DB = 0.25  # so that differences that mean nothing do not take the whole range of colours
+_MOST_MESSAGES = 200
+_MOST_ADVISED = 6
+_MOST_TICKS = 32
+_LEAST_SPAN_DB = 6.0  # the darkest colour always stands for at least twice the error of the lightest
+_STANDS_OUT_DB = 1.0  # below the median tensor
 _NOTHING = Markup()
 
 
@@ -83,30 +89,42 @@ def heat_map(result: Verification) -> Markup:
         "section",
         tag("div.heading", tag("h2", "SQNR by layer and projection"), legend),
         tag("table.heat", widths, tag("tbody", *rows), tag("tfoot", tag("tr", tag("th", "layer"), *ticks))),
-        tag("p", "Darker is worse. A cell with several tensors shows its worst. Click one to find it in the table."),
+        tag("p", "Darker is worse. A cell with several tensors shows the lowest. Click one to find it in the table."),
     )
 
 
 def _colour_range(grid: HeatMap) -> tuple[float, float]:
-    worst = (cell[0].sqnr_db for cells in grid.rows.values() for cell in cells if cell)
-    figures = [max(0.0, sqnr_db) for sqnr_db in worst if sqnr_db is not None] or [0.0]
-    return min(*figures, max(figures) - _LEAST_SPAN_DB), max(figures)
+    """The SQNRs that get the darkest and the lightest colour."""
+    shown = (cell[0].sqnr_db for cells in grid.rows.values() for cell in cells if cell)
+    figures = [max(0.0, sqnr_db) for sqnr_db in shown if sqnr_db is not None]
+    high = max(figures, default=0.0)
+    return min([*figures, high - _LEAST_SPAN_DB]), high
 
 
 def _cell(tensors: list[TensorReport], low: float, high: float) -> Markup:
     if not tensors:
         return tag("td")
-    worst = tensors[0]
-    heat = 0 if worst.sqnr_db is None else min(1, (high - worst.sqnr_db) / (high - low))
-    among = f", the worst of {len(tensors):,}" if len(tensors) > 1 else ""
-    title = f"{worst.name}: {decibels(worst.sqnr_db)}{among}"
-    return tag("td", title=title, data_name=worst.name, style=f"--heat:{heat:.3f}")
+    lowest = tensors[0]
+    heat = 0 if lowest.sqnr_db is None else min(1, (high - lowest.sqnr_db) / (high - low))
+    among = f", the lowest of {len(tensors):,}" if len(tensors) > 1 else ""
+    title = f"{lowest.name}: {decibels(lowest.sqnr_db)}{among}"
+    return tag("td", title=title, data_name=lowest.name, style=f"--heat:{heat:.3f}")
 
 
-def worst_tensors(result: Verification) -> Markup:
-    worst = [tensor for tensor in result.tensors[:_MOST_WORST] if tensor.sqnr_db is not None]
-    if not (worst and result.format):
+def advice(result: Verification) -> Markup:
+    """The tensors with clearly more error than the rest, each with a flag that would help it."""
+    measured = [(tensor, tensor.sqnr_db) for tensor in result.tensors if tensor.sqnr_db is not None]
+    if not (measured and result.format):
         return _NOTHING
+    heading = tag("h2", "Tensors with the most error")
+    typical = median(sqnr_db for _, sqnr_db in measured)
+    # After a failure the lowest are always listed, since all may be under --min-sqnr alike.
+    lowest = [tensor for tensor, sqnr_db in measured if sqnr_db < typical - _STANDS_OUT_DB or not result.ok]
+    if not lowest:
+        text = (
+            f"Nothing stands out: no tensor is more than {_STANDS_OUT_DB:g} dB below the median, {decibels(typical)}."
+        )
+        return tag("section", heading, tag("p", text))
     head = tag("tr", tag("th", "Tensor"), tag("th.number", "SQNR"), tag("th", "To give it less error"))
     rows = (
         tag(
@@ -115,12 +133,9 @@ def worst_tensors(result: Verification) -> Markup:
             tag("td.number", decibels(tensor.sqnr_db)),
             tag("td", tag("code", remedy(tensor, FORMATS[result.format]))),
         )
-        for tensor in worst
+        for tensor in lowest[:_MOST_ADVISED]
     )
-    advice = "Add a flag to fp8q quantize. It covers the tensor's whole set, such as q, k and v, or a layer's experts."
-    return tag(
-        "section",
-        tag("h2", "Worst tensors"),
-        tag("table.list.worst", tag("thead", head), tag("tbody", *rows)),
-        tag("p", advice if result.ok else f"{advice} A damaged file needs no flag, only a fresh copy."),
-    )
+    text = "Add a flag to fp8q quantize. It covers the tensor's whole set, such as q, k and v, or a layer's experts."
+    if not result.ok:
+        text += " A damaged file needs no flag, only a fresh copy."
+    return tag("section", heading, tag("table.list", tag("thead", head), tag("tbody", *rows)), tag("p", text))

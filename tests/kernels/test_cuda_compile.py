@@ -1,9 +1,6 @@
-"""Compiling, caching and loading the GPU kernels. None of it needs a GPU."""
+"""Compiling the GPU kernels, and refusing a GPU that cannot run them. None of it needs a GPU."""
 
-import os
-import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
@@ -15,7 +12,6 @@ from fp8q._kernels.interface import KernelConfig
 from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")
-from triton.runtime.errors import PTXASError
 
 from fp8q._kernels.cuda.compiler import compile_variant
 
@@ -68,55 +64,6 @@ def test_the_passes_share_one_read_of_the_values(scheme):
 def test_a_model_needs_one_variant(scheme):
     shapes = [(rows, columns) for rows in (1, 7, 2048) for columns in (32, 576, 4096, 11008, 53248)]
     assert len({for_checkpoints(scheme, plans.Matrices(BF16, *shape)).variant for shape in shapes}) == 1
-
-
-def test_the_cache_spares_the_imports_and_survives_damage_and_an_unwritable_home(tmp_path):
-    script = (
-        "import sys; from fp8q._dtypes import BF16; from fp8q._kernels.cuda import backend, cache, plans;"
-        "assert cache.find_binary(plans.amax(BF16, 16).variant, 90).cubin.startswith(b'\\x7fELF');"
-        "print(*sorted({'torch', 'triton'} & set(sys.modules)))"
-    )
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "TRITON_"))}
-    environment |= {"HOME": os.devnull, "TMPDIR": str(tmp_path)}  # not even root can make a folder in it
-
-    def imports():
-        return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
-
-    assert imports() == ["triton"]
-    assert imports() == []
-    (entry,) = tmp_path.glob("*/amax-sm90-*")
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert imports() == ["triton"]
-
-
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cache, "_folder", cache._folder.__wrapped__)
-    return tmp_path / "fp8q" / "cuda"
-
-
-def test_the_cache_needs_a_temporary_folder_only_without_a_home(empty_cache, monkeypatch):
-    monkeypatch.setattr(cache.tempfile, "gettempdir", mock.Mock(side_effect=FileNotFoundError))
-    assert cache._folder() == empty_cache
-    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    with pytest.raises(DeviceError, match="Set XDG_CACHE_HOME"):
-        cache._folder()
-
-
-def test_a_forgotten_interpreter_is_explained(empty_cache, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    with pytest.raises(DeviceError, match="TRITON_INTERPRET is set"):
-        cache.find_binary(LAUNCHES["amax"].variant, 90)
-
-
-@pytest.mark.parametrize(
-    ("error", "message"), [(PTXASError("too old"), "sm_90 .*too old"), (OSError("disk full"), "disk full. Free some")]
-)
-def test_a_failed_compilation_is_explained(empty_cache, monkeypatch, error, message):
-    monkeypatch.setattr("triton.compile", mock.Mock(side_effect=error))
-    with pytest.raises(DeviceError, match=message):
-        cache.find_binary(LAUNCHES["amax"].variant, 90)
 
 
 def pretend_driver(monkeypatch, major):

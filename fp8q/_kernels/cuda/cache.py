@@ -1,4 +1,4 @@
-"""Compiled kernels on disk.
+"""Compiled GPU kernels on disk.
 
 Importing Triton and asking its own cache costs a second, most of it spent hashing the compiler. This cache is keyed by
 Triton's version instead, so a run that has its kernels never imports it.
@@ -9,16 +9,20 @@ import importlib.util
 import os
 import struct
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import platformdirs
 import xxhash
 
 from fp8q._errors import DeviceError
+from fp8q._kernels.cache_files import read_entry, warn_uncached, write_entry
 from fp8q._kernels.cuda.launch import Variant
 
-_HEADER = struct.Struct("<QQ")  # the cubin's checksum, and the shared memory that it needs
+_SHARED_BYTES = struct.Struct("<Q")  # stored in front of the cubin
+_PTXAS_VARIABLES = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")  # they replace the assemblers that Triton ships
 
 
 class Binary(NamedTuple):
@@ -32,66 +36,84 @@ def toolchain() -> bytes:
     triton = importlib.util.find_spec("triton")
     if triton is None or triton.origin is None:
         raise DeviceError("The GPU kernels need Triton, which is not installed. Install triton, or use the CPU.")
-    here = Path(__file__).parent
-    sources = [Path(triton.origin), here.parents[1] / "_dtypes.py", here.parents[1] / "_schemes.py"]
-    sources += [here.parent / "interface.py", here / "compiler.py", here / "launch.py"]
-    return xxhash.xxh3_128_digest(b"".join(map(Path.read_bytes, sources + sorted(here.glob("programs/*.py")))))
-
-
-def _is_writable(folder: Path) -> bool:
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK | os.X_OK)
-
-
-def _is_usable(folder: Path) -> bool:
-    """Its files are code, so it must not be another user's."""
-    return folder.is_absolute() and _is_writable(folder) and folder.lstat().st_uid == os.getuid()
-
-
-@functools.cache
-def _folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp8q", "cuda")
-    if _is_usable(home):
-        return home
-    try:
-        temporary = Path(tempfile.gettempdir(), f"fp8q-cuda-{os.getuid()}")
-        return temporary if _is_usable(temporary) else Path(tempfile.mkdtemp(prefix="fp8q-cuda-"))
-    except OSError as error:
-        raise DeviceError(
-            f"Cannot keep GPU kernels in {home} or a temporary folder ({error}). Set XDG_CACHE_HOME, or use the CPU."
-        ) from error
-
-
-def _compile(variant: Variant, arch: int) -> Binary:
-    try:
-        from triton import TritonError, knobs
-
-        from fp8q._kernels.cuda.compiler import compile_variant
-    except ImportError as error:
-        raise DeviceError(f"Triton cannot be imported ({error}). Install it again, or use the CPU.") from error
-    if knobs.runtime.interpret:
-        raise DeviceError("Triton compiles no GPU kernels while TRITON_INTERPRET is set. Unset it, or use the CPU.")
-    if not _is_writable(Path(knobs.cache.dir)):
-        knobs.cache.dir = str(_folder() / "triton")
-    try:
-        compiled = compile_variant(variant, arch)
-    except OSError as error:
-        raise DeviceError(f"Cannot compile a GPU kernel: {error}. Free some disk space, or use the CPU.") from error
-    except TritonError as error:
-        raise DeviceError(f"Triton cannot compile for sm_{arch} ({error}). Update it, or use the CPU.") from error
-    return Binary(compiled.asm["cubin"], compiled.metadata.shared)
+    cuda = Path(__file__).parent
+    kernels, package = cuda.parents[:2]
+    sources = [
+        Path(triton.origin),  # it holds Triton's version
+        package / "_dtypes.py",
+        package / "_schemes.py",
+        kernels / "interface.py",
+        cuda / "compiler.py",
+        cuda / "launch.py",
+        *sorted(cuda.glob("programs/**/*.py")),
+    ]
+    assemblers = repr([os.environ.get(name) for name in _PTXAS_VARIABLES])
+    return xxhash.xxh3_128_digest(assemblers.encode() + b"".join(map(Path.read_bytes, sources)))
 
 
 def find_binary(variant: Variant, arch: int) -> Binary:
-    """Read the variant from the cache, or compile it and leave it there."""
-    path = _folder() / f"{variant.kernel}-sm{arch}-{xxhash.xxh3_128_hexdigest(toolchain() + repr(variant).encode())}"
-    with suppress(OSError, struct.error):
-        stored = path.read_bytes()
-        checksum, shared_bytes = _HEADER.unpack_from(stored)
-        if checksum == xxhash.xxh3_64_intdigest(stored[_HEADER.size :]):  # it fails while another process writes
-            return Binary(stored[_HEADER.size :], shared_bytes)
-    binary = _compile(variant, arch)
-    with suppress(OSError):
-        path.write_bytes(_HEADER.pack(xxhash.xxh3_64_intdigest(binary.cubin), binary.shared_bytes) + binary.cubin)
-    return binary
+    """The variant compiled for sm_`arch`."""
+    stored = _cached(f"{variant.kernel}-sm{arch}", repr(variant), lambda: _compile(variant, arch))
+    (shared_bytes,) = _SHARED_BYTES.unpack_from(stored)
+    return Binary(stored[_SHARED_BYTES.size :], shared_bytes)
+
+
+def compiler_version(arch: int) -> str:
+    """The CUDA release, such as "13.4", of the assembler that Triton uses for sm_`arch`."""
+    return _cached(f"ptxas-sm{arch}", "", lambda: _ask_version(arch)).decode()
+
+
+def _cached(name: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """Read an entry from the cache, or make it and store it there."""
+    try:
+        folder = platformdirs.user_cache_path("fp8q") / "cuda"
+    except RuntimeError:
+        warn_uncached("this user has no home folder, and XDG_CACHE_HOME is not set")
+        return make()
+    path = folder / f"{name}-{xxhash.xxh3_128_hexdigest(toolchain() + key.encode())}"
+    content = read_entry(path)
+    if content is None:
+        content = make()
+        write_entry(path, content)
+    return content
+
+
+def _compile(variant: Variant, arch: int) -> bytes:
+    with _explaining_triton(arch):
+        from triton import knobs
+
+        from fp8q._kernels.cuda.compiler import compile_variant
+
+        # Triton's own cache has no checksums, and may be full or read-only, so it is given an empty one.
+        with tempfile.TemporaryDirectory(prefix="fp8q-triton-") as scratch, knobs.cache.scope():
+            knobs.cache.dir = scratch
+            compiled = compile_variant(variant, arch)
+    return _SHARED_BYTES.pack(compiled.metadata.shared) + compiled.asm["cubin"]
+
+
+def _ask_version(arch: int) -> bytes:
+    with _explaining_triton(arch):
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        return get_ptxas(arch).version.encode()
+
+
+@contextmanager
+def _explaining_triton(arch: int) -> Iterator[None]:
+    """Check that Triton can compile, and raise any failure inside the block as a DeviceError."""
+    try:
+        from triton import knobs
+    except Exception as error:  # a broken library can raise anything
+        raise DeviceError(f"Triton cannot be loaded ({error}). Install it again, or use the CPU.") from error
+    if knobs.runtime.interpret:
+        raise DeviceError("Triton compiles no GPU kernels while TRITON_INTERPRET is set. Unset it, or use the CPU.")
+    try:
+        yield
+    except OSError as error:
+        raise DeviceError(
+            f"Triton cannot compile a GPU kernel ({error}). Check the space and permissions of the temporary folder, "
+            "set TMPDIR to another, or use the CPU."
+        ) from error
+    except Exception as error:  # its compiler's errors have no common base
+        cause = " ".join(str(error).split())[-300:]  # they quote the source first
+        raise DeviceError(f"Triton cannot compile for sm_{arch} ({cause}). Update it, or use the CPU.") from error

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8q._errors import DeviceError
-from fp8q._kernels.cuda.cache import find_binary, toolchain
+from fp8q._kernels.cuda.cache import compiler_version, find_binary, toolchain
 from fp8q._kernels.cuda.driver import call, fetch
 from fp8q._kernels.cuda.launch import Launch, Variant, field_types
 
@@ -57,7 +57,8 @@ class Gpu:
         if self.arch < _LEAST_ARCH:
             raise DeviceError(f"cuda:{index} is sm_{self.arch}, and the kernels need sm_{_LEAST_ARCH}. Use the CPU.")
         toolchain()
-        self._has_pdl = self.arch >= _PDL_ARCH and fetch("cuDriverGetVersion") >= _PDL_DRIVER
+        self._driver = fetch("cuDriverGetVersion")  # 12080 is CUDA 12.8
+        self._has_pdl = self.arch >= _PDL_ARCH and self._driver >= _PDL_DRIVER
         self._context = fetch("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[Variant, _Function] = {}
 
@@ -66,6 +67,19 @@ class Gpu:
 
     def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent_v2", None, brief=True)
+
+    def check_driver(self) -> None:
+        """Refuse a driver that cannot load the kernels: it loads only code from its own major release or before."""
+        with _loader:
+            compiler = compiler_version(self.arch)
+        needed = int(compiler.partition(".")[0])
+        major, minor = self._driver // 1000, self._driver % 1000 // 10
+        if major < needed:
+            raise DeviceError(
+                f"The NVIDIA driver is too old: it supports CUDA {major}.{minor}, and Triton compiles for "
+                f"sm_{self.arch} with CUDA {compiler}. Update the driver to one for CUDA {needed}, install a Triton "
+                f"that uses CUDA {major}, or use the CPU."
+            )
 
     def launch(self, launch: Launch, stream: int, pointers: Sequence[int], brief: bool = False) -> None:
         """`brief` promises that the stream's queue is not full, so that this cannot block."""
@@ -79,6 +93,7 @@ class Gpu:
         variant = launch.variant
         with _loader:
             if variant not in self._functions:
+                self.check_driver()
                 cubin, shared_bytes = find_binary(variant, self.arch)
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
                 call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)

@@ -14,11 +14,22 @@ class DType(NamedTuple):
     bias: int
     qmax: float  # the largest finite value
     negative_zero: bool = True
+    full_range: bool = False  # an integer type whose codes go one further below zero than above it
+
+    @property
+    def qmin(self) -> float:
+        """The least value that a code takes."""
+        return -self.qmax - self.full_range
+
+    @property
+    def half_range(self) -> float:
+        """The absmax scale is amax divided by this: qmax for a symmetric type, and 7.5 for int4."""
+        return (self.qmax - self.qmin) / 2
 
     @property
     def container(self) -> str:
-        """The safetensors dtype that fp8q stores it in. Loaders want E8M0 and packed FP4 as plain bytes."""
-        return "U8" if self.name in ("F4", "F8_E8M0") else self.name
+        """The safetensors dtype that fp8q stores it in. Loaders want E8M0 and 4-bit codes as plain bytes."""
+        return "U8" if self.name in ("F4", "I4", "F8_E8M0") else self.name
 
     @property
     def ceiling(self) -> float:
@@ -43,6 +54,7 @@ E5M2 = DType("F8_E5M2", "float8_e5m2", 8, 5, 2, 15, 57344.0)
 E5M2FNUZ = DType("F8_E5M2FNUZ", "float8_e5m2fnuz", 8, 5, 2, 16, 57344.0, negative_zero=False)
 E2M1 = DType("F4", "float4_e2m1fn_x2", 4, 2, 1, 1, 6.0)
 INT8 = DType("I8", "int8", 8, 0, 7, 0, 127.0, negative_zero=False)
+INT4 = DType("I4", "int4", 4, 0, 3, 0, 7.0, negative_zero=False, full_range=True)
 
 E8M0 = DType("F8_E8M0", "float8_e8m0fnu", 8, 8, 0, 127, 2.0**127, negative_zero=False)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fp8q._dtypes import E2M1, E4M3, E8M0, F32, INT8, DType
+from fp8q._dtypes import E2M1, E4M3, E8M0, F32, INT4, INT8, DType
 from fp8q._errors import UsageError
 
 WHOLE = 0  # as a side of a block: the matrix's whole side
@@ -24,6 +24,7 @@ NO_SEARCH = SearchRange(0, 0, 1)
 # A float grid repeats every octave, so one octave holds every way of laying it over a block.
 _OCTAVE = SearchRange(-1, 30, 32)
 _CLIP = SearchRange(-24, 0, 128)
+_CLIP_INT4 = SearchRange(-12, 3, 32)
 _HALVE = SearchRange(-1, 0, 1)
 _NEARBY_E4M3 = SearchRange(-2, 6, 8)
 # Importance puts a block's error on a few of its values. Each further scale is another chance to hit those closely,
@@ -31,6 +32,7 @@ _NEARBY_E4M3 = SearchRange(-2, 6, 8)
 _WEIGHTED = {
     _OCTAVE: SearchRange(-4, 123, 128),  # every bf16 scale in an octave
     _CLIP: SearchRange(-40, 23, 128),
+    _CLIP_INT4: SearchRange(-22, 9, 32),
     _NEARBY_E4M3: SearchRange(-8, 11, 8),
 }
 
@@ -75,6 +77,8 @@ INT8_ROW = Scheme("int8-row", INT8, (1, WHOLE), F32, _CLIP)
 INT8_COL_T = Scheme("int8-col-t", INT8, (1, WHOLE), F32, _CLIP, transposed=True)
 NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, _NEARBY_E4M3)
 MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0, _HALVE)
+INT4_GROUP = Scheme("int4", INT4, (1, 128), F32, _CLIP_INT4)
+INT4_GROUP_SIZES = (128, 64, 32)  # those that serving engines have kernels for
 
 SCHEMES = {
     scheme.name: scheme
@@ -91,4 +95,6 @@ def find_scheme(name: str, group_size: int | None = None) -> Scheme:
     scheme = SCHEMES.get(canonical(name))
     if scheme is None:
         raise UsageError(f"There is no scheme {name!r}. Choose one of: {', '.join(SCHEMES)}.")
-    return scheme._replace(block=(1, group_size)) if scheme is FP8_GROUP and group_size else scheme
+    if group_size and scheme in (FP8_GROUP, INT4_GROUP):
+        return scheme._replace(block=(1, group_size))
+    return scheme

@@ -4,9 +4,13 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fp8q._dtypes import E2M1, E4M3, E8M0, INT8
-from fp8q._kernels.interface import SCALE_FLOOR, SEARCH_MARGIN, Context, KernelConfig
+from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8
+from fp8q._kernels.interface import Context, KernelConfig
 from fp8q._schemes import WHOLE
+
+# Written out, and not imported, so that a wrong edit to the package's own values fails the tests.
+SCALE_FLOOR = 2.0**-128 + 2.0**-149
+SEARCH_MARGIN = 1 - 2.0**-12
 
 
 def f32(number):
@@ -20,15 +24,19 @@ def divide(a, b):
 
 
 def encode(values, dtype):
-    """Round fp32 values within ±top to nearest even: one uint8 for each code."""
+    """Round fp32 values within the type's range to nearest even: one uint8 for each code."""
     if dtype == INT8:
         return values.round().to(torch.int8).view(torch.uint8)
+    if dtype == INT4:
+        return values.round().to(torch.int8).view(torch.uint8) & 15
     if dtype == E2M1:
         return torch.from_numpy(values.numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
     return values.to(getattr(torch, dtype.torch_name)).view(torch.uint8)
 
 
 def decode(codes, dtype):
+    if dtype == INT4:
+        return torch.from_numpy(codes.numpy().view(ml_dtypes.int4).astype(np.float32))
     if dtype == E2M1:
         return torch.from_numpy(codes.numpy().view(ml_dtypes.float4_e2m1fn).astype(np.float32))
     return codes.view(getattr(torch, dtype.torch_name)).float()
@@ -47,25 +55,25 @@ def unpack(packed, columns, high_nibble_first=False):
 
 def swizzle(scales):
     rows, columns = scales.shape
-    high, wide = -(-rows // 128) * 128, -(-columns // 4) * 4
+    padded_rows, padded_cols = -(-rows // 128) * 128, -(-columns // 4) * 4
     r, c = torch.arange(rows)[:, None], torch.arange(columns)
-    flat = scales.new_zeros(high * wide)
-    flat[((r // 128) * (wide // 4) + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
-    return flat.view(high, wide)
+    flat = scales.new_zeros(padded_rows * padded_cols)
+    flat[((r // 128) * (padded_cols // 4) + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
+    return flat.view(padded_rows, padded_cols)
 
 
 def blocks(matrix, block):
     """[block rows, rows in a block, block columns, columns in a block], padded with zeros."""
     rows, columns = matrix.shape
-    high, wide = block[0] or rows, block[1] or columns
-    padded = torch.nn.functional.pad(matrix, (0, -columns % wide, 0, -rows % high))
-    return padded.view(-1, high, padded.shape[1] // wide, wide)
+    block_rows, block_cols = block[0] or rows, block[1] or columns
+    padded = torch.nn.functional.pad(matrix, (0, -columns % block_cols, 0, -rows % block_rows))
+    return padded.view(-1, block_rows, padded.shape[1] // block_cols, block_cols)
 
 
 def spread(per_block, block, shape):
     """One value for each block, repeated over the block's elements."""
-    high, wide = block[0] or shape[0], block[1] or shape[1]
-    return per_block.repeat_interleave(high, 0).repeat_interleave(wide, 1)[: shape[0], : shape[1]]
+    block_rows, block_cols = block[0] or shape[0], block[1] or shape[1]
+    return per_block.repeat_interleave(block_rows, 0).repeat_interleave(block_cols, 1)[: shape[0], : shape[1]]
 
 
 def round_scale(wanted, config):
@@ -84,13 +92,36 @@ def effective(scale, context):
     return divide(scale * f32(context.multiplier), f32(context.divisor))
 
 
+def code_range(scale, config):
+    """The least and the greatest code whose products with each scale stay within the ceiling."""
+    grid = decode(torch.arange(2**config.codes.bits).to(torch.uint8), config.codes)
+    grid = grid[grid.isfinite() & ((grid != -128) | (config.codes != INT8))]
+    return torch.where(grid.abs() * scale[..., None] <= config.ceiling, grid, 0).aminmax(dim=-1)
+
+
 def make_codes(x, scale, config):
     """One uint8 for each element of x, given each block's effective scale."""
-    grid = decode(torch.arange(2 ** (config.codes.bits - 1), dtype=torch.uint8), config.codes)
-    grid = grid[grid.isfinite()]
-    limit = torch.where(grid * scale[..., None] <= config.ceiling, grid, 0).amax(-1)
-    limit, inverse = (spread(t, config.block, x.shape) for t in (limit, divide(f32(1), scale)))
-    return encode((x * inverse).clamp(-limit, limit), config.codes)
+    per_block = (*code_range(scale, config), divide(f32(1), scale))
+    least, greatest, inverse = (spread(each, config.block, x.shape) for each in per_block)
+    return encode((x * inverse).clamp(least, greatest), config.codes)
+
+
+def absmax_scale(amax, config, context):
+    half_range = 7.5 if config.codes == INT4 else config.codes.qmax
+    return round_scale(divide(divide(amax, f32(half_range)) * f32(context.divisor), f32(context.multiplier)), config)
+
+
+def candidate_scales(start, config):
+    for step in range(config.search_range.first, config.search_range.last + 1):
+        bits = (start.view(torch.int32) + step * config.search_range.stride).clamp_min(0)
+        yield round_scale(bits.view(torch.float32), config)
+
+
+def stored_scales(scale, config):
+    """fp32, or uint8 for E8M0 and E4M3."""
+    if config.scales == E8M0:
+        return (scale.double().log2() + 127).to(torch.uint8)
+    return encode(scale, E4M3) if config.scales == E4M3 else scale
 
 
 def block_errors(x, scale, config, context):
@@ -102,31 +133,26 @@ def block_errors(x, scale, config, context):
 
 def search(x, start, config, context):
     best, least = start, block_errors(x, start, config, context) * SEARCH_MARGIN
-    for step in range(config.search_range.first, config.search_range.last + 1):
-        bits = (start.view(torch.int32) + step * config.search_range.stride).clamp_min(0)
-        scale = round_scale(bits.view(torch.float32), config)
+    for scale in candidate_scales(start, config):
         error = block_errors(x, scale, config, context)
         best, least = torch.where(error < least, scale, best), torch.where(error < least, error, least)
     return best
 
 
 def quantize(weight, config: KernelConfig, context: Context | None = None, eps=0.0):
-    """Return uint8 codes (packed, for FP4) and scales as they are stored: fp32, or uint8 for E8M0 and E4M3."""
+    """Return uint8 codes, two to a byte if they have 4 bits, and scales as they are stored."""
     x = weight.float()
     amax = blocks(x.abs(), config.block).amax((1, 3)).clamp_min(eps)
     if context and config.block == (WHOLE, WHOLE):
         amax = torch.full_like(amax, context.amax)
     context = context or Context()
-    wanted = divide(divide(amax, f32(config.codes.qmax)) * f32(context.divisor), f32(context.multiplier))
-    scale = round_scale(wanted, config)
+    scale = absmax_scale(amax, config, context)
     if config.search_range.first < config.search_range.last:
         scale = search(x, scale, config, context)
     codes = make_codes(x, effective(scale, context), config)
-    if config.codes == E2M1:
+    if config.codes.bits == 4:
         codes = pack(codes, config.high_nibble_first)
-    if config.scales == E8M0:
-        return codes, (scale.double().log2() + 127).to(torch.uint8)
-    return codes, encode(scale, E4M3) if config.scales == E4M3 else scale
+    return codes, stored_scales(scale, config)
 
 
 def scale_values(scales, config: KernelConfig, context: Context | None = None):
@@ -137,7 +163,7 @@ def scale_values(scales, config: KernelConfig, context: Context | None = None):
 
 
 def dequantize(codes, scales, config: KernelConfig, columns, context: Context | None = None):
-    if config.codes == E2M1:
+    if config.codes.bits == 4:
         codes = unpack(codes, columns, config.high_nibble_first)
     return decode(codes, config.codes) * spread(scale_values(scales, config, context), config.block, codes.shape)
 

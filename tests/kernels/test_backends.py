@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from fp8q._dtypes import BF16, BYTE_CODES, E2M1, E4M3, E8M0, F16, F32
+from fp8q._dtypes import BF16, BYTE_CODES, E2M1, E4M3, E8M0, F16, F32, INT4
 from fp8q._errors import DeviceError
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
 from fp8q._kernels.interface import Coded, Context, Dense, ErrorStats, KernelConfig
-from fp8q._schemes import SCHEMES, WHOLE
+from fp8q._schemes import INT4_GROUP, SCHEMES, WHOLE
 from tests import reference
 
 pytest.importorskip("triton")
 from tests.kernels.interpreter import InterpretedStream
 
 DTYPES = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
+SCHEMES = SCHEMES | {"int4": INT4_GROUP}
 PLAIN = {
     name: KernelConfig(scheme.codes, scheme.block, scheme.scales)
     for name, scheme in SCHEMES.items()
@@ -31,13 +32,15 @@ CONFIGS = PLAIN | {
     "mxfp8-ceiling": PLAIN["mxfp8"]._replace(ceiling=BF16.ceiling),
     "mxfp4-ceiling": PLAIN["mxfp4"]._replace(ceiling=BF16.ceiling),
     "high-nibble": PLAIN["nvfp4"]._replace(high_nibble_first=True),
+    "int4-32": KernelConfig(INT4, (1, 32), held_as=BF16, ceiling=BF16.ceiling),
+    "int4-64": KernelConfig(INT4, (1, 64), held_as=F16, ceiling=F16.ceiling),
     "group-48": KernelConfig(E4M3, (1, 48)),
     "group-2100": KernelConfig(E4M3, (1, 2100)),
     "block-3x5": KernelConfig(E4M3, (3, 5)),
     "block-70x90": KernelConfig(E4M3, (70, 90)),
     **{dtype.torch_name: KernelConfig(dtype, (1, 64)) for dtype in BYTE_CODES.values()},
 }
-SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "int8-row", "mxfp8", "nvfp4", "mxfp4"]
+SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "int8-row", "mxfp8", "nvfp4", "mxfp4", "int4"]
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -102,14 +105,18 @@ def test_blocks_span_rows(kernels, name):
     check(kernels, random((150, 144)), CONFIGS[name])
 
 
-@pytest.mark.parametrize("name", ["fp8-row", "held-fp16", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8-row", "held-fp16", "mxfp8", "nvfp4", "int4-64"])
 def test_fp16_up_to_its_largest_value(kernels, name):
     weight = random((4, 64), torch.float16)
-    weight[0, 0], weight[1], weight[2] = F16.qmax, weight[1] * 1e-3, weight[2] * 1e-6
+    weight[0, 0], weight[3, 0] = F16.qmax, -F16.qmax
+    weight[1] *= 1e-3
+    weight[2] *= 1e-6
     check(kernels, weight, CONFIGS[name]._replace(ceiling=F16.ceiling))
 
 
-@pytest.mark.parametrize("name", ["fp8-group", "pow2", "held-bf16", "mxfp8-ceiling", "mxfp4-ceiling", "int8"])
+@pytest.mark.parametrize(
+    "name", ["fp8-group", "pow2", "held-bf16", "mxfp8-ceiling", "mxfp4-ceiling", "int8", "int4-32"]
+)
 @pytest.mark.parametrize("amax", [1e-44, 1e-40, 2.6e-36, 1e-20, 3.38e38])
 def test_fp32_of_any_magnitude(kernels, name, amax):
     weight = random((2, 128), torch.float64)
@@ -123,6 +130,13 @@ def test_ties_round_to_even(kernels, dtype):
     ties = (grid[1:] + grid[:-1]) / 2
     sizes = torch.cat([grid, ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])])
     check(kernels, torch.stack([sizes, -sizes]), KernelConfig(dtype, (1, WHOLE)))
+
+
+def test_int4_uses_all_sixteen_codes(kernels):
+    weight = torch.tensor([[-7.5, -7.4, -2.5, -1.5, -0.4, 0.5, 1.5, 6.5, 7.5]]) / 4
+    codes, scales, _ = quantize(kernels, weight, PLAIN["int4"], Context())
+    assert scales.tolist() == [[0.25]]
+    assert bytes(codes[0].tolist()).hex(" ") == "98 ee 00 62 07"  # -8 -7, -2 -2, 0 0, 2 6, 7
 
 
 @pytest.mark.parametrize("name", SEARCHED)
@@ -142,10 +156,10 @@ def test_search_finds_the_least_error(kernels, name, magnitude, weighted):
         errors(scales), errors(reference.quantize(weight, config, context)[1]), rtol=1e-5, atol=0
     )
     expected = reference.make_codes(weight.float(), reference.scale_values(scales, config, context), config)
-    assert torch.equal(codes, reference.pack(expected) if config.codes == E2M1 else expected)
+    assert torch.equal(codes, reference.pack(expected) if config.codes.bits == 4 else expected)
 
 
-@pytest.mark.parametrize("name", ["fp8-row", "fp8-block", "int8-row", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8-row", "fp8-block", "int8-row", "mxfp8", "nvfp4", "int4"])
 @pytest.mark.parametrize("poison", [math.nan, -math.inf])
 def test_non_finite_blocks_match_the_cpu(kernels, name, poison):
     weight = random((2, 160))
@@ -167,17 +181,17 @@ def test_amax(kernels, dtype):
             assert kernels.amax(dense(changed)) == pytest.approx([changed.abs().max().item()], rel=0, nan_ok=True)
 
 
-@pytest.mark.parametrize("code_type", [*BYTE_CODES.values(), E2M1], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("code_type", [*BYTE_CODES.values(), E2M1, INT4], ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dequantize_decodes_every_code_and_saturates(kernels, code_type, dtype):
     codes = torch.arange(256, dtype=torch.uint8).repeat(3, 1)
-    scales = torch.tensor([[0.37], [3e-41], [F32.qmax / code_type.qmax * 0.9999]])
+    scales = torch.tensor([[0.37], [3e-41], [F32.qmax / -code_type.qmin * 0.9999]])
     columns = 256 * 8 // code_type.bits
     values = torch.empty(3, columns, dtype=dtype)
     kernels.dequantize(Coded(codes.numpy()[None], scales.numpy()[None], code_type, (1, WHOLE)), dense(values))
     exact = reference.dequantize(codes, scales, KernelConfig(code_type, (1, WHOLE)), columns)
-    top = torch.finfo(dtype).max
-    expected = torch.where(exact.isfinite(), exact.clamp(-top, top), exact).to(dtype)
+    largest = torch.finfo(dtype).max
+    expected = torch.where(exact.isfinite(), exact.clamp(-largest, largest), exact).to(dtype)
     torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -196,8 +210,8 @@ def test_dequantize_and_compare_find_each_scale(kernels, name):
     assert not kernels.compare(dense(weight), coded)[0].finite
 
 
-@pytest.mark.parametrize("name", ["fp8-group", "int8-row", "mxfp4"])
-def test_compare_counts_the_strays_of_wrong_scales(kernels, name):
+@pytest.mark.parametrize("name", ["fp8-group", "int8-row", "mxfp4", "int4"])
+def test_compare_counts_the_mismatches_of_wrong_scales(kernels, name):
     weight, config = random((4, 300)), CONFIGS[name]
     codes, scales = reference.quantize(weight, config)
     wrong = reference.scale_values(scales, config) * torch.tensor([[1], [0.5], [2], [0]])

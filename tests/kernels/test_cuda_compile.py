@@ -9,7 +9,7 @@ from fp8q._errors import DeviceError
 from fp8q._kernels.cuda import cache, gpu, plans
 from fp8q._kernels.cuda.launch import Factors, Pages
 from fp8q._kernels.interface import KernelConfig
-from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, MXFP8, NVFP4, SCHEMES, WHOLE
+from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4_GROUP, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")
 
@@ -35,6 +35,7 @@ LAUNCHES = {
     "tensor": for_ops(FP8_TENSOR._replace(codes=E5M2), MATRIX._replace(dtype=F32)),
     "searched-blocks": for_checkpoints(FP8_BLOCK),
     "searched-nvfp4": for_checkpoints(NVFP4),
+    "searched-int4": for_checkpoints(INT4_GROUP),
     "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), pdl=True)[0],
     "amax": plans.amax(BF16, 4096, pdl=True),
     "dequantize": plans.dequantize(MATRIX, KernelConfig(E4M3, MXFP8.block, MXFP8.scales)),

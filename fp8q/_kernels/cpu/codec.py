@@ -1,6 +1,6 @@
 """Conversions between fp32 lanes and any element type, from the type's bit counts alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fp8q._dtypes import DType
 from fp8q._kernels.cpu.jit import inline
@@ -16,6 +16,7 @@ class DTypeInfo(NamedTuple):
     dropped: int  # how many of fp32's mantissa bits it lacks
     least_normal: int  # as fp32 bits; an integer type is all subnormal
     least_step: float
+    qmin: float
     qmax: float
     truncated: bool  # it is the upper bits of an fp32
     integer: bool
@@ -30,6 +31,7 @@ class DTypeInfo(NamedTuple):
             dropped=23 - dtype.mantissa_bits,
             least_normal=(127 + exponent) << 23,
             least_step=2.0 ** (exponent - dtype.mantissa_bits),
+            qmin=dtype.qmin,
             qmax=dtype.qmax,
             truncated=dtype.exponent_bits == 8,
             integer=integer,
@@ -50,6 +52,15 @@ def nearest(size: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
     magic = binade + (info.dropped << 23)
     shifted = size + as_floats(magic)
     return shifted - as_floats(magic), as_bits(shifted) - magic + ((binade - info.least_normal) >> info.dropped)
+
+
+@inline
+def nearest_code(x: Vector, inverse: Any, limit: Any, info: DTypeInfo) -> tuple[Vector, Vector]:
+    """The magnitude of the code nearest to `x * inverse`, at most `limit`: as a value, and as bits without a sign."""
+    size = minimum(absolute(x) * inverse, limit)
+    if info.qmin < -info.qmax:
+        size = where(x < 0, size, minimum(size, info.qmax))
+    return nearest(size, info)
 
 
 @inline

@@ -121,9 +121,7 @@ def advice(result: Verification) -> Markup:
     # After a failure the lowest are always listed, since all may be under --min-sqnr alike.
     lowest = [tensor for tensor, sqnr_db in measured if sqnr_db < typical - _STANDS_OUT_DB or not result.ok]
     if not lowest:
-        text = (
-            f"Nothing stands out: no tensor is over {_STANDS_OUT_DB:g} dB below the median, {decibels(typical)}."
-        )
+        text = f"Nothing stands out: no tensor is over {_STANDS_OUT_DB:g} dB below the median, {decibels(typical)}."
         return tag("section", heading, tag("p", text))
     head = tag("tr", tag("th", "Tensor"), tag("th.number", "SQNR"), tag("th", "To give it less error"))
     rows = (

@@ -41,14 +41,22 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nearest(size: tl.tensor, dtype: DType) -> tl.tensor:
-    """The element type's value nearest to a magnitude of at most its top, ties to even."""
+def nearest(x: tl.tensor, dtype: DType) -> tl.tensor:
+    """The value of `dtype` nearest to each x, ties to even. x must lie within the type's range."""
     if dtype.exponent_bits == 0:
         magic = _INTEGER_MAGIC
-    else:  # the power of two at which fp32's spacing is the type's spacing around `size`
-        binade = tl.maximum(as_bits(size) & EXPONENT, (128 - dtype.bias) << 23)
-        magic = as_floats(binade + ((23 - dtype.mantissa_bits) << 23))
-    return (size + magic) - magic
+    else:  # the middle of the binade in which fp32's spacing is the type's spacing around x
+        binade = tl.maximum(as_bits(x) & EXPONENT, (128 - dtype.bias) << 23)
+        magic = as_floats(binade + (((23 - dtype.mantissa_bits) << 23) + (1 << 22)))
+    return (x + magic) - magic
+
+
+@triton.jit
+def nearest_size(scaled: tl.tensor, limit: tl.tensor, dtype: DType) -> tl.tensor:
+    """The magnitude of the code nearest to each scaled value, at most `limit`."""
+    if dtype.full_range:
+        scaled = tl.minimum(scaled, dtype.qmax)
+    return nearest(tl.minimum(tl.abs(scaled), limit), dtype)
 
 
 @triton.jit
@@ -74,7 +82,7 @@ def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
     elif arch >= 90 and dtype.name == "F8_E5M2":
         codes = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
     elif dtype.exponent_bits == 0:
-        codes = round_to_int8(tl.clamp(x, -dtype.qmax, dtype.qmax), arch)
+        codes = round_to_int8(tl.clamp(x, dtype.qmin, dtype.qmax), arch) & ((1 << dtype.bits) - 1)
     else:
         # Rebiased, the type's fields line up with fp32's, subnormals included.
         rebiased = nearest(tl.minimum(tl.abs(x), dtype.qmax), dtype) * 2.0 ** (dtype.bias - 127)
@@ -87,10 +95,12 @@ def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, dtype: DType) -> tl.tensor:
-    if dtype.exponent_bits == 0:
+    sign: tl.constexpr = 1 << (dtype.bits - 1)
+    if dtype.name == "I8":
         x = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    elif dtype.exponent_bits == 0:
+        x = ((codes.to(tl.int32) ^ sign) - sign).to(tl.float32)
     else:
-        sign: tl.constexpr = 1 << (dtype.bits - 1)
         wide = codes.to(tl.int32)
         size = as_floats((wide & (sign - 1)) << (23 - dtype.mantissa_bits)) * 2.0 ** (127 - dtype.bias)
         if dtype.negative_zero:  # codes above the top are Inf where the mantissa is zero, and otherwise NaN

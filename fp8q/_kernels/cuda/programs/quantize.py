@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
-from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest
+from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest_size
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.search import Subject, search
@@ -86,7 +86,7 @@ def quantize(
             scaled = tl.clamp(scaled, -limit, limit)
         _store_codes(codes, encode(scaled, config.codes, spec.arch), cells, shape, spec)
         if spec.measure:
-            size = nearest(tl.minimum(tl.abs(scaled), config.codes.qmax), config.codes)
+            size = nearest_size(scaled, -config.codes.qmin, config.codes)
             errors = add_errors(errors, tl.abs(x), size * scale)
     tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, config), keeps_scale)
     if spec.measure:

@@ -39,10 +39,16 @@ def round_scale(wanted: tl.tensor, config: KernelConfig) -> tl.tensor:
 
 @triton.jit
 def absmax_scale(amax: tl.tensor, factors: Factors, config: KernelConfig) -> tl.tensor:
-    wanted = tl.div_rn(larger(amax, factors.eps), config.codes.qmax)
+    wanted = tl.div_rn(larger(amax, factors.eps), config.codes.half_range)
     if config.scales.name == "F8_E4M3":
         wanted = tl.div_rn(wanted * factors.divisor, factors.multiplier)
     return round_scale(wanted, config)
+
+
+@triton.jit
+def candidate_scale(start: tl.tensor, step: tl.tensor, config: KernelConfig) -> tl.tensor:
+    """The scale at one step of the search range, counted from the absmax scale `start`."""
+    return round_scale(as_floats(tl.maximum(as_bits(start) + step * config.search_range.stride, 0)), config)
 
 
 @triton.jit
@@ -62,9 +68,17 @@ def reciprocal(scale: tl.tensor, config: KernelConfig) -> tl.tensor:
 
 @triton.jit
 def code_limit(scale: tl.tensor, config: KernelConfig) -> tl.tensor:
-    """The largest code whose product with the scale stays within the recipe's ceiling."""
-    code = encode(tl.div_rn(config.ceiling, scale), config.codes)
-    return decode(code - (decode(code, config.codes) * scale > config.ceiling).to(tl.uint8), config.codes)
+    """The largest magnitude of a code whose product with the scale stays within the ceiling."""
+    if config.ceiling == float("inf"):
+        limit = -config.codes.qmin
+    elif config.codes.exponent_bits == 0:
+        limit = nearest(tl.minimum(tl.div_rn(config.ceiling, scale), -config.codes.qmin), config.codes)
+        limit = tl.where(limit * scale > config.ceiling, limit - 1, limit)
+    else:
+        code = encode(tl.div_rn(config.ceiling, scale), config.codes)
+        too_large = decode(code, config.codes) * scale > config.ceiling
+        limit = decode(code - too_large.to(tl.uint8), config.codes)
+    return limit
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
-from fp8q._kernels.cuda.programs.codec import as_bits, as_floats, nearest
-from fp8q._kernels.cuda.programs.scales import code_limit, effective, reciprocal, round_scale
+from fp8q._kernels.cuda.programs.codec import nearest_size
+from fp8q._kernels.cuda.programs.scales import candidate_scale, code_limit, effective, reciprocal
 from fp8q._kernels.cuda.programs.tiles import Blocks, count_steps, find_cells, load_values
 from fp8q._kernels.interface import SEARCH_MARGIN
 
@@ -27,12 +27,12 @@ class Subject(NamedTuple):
 def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
     values, importance, blocks, shape = subject
     inverse = reciprocal(scale, spec.config)
-    limit = code_limit(scale, spec.config) if spec.config.ceiling < float("inf") else spec.config.codes.qmax
+    limit = code_limit(scale, spec.config)
     errors = tl.zeros((scale.shape[0], spec.tile.height * spec.tile.width), tl.float32)
     for step in range(count_steps(shape, spec)):
         cells = find_cells(blocks, step, shape, spec)
-        size = tl.abs(load_values(values, cells, shape, spec).to(tl.float32))
-        miss = (size - nearest(tl.minimum(size * inverse, limit), spec.config.codes) * scale) * unit
+        x = load_values(values, cells, shape, spec).to(tl.float32)
+        miss = (tl.abs(x) - nearest_size(x * inverse, limit, spec.config.codes) * scale) * unit
         errors = tl.fma(miss * tl.load(importance + cells.column, cells.column < shape.columns, 0.0), miss, errors)
     return tl.sum(errors, 1, keep_dims=True)
 
@@ -44,7 +44,7 @@ def search(subject: Subject, start: tl.tensor, factors: Factors, spec: Spec) -> 
     unit = reciprocal(scale, config)  # errors are counted in codes, so that fp32 can square them at any magnitude
     best, least = start, _errors(subject, scale, unit, spec) * _MARGIN
     for step in range(config.search_range.first, config.search_range.last + 1):
-        held = round_scale(as_floats(tl.maximum(as_bits(start) + step * config.search_range.stride, 0)), config)
+        held = candidate_scale(start, step, config)
         errors = _errors(subject, effective(held, factors, config), unit, spec)
         best, least = tl.where(errors < least, held, best), tl.where(errors < least, errors, least)
     return best

@@ -59,6 +59,7 @@ class Judge:
         self._placement = place(self._source, 1, device, None)
         with tokenized(TextFile(text), self._architecture, tokens) as windows:
             self._batches = list(windows.batches(self._placement.batch))
+        self._given = windows.given
         self._expected = list(self._predictions(self._source))
         self._by_weights: dict[int, Divergence] = {}
 
@@ -77,12 +78,12 @@ class Judge:
     def _compare(self, predictions: Iterable[torch.Tensor]) -> Divergence:
         divergence = Divergence()
         for expected, logits, batch in zip(self._expected, predictions, self._batches, strict=True):
-            divergence.add(expected, logits, batch[:, 1:])
+            divergence.add(expected, logits, batch[:, self._given :])
         return divergence
 
     def _predictions(self, model: Model) -> Iterator[torch.Tensor]:
         with running(model, lazy_tensors(model), self._architecture, self._placement) as language_model:
-            yield from (language_model.logits(batch[:, :-1]) for batch in self._batches)
+            yield from (language_model.logits(batch[:, :-1])[:, self._given - 1 :] for batch in self._batches)
 
 
 def _open(location: str) -> Model:

@@ -49,9 +49,19 @@ _writing = _together(
     click.option("--no-fsync", "fsync", flag_value=False, default=True, help="Do not wait for the disk."),
     _revision,
 )
+_sequence_length = click.option(
+    "--sequence-length", type=int, metavar="N", help="Tokens that the model reads at once. [default: 512]"
+)
 _reading_text = _together(
-    click.option("--text", type=_PATH, metavar="FILE", required=True, help="Plain text to run the model on."),
+    click.option(
+        "--text",
+        type=_PATH,
+        metavar="FILE",
+        required=True,
+        help='Plain text, or JSONL with "text" or "messages" in each line.',
+    ),
     click.option("--max-tokens", type=int, metavar="N", help="Stop after this many tokens. [default: the whole text]"),
+    _sequence_length,
     _device,
     click.option("--max-memory", metavar="SIZE", help="Offload weights beyond this. [default: 75% of what is free]"),
 )

@@ -8,7 +8,7 @@ from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._checkpoint.importance import is_importance_file, model_identity, render_importance
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import CalibrateOptions, check_names, device_and_memory, token_limit
+from fp8q._commands.options import CalibrateOptions, check_names, device_and_memory, sequence_length, token_limit
 from fp8q._errors import OutputError
 from fp8q._formats.reading import read_model
 from fp8q._inference.text_file import TextFile
@@ -28,12 +28,12 @@ def calibrate(
     """Run a language model on the file `text`, and write each linear's mean square input per column to `output`.
 
     `quantize(..., importance=output)` then weights its scale search with it. This needs the `eval` extra.
-    The options: max_tokens, revision, device, max_memory (for the weights on the device) and progress.
+    The options: max_tokens, sequence_length, revision, device, max_memory (for the weights on the device) and progress.
     """
     started = time.monotonic()
     check_names(options, CalibrateOptions)
     device, max_memory = device_and_memory(options)
-    max_tokens, text_file = token_limit(options), TextFile(text)
+    max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
     model.require_sound()
     destination, config = _destination(output, model.checkpoint.folder), model.checkpoint.config
@@ -44,10 +44,11 @@ def calibrate(
         from fp8q._inference.language_model import running
         from fp8q._inference.placement import place
         from fp8q._inference.state_dict import lazy_tensors
-        from fp8q._inference.windows import tokenized
+        from fp8q._inference.windows import tokenized, warn_if_short_for_importance
 
         architecture, placement = find_architecture(model.checkpoint), place(model, 1, device, max_memory)
-        with tokenized(text_file, architecture, max_tokens) as windows:
+        with tokenized(text_file, architecture, max_tokens, length) as windows:
+            warn_if_short_for_importance(text_file, windows)
             notices = announce(text_file.notices + placement.notices)
             with (
                 progress_bar("Calibrating", windows.tokens, options.get("progress", False), " tokens") as advance,
@@ -57,7 +58,7 @@ def calibrate(
                 with squares.watching():
                     for batch in windows.batches(placement.batch):
                         language_model.logits(batch[:, :-1])
-                        advance(batch[:, 1:].numel())
+                        advance(batch[:, windows.given :].numel())
                 means = squares.by_stored_name(decisions)
     destination.write(render_importance(means, model_identity(model.checkpoint)))
     if uncovered := _uncovered(decisions, means):

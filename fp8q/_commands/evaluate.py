@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import TextOptions, check_names, device_and_memory, token_limit
+from fp8q._commands.options import TextOptions, check_names, device_and_memory, sequence_length, token_limit
 from fp8q._formats.reading import read_model
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
@@ -24,12 +24,12 @@ def evaluate(
     """Compare what a quantized language model and its source predict for the file `text`.
 
     The weights are dequantized, and activations are not quantized. This needs the `eval` extra.
-    The options: max_tokens, device, max_memory (for both models' weights on the device) and progress.
+    The options: max_tokens, sequence_length, device, max_memory (for both models' weights on the device) and progress.
     """
     started = time.monotonic()
     check_names(options, TextOptions)
     device, max_memory = device_and_memory(options)
-    max_tokens, text_file = token_limit(options), TextFile(text)
+    max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     folder = open_folder(output)
     model = read_model(read_checkpoint(folder))
     model.require_sound()
@@ -44,7 +44,7 @@ def evaluate(
 
         architecture, placement = find_architecture(original.checkpoint), place(original, 2, device, max_memory)
         divergence = Divergence()
-        with tokenized(text_file, architecture, max_tokens) as windows:
+        with tokenized(text_file, architecture, max_tokens, length) as windows:
             notices = announce(text_file.notices + placement.notices)
             with (
                 progress_bar("Evaluating", windows.tokens, options.get("progress", False), " tokens") as advance,
@@ -52,8 +52,9 @@ def evaluate(
                 running(model, lazy_tensors(model, original), architecture, placement) as quantized,
             ):
                 for batch in windows.batches(placement.batch):
-                    divergence.add(exact.logits(batch[:, :-1]), quantized.logits(batch[:, :-1]), batch[:, 1:])
-                    advance(batch[:, 1:].numel())
+                    logits = [each.logits(batch[:, :-1])[:, windows.given - 1 :] for each in (exact, quantized)]
+                    divergence.add(logits[0], logits[1], batch[:, windows.given :])
+                    advance(batch[:, windows.given :].numel())
     return Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,

@@ -37,6 +37,7 @@ class QuantizeOptions(WriteOptions, total=False):
 
 class TextOptions(RunOptions, total=False):
     max_tokens: int | None  # None: the whole text
+    sequence_length: int | None  # None: 512, or the most that the model reads
 
 
 class CalibrateOptions(TextOptions, total=False):
@@ -69,10 +70,17 @@ def find_float(dtype: object) -> DType | None:
 
 
 def token_limit(options: TextOptions) -> int | None:
-    limit = options.get("max_tokens")
-    if limit is not None and not (type(limit) is int and limit > 0):
-        raise UsageError(f"--max-tokens must be a positive whole number, not {limit!r}.")
-    return limit
+    return _positive("--max-tokens", options.get("max_tokens"))
+
+
+def sequence_length(options: TextOptions) -> int | None:
+    return _positive("--sequence-length", options.get("sequence_length"))
+
+
+def _positive(flag: str, count: int | None) -> int | None:
+    if count is not None and not (type(count) is int and count > 0):
+        raise UsageError(f"{flag} must be a positive whole number, not {count!r}.")
+    return count
 
 
 def start_executor(options: RunOptions) -> Executor:

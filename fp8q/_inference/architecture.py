@@ -13,7 +13,7 @@ from fp8q._inference.transformers_extra import first_line
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 # Through these, a config can have transformers run kernels from the Hub, or open weights of its choosing.
 _UNTRUSTED_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
-_TOKENIZER_ENDINGS = (".json", ".txt", ".model", ".tiktoken", ".spm")
+_TOKENIZER_ENDINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".spm")
 
 
 @dataclass(frozen=True)

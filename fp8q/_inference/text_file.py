@@ -1,83 +1,108 @@
-"""A text file, read piece by piece in whichever encoding it was saved."""
+"""The file given as --text: plain text or JSONL, in whichever encoding it was saved."""
 
-import codecs
 import io
 import os
 import re
 from collections.abc import Iterator
+from typing import Any, BinaryIO, TextIO
 
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._errors import UsageError
+from fp8q._inference.jsonl import Conversation, is_record, read_records
 
-_SAMPLE_BYTES, _PIECE_CHARACTERS = 2**20, 2**16
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_UNDECODED = "\ufffd"
+_SAMPLE_BYTES = 2**24  # these decide the encoding; they hold millions of tokens, more than a run uses
+_PIECE_CHARACTERS = 2**16
+# chardet often takes Windows-1252 text with few accents for one of these, its Latin relatives.
+_LOOKALIKES = ("cp1250", "cp1254", "cp1257", "cp1258")
 _FILLER = dict.fromkeys(map(ord, "\ufeff\x1a\0"))  # byte order marks, DOS's end of file, and padding
-_NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff\ufffd]")
-_MOST_NOT_TEXT = 0.02
-_MOST_ACCENTED = 0.3  # no language that Windows-1252 spells has this share of characters beyond ASCII
-_DOCUMENTS = (b"%PDF-", b"{\\rtf")  # formats that can pass for text
+_UNDECODED = "\ufffd"
+_JSONL_SUFFIXES = (".jsonl", ".ndjson")
+_OPENING_BRACE = re.compile(r"(\[\s*)?\{")
 
 
 class TextFile:
     def __init__(self, location: Location) -> None:
         self.label = os.fspath(location)
-        self.notices: list[str] = []
+        self.notices: list[str] = []  # complete once the text has been read
 
-    def pieces(self) -> Iterator[str]:
-        """The text with "\\n" line ends, cut between words. The file is read once, so it may be a pipe."""
+    def pieces(self) -> Iterator[str | Conversation]:
+        """The file's content in order: runs of text with "\\n" line ends, and a JSONL file's conversations.
+
+        The file is read once, and only as far as the caller goes, so it may be a pipe or larger than memory.
+        """
         try:
-            with open(os.path.expanduser(self.label), "rb", buffering=_SAMPLE_BYTES) as file:
-                assert isinstance(file, io.BufferedReader)
-                text, rest = io.TextIOWrapper(file, self._encoding(file.peek()), errors="replace"), ""
-                while piece := text.read(_PIECE_CHARACTERS):
-                    piece = rest + piece.translate(_FILLER)
-                    cut = piece.rfind(" ") if " " in piece[1:] else len(piece)
-                    yield piece[:cut]
-                    rest = piece[cut:]
-                yield rest
+            with open(os.path.expanduser(self.label), "rb") as file:
+                sample = file.read(_SAMPLE_BYTES)
+                encoding = self._detect_encoding(sample)
+                text = io.TextIOWrapper(io.BufferedReader(_Replay(sample, file)), encoding, errors="replace")
+                if self._is_jsonl(sample.decode(encoding, errors="replace")):
+                    yield from read_records(map(self._clean, text), self.label)
+                else:
+                    yield from self._cut_between_words(text)
         except OSError as error:
             raise UsageError(f"{self.label}: cannot be read ({error.strerror}). Pass --text a text file.") from None
 
-    def _encoding(self, sample: bytes) -> str:
-        encoding = _guess_encoding(sample)
-        text = codecs.getincrementaldecoder(encoding)("replace").decode(sample).rstrip("\0")
-        if not text.translate(_FILLER).strip() and len(sample) < _SAMPLE_BYTES:
-            raise UsageError(f"{self.label}: it is empty. Pass --text a file with a few thousand words or more.")
-        if not text or sample.startswith(_DOCUMENTS) or _is_binary(text):
+    def add_notice(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+    def _detect_encoding(self, sample: bytes) -> str:
+        import chardet  # here, since only the eval extra installs it
+
+        encoding = chardet.detect(
+            sample, max_bytes=_SAMPLE_BYTES, encoding_era=chardet.EncodingEra.MODERN_WEB, exclude_encodings=_LOOKALIKES
+        )["encoding"]
+        if encoding is None:
             raise UsageError(f"{self.label}: it is binary, not plain text. Unpack or export it to a UTF-8 text file.")
-        if encoding == "cp1252":
-            if _beyond_ascii(text) > _MOST_ACCENTED * len(text):
-                raise UsageError(f"{self.label}: its encoding is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-            self.notices.append(f"{self.label} is not UTF-8, so it was read as Windows-1252.")
-        elif _UNDECODED in text:
-            self.notices.append(f"{self.label} holds bytes that are not {encoding.upper()}; they were read as U+FFFD.")
+        if encoding == "ascii":
+            return "utf-8"
+        if not encoding.lower().startswith("utf"):
+            name = "Shift-JIS (CP932)" if encoding == "CP932" else encoding
+            self.add_notice(
+                f"{self.label} is not valid UTF-8, so it was read as {name}. If that is wrong, save it as UTF-8."
+            )
         return encoding
 
+    def _is_jsonl(self, start: str) -> bool:
+        """By the file's name, or by its first line, since a pipe has no name."""
+        start = start.lstrip("\ufeff\x1a\0 \t\r\n")
+        if not start:
+            raise UsageError(f"{self.label}: it is empty. Pass --text a file with a few thousand words or more.")
+        first_line = start.partition("\n")[0].partition("\r")[0]
+        if self.label.lower().endswith(_JSONL_SUFFIXES) or is_record(first_line.translate(_FILLER)):
+            return True
+        if _OPENING_BRACE.match(start):
+            self.add_notice(
+                f"{self.label} starts like JSON or markup, but was read as plain text, braces and all. "
+                'JSONL needs one object in each line, with "text" or "messages".'
+            )
+        return False
 
-def _guess_encoding(sample: bytes) -> str:
-    if marked := next((encoding for mark, encoding in _MARKS.items() if sample.startswith(mark)), None):
-        return marked
-    # In UTF-16, spaces and line ends put zeros on one side of the pairs, whatever the language.
-    unpadded = sample.rstrip(b"\0")
-    even, odd = unpadded[0::2].count(0), unpadded[1::2].count(0)
-    if abs(even - odd) > min(even, odd) and _is_binary(unpadded.decode("latin-1")):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample)
-    # A few broken characters among many sound ones are damage, not another encoding.
-    return "utf-8" if 2 * text.count(_UNDECODED) <= _beyond_ascii(text) else "cp1252"
+    def _cut_between_words(self, text: TextIO) -> Iterator[str]:
+        rest = ""
+        while piece := text.read(_PIECE_CHARACTERS):
+            piece = rest + self._clean(piece)
+            cut = piece.rfind(" ") if " " in piece[1:] else len(piece)
+            yield piece[:cut]
+            rest = piece[cut:]
+        yield rest
+
+    def _clean(self, text: str) -> str:
+        if _UNDECODED in text:
+            self.add_notice(f"{self.label} holds damaged characters, which the model sees as U+FFFD.")
+        return text.translate(_FILLER)
 
 
-def _is_binary(text: str) -> bool:
-    return len(_NOT_TEXT.findall(text)) > _MOST_NOT_TEXT * len(text) + 1
+class _Replay(io.RawIOBase):
+    """The bytes already read from a file, and then the rest of it. A pipe cannot seek back to its start."""
 
+    def __init__(self, start: bytes, rest: BinaryIO) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
 
-def _beyond_ascii(text: str) -> int:
-    return len(text) - len(text.encode("ascii", "ignore"))
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

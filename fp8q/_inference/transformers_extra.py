@@ -12,6 +12,7 @@ def quiet_transformers(command: str) -> Iterator[None]:
     """Check that the extra is installed, and hold back its own progress bars and advice meanwhile."""
     try:
         import_module("accelerate")
+        import_module("chardet")
         logging = import_module("transformers.utils.logging")
     except ImportError as error:
         raise UsageError(

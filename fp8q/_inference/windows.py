@@ -1,11 +1,12 @@
-"""A text as windows of tokens. The tokens wait in a temporary file, so a longer text needs no more memory."""
+"""A text cut into windows of tokens, each of which the model reads in one pass."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from typing import IO
+from math import ceil
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -13,55 +14,129 @@ import torch
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._inference.architecture import Architecture
 from fp8q._inference.text_file import TextFile
+from fp8q._inference.tokens import start_tokens, text_tokens
+from fp8q._text import counted
 
-CONTEXT = 512  # the most tokens that a prediction sees
+SEQUENCE_LENGTH = 512  # the default
+_FEWEST_FOR_IMPORTANCE = 100  # tokens; a mean square per column settles quickly
+_FEWEST_FOR_HESSIANS = 4096  # tokens; a Hessian is singular with fewer than the layer has inputs
 _TOKEN = np.dtype(np.int32)
 
 
 @dataclass
 class Windows:
-    """Each window is a leading token and those to be predicted after it. Every token is predicted once."""
+    """Windows to predict a text with. The model reads `window[:-1]`, and predicts `window[given:]`.
 
-    _file: IO[bytes]
-    _context: int
-    _start: int | None  # the token that the model expects first, if any; else windows overlap by one token
-    tokens: int  # how many are predicted
+    Every token of the text is predicted once. A window opens with the model's start tokens or, if it has none, with
+    the last token of the window before. The tokens wait in a temporary file, so a longer text needs no more memory.
+    """
+
+    _file: IO[bytes]  # the start tokens, and then the text's
+    _start: list[int]
+    length: int  # the tokens that the model reads in a full window
+    tokens: int  # how many are predicted in all
+
+    @property
+    def given(self) -> int:
+        """How many tokens open each window and are not predicted."""
+        return max(1, len(self._start))
 
     def batches(self, size: int) -> Iterator[torch.Tensor]:
-        """[windows, tokens], with at most `size` windows."""
+        """[windows, length + 1], with at most `size` windows. A shorter last window comes alone."""
         for _, alike in groupby(self._windows(), key=len):
             while batch := list(islice(alike, size)):
                 yield torch.tensor(batch)
 
     def _windows(self) -> Iterator[list[int]]:
-        for first in range(0, self.tokens, self._context):
+        step = self.length + 1 - self.given
+        for first in range(0, self.tokens, step):
             self._file.seek(first * _TOKEN.itemsize)
-            count = min(self._context, self.tokens - first) + 1
+            count = self.given + min(step, self.tokens - first)
             window = np.frombuffer(self._file.read(count * _TOKEN.itemsize), _TOKEN).tolist()
-            yield window if self._start is None else [self._start, *window[1:]]
+            yield self._start + window[len(self._start) :]
 
 
 @contextmanager
-def tokenized(text: TextFile, architecture: Architecture, max_tokens: int | None) -> Iterator[Windows]:
-    tokenizer, config = architecture.tokenizer, architecture.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None)
-    context = min(CONTEXT, positions) if isinstance(positions, int) and positions > 0 else CONTEXT
-    lead = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+def tokenized(
+    text: TextFile, architecture: Architecture, max_tokens: int | None, sequence_length: int | None = None
+) -> Iterator[Windows]:
+    """The windows that predict the first `max_tokens` tokens of the text, or all of it."""
+    config, start = architecture.config.get_text_config(), start_tokens(architecture.tokenizer)
+    length = window_length(config, start, sequence_length)
     with tempfile.TemporaryFile() as file:
-        file.write(np.array(lead, _TOKEN).tobytes())
-        count = len(lead) - 1
-        for piece in text.pieces():
-            tokens = np.array(tokenizer.encode(piece, add_special_tokens=False), _TOKEN)
-            if (highest := tokens.max(initial=0)) >= getattr(config, "vocab_size", np.inf):
-                raise CheckpointError(
-                    f"The tokenizer turns {text.label} into token {highest}, but the model knows only "
-                    f"{config.vocab_size:,} tokens. Put the model's own tokenizer files beside its weights."
-                )
-            file.write(tokens.tobytes())
+        file.write(np.array(start, _TOKEN).tobytes())
+        count = 0 if start else -1  # without start tokens, nothing predicts the text's first token
+        for tokens in text_tokens(text, architecture.tokenizer):
+            _require_known(start + tokens, config, text)
+            file.write(np.array(tokens, _TOKEN).tobytes())
             count += len(tokens)
             if max_tokens and count >= max_tokens:
                 count = max_tokens
                 break
         if count < 1:
             raise UsageError(f"{text.label}: too short to predict a token. Pass a few thousand words or more.")
-        yield Windows(file, context, lead[0] if lead else None, count)
+        yield Windows(file, start, length, count)
+
+
+def calibration_windows(
+    text: TextFile, architecture: Architecture, max_tokens: int | None, sequence_length: int | None = None
+) -> torch.Tensor:
+    """The model's inputs for calibrated rounding: int64 [windows, length], `max_tokens` at most, start tokens included.
+
+    Where the tokens do not fill the last window, all windows are shortened alike, so that none needs padding.
+    What the user should know is added to `text.notices`.
+    """
+    with tokenized(text, architecture, max_tokens, sequence_length) as windows:
+        repeated = windows.given - 1  # the tokens that a window holds beyond its share of the text
+        needed = ceil(windows.tokens / (windows.length - repeated))
+        total = windows.tokens + needed * repeated
+        count, length = even_shape(min(total, max_tokens or total), windows.length)
+        share = max(1, length - repeated)
+        even = replace(windows, length=share + repeated, tokens=count * share)
+        inputs = next(even.batches(count))[:, :-1].contiguous()
+    _warn_if_short(text, inputs.numel(), _FEWEST_FOR_HESSIANS)
+    return inputs
+
+
+def warn_if_short_for_importance(text: TextFile, windows: Windows) -> None:
+    _warn_if_short(text, windows.tokens, _FEWEST_FOR_IMPORTANCE)
+
+
+def even_shape(tokens: int, longest: int) -> tuple[int, int]:
+    """The count and the length of the fewest equal windows for that many tokens. Under one token a window is lost."""
+    count = ceil(tokens / longest)
+    return count, tokens // count
+
+
+def window_length(config: Any, start: list[int], sequence_length: int | None) -> int:
+    """--sequence-length, checked against a model's text config and its start tokens, or the default that fits it."""
+    positions = getattr(config, "max_position_embeddings", None)
+    limit = positions if isinstance(positions, int) and positions > 0 else None
+    if sequence_length is None:
+        return min(SEQUENCE_LENGTH, limit or SEQUENCE_LENGTH)
+    if limit and sequence_length > limit:
+        raise UsageError(
+            f"--sequence-length {sequence_length}: the model reads at most {limit:,} tokens at once. Pass that or less."
+        )
+    if sequence_length <= len(start):
+        raise UsageError(
+            f"--sequence-length {sequence_length}: the model's {counted(len(start), 'start token')} would leave no "
+            f"room for text. Pass more, such as {SEQUENCE_LENGTH}."
+        )
+    return sequence_length
+
+
+def _require_known(tokens: list[int], config: Any, text: TextFile) -> None:
+    if (highest := max(tokens, default=0)) >= getattr(config, "vocab_size", np.inf):
+        raise CheckpointError(
+            f"The tokenizer turns {text.label} into token {highest}, but the model knows only "
+            f"{config.vocab_size:,} tokens. Put the model's own tokenizer files beside its weights."
+        )
+
+
+def _warn_if_short(text: TextFile, tokens: int, fewest: int) -> None:
+    if tokens < fewest:
+        text.add_notice(
+            f"Calibrating on only {counted(tokens, 'token')} of {text.label}, which is too few: the result may be "
+            f"worse than with no calibration. Use {fewest:,} or more, with a longer text or a higher --max-tokens."
+        )

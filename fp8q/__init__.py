@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
+from fp8q._errors import only_own_errors as _only_own_errors
 from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._version import VERSION as __version__
 
@@ -44,11 +45,15 @@ else:
 
     def __getattr__(name: str) -> object:
         """Import on first use, so that `--help` waits for no numpy and a CPU run for no torch."""
-        if name in ("ops", "compat"):
-            return _import_module(f"fp8q.{name}")
-        if name in __all__:
-            return getattr(_import_module(f"fp8q._commands.{name}"), name)
-        raise AttributeError(f"module 'fp8q' has no attribute {name!r}")
+        if name not in __dir__():
+            raise AttributeError(f"module 'fp8q' has no attribute {name!r}")
+        with _only_own_errors():
+            if name in ("ops", "compat"):
+                return _import_module(f"fp8q.{name}")
+            from fp8q._commands.arguments import public
+
+            function = getattr(_import_module(f"fp8q._commands.{name}"), name)
+        return globals().setdefault(name, public(function))
 
     def __dir__() -> list[str]:
         return [*__all__, "compat", "ops"]

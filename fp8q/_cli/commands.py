@@ -2,7 +2,9 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from typing import Any, TypeVar
 
 import click
@@ -71,14 +73,28 @@ _printing = _together(
 )
 
 
+class _Command(click.Command):
+    def invoke(self, context: click.Context) -> Any:
+        """Keep stdout for the result. What a library prints, as Triton does when it fails, goes to stderr."""
+        context.meta["stdout"] = sys.stdout
+        with redirect_stdout(sys.stderr):
+            return super().invoke(context)
+
+
+class _Group(click.Group):
+    command_class = _Command
+
+
 def _show(result: R, summary: Callable[[R], Iterable[str]], as_json: bool, quiet: bool) -> None:
+    stdout = click.get_current_context().meta["stdout"]
     if as_json:
-        click.echo(json.dumps(result, default=vars, allow_nan=False))
+        click.echo(json.dumps(result, default=vars, allow_nan=False), stdout)
     elif lines := list(getattr(result, "problems", ()) if quiet else summary(result)):
-        click.echo("\n".join(map(printable, lines)))
+        click.echo("\n".join(map(printable, lines)), stdout)
 
 
 @click.group(
+    cls=_Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="\b\nExample:\n  fp8q quantize ./model && fp8q verify ./model-fp8-row",
 )

@@ -2,13 +2,16 @@
 
 import logging
 import sys
-import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fp8q._text import printable
 
 LOG = logging.getLogger("fp8q")
+
+_LINE_SECONDS = 10.0  # between lines of progress in a log
+_LINE_FORMAT = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left, {rate_noinv_fmt}"
 
 
 def announce(notices: Iterable[str]) -> list[str]:
@@ -21,13 +24,53 @@ def announce(notices: Iterable[str]) -> list[str]:
 
 @contextmanager
 def progress_bar(label: str, total: int, shown: bool, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    if not shown:
+    """Yield a function to call with each amount done. A terminal gets a bar, and a log a plain line now and then."""
+    if not shown or sys.stderr is None:
         yield lambda amount: None
-        return
-    from tqdm import tqdm
+    elif sys.stderr.isatty():
+        with _terminal_bar(label, total, unit) as advance:
+            yield advance
+    else:
+        yield _ProgressLines(label, total, unit).advance
 
-    tqdm.set_lock(threading.RLock())  # its own would import multiprocessing and need /dev/shm
-    live = sys.stderr.isatty()
-    pace = {"mininterval": 0.1 if live else 10, "leave": not live, "dynamic_ncols": live}
-    with tqdm(desc=label, total=total, unit=unit, unit_scale=True, **pace) as bar:
+
+@contextmanager
+def _terminal_bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    from tqdm.std import TqdmDefaultWriteLock, tqdm
+
+    class Bar(tqdm):
+        """A subclass, so that its settings do not reach the caller's bars."""
+
+        monitor_interval = 0  # that thread would outlive the bar
+
+    # tqdm's default adds a lock between processes, which imports multiprocessing and needs /dev/shm.
+    Bar.set_lock(TqdmDefaultWriteLock.th_lock)
+    with Bar(desc=label, total=total, unit=unit, unit_scale=True, miniters=1, leave=False, dynamic_ncols=True) as bar:
         yield bar.update
+
+
+class _ProgressLines:
+    def __init__(self, label: str, total: int, unit: str) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = 0
+        self._started = self._last_line = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        now = time.monotonic()
+        if now - self._last_line < _LINE_SECONDS:
+            return
+        from tqdm import tqdm
+
+        self._last_line = now
+        line = tqdm.format_meter(
+            self._done,
+            self._total,
+            elapsed=now - self._started,
+            prefix=self._label,
+            unit=self._unit,
+            unit_scale=True,
+            bar_format=_LINE_FORMAT,
+        )
+        with suppress(OSError):  # a full log must not stop the job
+            print(line, file=sys.stderr, flush=True)

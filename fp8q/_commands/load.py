@@ -11,16 +11,22 @@ from fp8q._inference.state_dict import dequantized_tensors
 
 
 def load(
-    path: Location, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
+    path: Location, dtype: object = None, device: torch.device | str | int | None = "cpu"
 ) -> dict[str, torch.Tensor]:
     """A dequantized state dict from a checkpoint in any format that fp8q reads, under the original names and shapes.
 
-    Every bf16, fp16 and fp32 tensor comes back as `dtype`; by default, as it was before it was quantized.
+    Every bf16, fp16 and fp32 tensor comes back as `dtype`, a torch dtype or its name. By default, each has the dtype
+    that it had before it was quantized.
     """
     float_type = find_float(dtype)
     try:
         torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise DeviceError(f"torch cannot use the device {device} ({error}). Pass another.") from None
     model = read_model(read_checkpoint(open_folder(path)))
-    return {name: tensor.to(device) for name, tensor in dequantized_tensors(model, float_type, Executor("cpu"))}
+    try:
+        with torch.device("cpu"):  # the buffers belong on the host, whatever the caller's default device is
+            tensors = dequantized_tensors(model, float_type, Executor("cpu"))
+            return {name: tensor.to(device) for name, tensor in tensors}
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"{path} does not fit in the free memory of {device}. Load it on the CPU.") from None

@@ -1,4 +1,7 @@
-"""The keyword options of the public functions. Each has a flag of the same name."""
+"""The keyword options of the public functions. Each has a flag of the same name.
+
+`arguments.py` checks what a caller passes against these annotations. The comments give the defaults.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
@@ -12,9 +15,9 @@ from fp8q._text import parse_size
 
 
 class RunOptions(TypedDict, total=False):
-    device: str  # "auto"
-    max_memory: int | str | None
-    progress: bool  # False: no bar on stderr
+    device: object  # "auto"; a string or a torch.device
+    max_memory: int | float | str | None
+    progress: bool  # False
 
 
 class WriteOptions(RunOptions, total=False):
@@ -52,21 +55,23 @@ def check_names(options: Mapping[str, Any], allowed: Any) -> None:
 
 
 def device_and_memory(options: RunOptions) -> tuple[str, int | None]:
+    """The checked --device, and --max-memory in bytes."""
     given = options.get("max_memory")
     size = None if given is None else parse_size(str(given))
     if given is not None and not size:
         raise UsageError(f"--max-memory takes a size such as 512MB or 2GiB, not {given!r}.")
-    return check_device(options.get("device") or "auto"), size
+    return check_device(options.get("device", "auto")), size
 
 
 def find_float(dtype: object) -> DType | None:
-    name = str(dtype).lower().removeprefix("torch.")
+    """The float type that a torch dtype or a name such as "float16", "F16" or "fp16" stands for. None stays None."""
+    if dtype is None:
+        return None
+    name = str(dtype).lower().removeprefix("torch.").replace("fp", "f")
     for known in FLOATS.values():
-        if name in (known.torch_name, known.name.lower(), known.name.lower().replace("f", "fp", 1)):
+        if name in (known.torch_name, known.name.lower()):
             return known
-    if dtype is not None:
-        raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
-    return None
+    raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
 
 
 def token_limit(options: TextOptions) -> int | None:

@@ -73,7 +73,7 @@ def verify(
         input_bytes=original.checkpoint.size if original else 0,
         output_bytes=model.checkpoint.size if model else 0,
         seconds=time.monotonic() - started,
-        notices=announce(comparison.notices),
+        notices=announce([*comparison.notices, *executor.devices.notices]),
         tensors=quantized,
         kept=kept,
     )

@@ -1,16 +1,20 @@
-"""Which back end takes the next batch. The GPU starts in the background, while the run is already under way."""
+"""Which back end takes the next batch.
+
+The GPU starts in the background, while the run is already under way. Under `--device auto` the CPU does the work until
+the GPU is ready, and again if the GPU fails at any point. Both give the same bytes, so a run may use either or both.
+"""
 
 import ctypes
+import functools
 import re
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from fp8q._errors import DeviceError, UsageError
+from fp8q._errors import DeviceError, UsageError, only_own_errors
 from fp8q._kernels.interface import Bytes, Kernels
 
 # CUDA usually starts sooner than Numba is imported. Where it does not, `auto` lets the CPU begin.
@@ -18,8 +22,8 @@ _PATIENCE_SECONDS = 1.0
 _DRIVER = "libcuda.so.1"
 
 
-class _Copying:
-    """Stands in until a batch needs kernels, so that copies wait for no import."""
+class _CopyOnly:
+    """A worker's back end until a batch needs kernels, so that copies wait for no device."""
 
     device = ""
 
@@ -27,71 +31,143 @@ class _Copying:
         return np.empty(size, np.uint8)
 
 
-NO_KERNELS = cast(Kernels, _Copying())
+NO_KERNELS = cast(Kernels, _CopyOnly())
 
 
-def check_device(device: str) -> str:
-    device = str(device).strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", device):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
-    return device
+def check_device(device: object) -> str:
+    """`device`, a string or a torch.device, as one of auto, cpu, cuda and cuda:N."""
+    name = str(device).strip().lower() or "auto"
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name):
+        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    return name
 
 
 class Devices:
     def __init__(self, device: str) -> None:
-        self._auto, self._index = device == "auto", int(device.partition(":")[2] or 0)
-        self._wanted = device != "cpu" and _has_driver()
-        if device.startswith("cuda") and not self._wanted:
+        self._auto = device == "auto"
+        self._index = int(device.partition(":")[2] or 0)
+        self._wants_gpu = device != "cpu" and _has_driver()
+        if device.startswith("cuda") and not self._wants_gpu:
             raise DeviceError(f"--device {device}: this machine has no NVIDIA GPU or driver. Use --device cpu.")
-        self._gpu: Future[Callable[[int], Kernels]] | None = None
+        self._gpu_started = False
+        self._gpu_settled = threading.Event()  # set once the GPU is ready or has failed
+        self._gpu_failure: DeviceError | None = None
         self._deadline: float | None = None  # until when kernels wait for the GPU; None is for as long as it takes
 
     @property
     def starting(self) -> bool:
-        return self._gpu is not None and not self._gpu.done()
+        return self._gpu_started and not self._gpu_settled.is_set()
 
     @property
-    def unused_gpu(self) -> str | None:
-        """Why `auto` did without the GPU that it tried to start."""
-        return str(error) if self._gpu and self._gpu.done() and (error := self._gpu.exception()) else None
+    def notices(self) -> list[str]:
+        """Why `auto` did all or part of the job without the GPU, if it did."""
+        return [f"The CPU took over from the GPU. {self._gpu_failure}"] if self._gpu_failure else []
 
     def start(self, one_device: bool = False) -> None:
-        """`one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined."""
-        if self._wanted and self._gpu is None:
-            self._gpu = Future()
-            self._deadline = None if one_device else time.monotonic() + _PATIENCE_SECONDS
-            threading.Thread(target=self._load_gpu, args=(self._gpu,), daemon=True).start()
-        if self._gpu and not self._auto:
-            self._gpu.result()  # a GPU that was asked for by name must fail before anything is staged
+        """Load the back end. One that must be used and cannot be fails here, before anything is staged.
+
+        `one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined.
+        """
+        if not self._wants_gpu:
+            _cpu_kernels()
+            return
+        if not self._gpu_started:
+            self._gpu_started = True
+            if self._auto and not one_device:
+                self._deadline = time.monotonic() + _PATIENCE_SECONDS
+            threading.Thread(target=self._start_gpu, daemon=True).start()
+        if not self._auto:
+            self._gpu_settled.wait()
+            if self._gpu_failure:
+                raise self._gpu_failure
 
     def kernels(self, current: Kernels) -> Kernels:
-        """What a worker that holds `current` should use now."""
-        if current.device.startswith("cuda"):
-            return current
-        if self._gpu:
-            wait([self._gpu], self._deadline and max(0, self._deadline - time.monotonic()))
-            if self._gpu.done() and not self._gpu.exception():
-                return self._gpu.result()(self._index)
-        if current.device:
-            return current
+        """The back end that a worker which holds `current` should use now."""
+        if self._gpu_is_ready():
+            if current.device.startswith("cuda"):
+                return current
+            if not self._auto:
+                return _gpu_kernels(self._index)
+            return cast(Kernels, _GpuThenCpu(self._index, self._give_up_gpu))
+        return current if current.device == "cpu" else _cpu_kernels()
+
+    def _gpu_is_ready(self) -> bool:
+        if not self._gpu_started:
+            return False
+        timeout = None if self._deadline is None else max(0, self._deadline - time.monotonic())
+        return self._gpu_settled.wait(timeout) and self._gpu_failure is None
+
+    def _start_gpu(self) -> None:
+        try:
+            _gpu_kernels(self._index)
+            if not self._auto:  # `auto` finds out at the first launch, since on a first run this imports Triton
+                _check_driver(self._index)
+        except DeviceError as error:
+            self._give_up_gpu(error)
+        except Exception as error:  # a broken driver or Triton fails in ways of its own
+            self._give_up_gpu(DeviceError(f"The GPU could not be started ({error}). Use --device cpu."))
+        finally:
+            self._gpu_settled.set()
+
+    def _give_up_gpu(self, error: DeviceError) -> None:
+        self._gpu_failure = self._gpu_failure or error
+
+
+class _GpuThenCpu:
+    """Kernels that run on the GPU until it fails, and from then on, starting with the failed call, on the CPU.
+
+    Any call can be repeated, because its inputs stay in host memory and it overwrites all of its outputs.
+    """
+
+    def __init__(self, index: int, on_failure: Callable[[DeviceError], None]) -> None:
+        self._on_failure = on_failure
+        try:
+            self._kernels = _gpu_kernels(index)
+        except DeviceError as error:
+            self._move_to_cpu(error)
+
+    @property
+    def device(self) -> str:
+        return self._kernels.device
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return getattr(self._kernels, method)(*arguments, **keywords)
+        except DeviceError as error:
+            self._move_to_cpu(error)
+        return getattr(self._kernels, method)(*arguments, **keywords)
+
+    def _move_to_cpu(self, error: DeviceError) -> None:
+        self._on_failure(error)
+        self._kernels = _cpu_kernels()
+
+
+def _cpu_kernels() -> Kernels:
+    with only_own_errors():  # an OSError from loading LLVM would otherwise pass for a fault of the output's disk
         from fp8q._kernels.cpu.backend import CpuKernels
 
-        return CpuKernels()
+    return CpuKernels()
 
-    def _load_gpu(self, ready: Future[Callable[[int], Kernels]]) -> None:
-        try:
-            from fp8q._kernels.cuda.backend import CudaKernels
 
-            CudaKernels(self._index)
-            ready.set_result(CudaKernels)
-        except DeviceError as error:
-            ready.set_exception(error)
-        except Exception as error:  # a broken driver or Triton fails in ways of its own
-            ready.set_exception(DeviceError(f"The GPU could not be started ({error}). Use --device cpu."))
+def _gpu_kernels(index: int) -> Kernels:
+    from fp8q._kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(index)
+
+
+def _check_driver(index: int) -> None:
+    from fp8q._kernels.cuda.gpu import find_gpu
+
+    find_gpu(index).check_driver()
 
 
 def _has_driver() -> bool:
+    """Whether NVIDIA's driver is installed. One that cannot be loaded counts, so that the cause is reported."""
     try:
-        return bool(ctypes.CDLL(_DRIVER))
-    except OSError:
-        return False
+        ctypes.CDLL(_DRIVER)
+    except OSError as error:
+        return not (_DRIVER in str(error) and "no such file" in str(error).lower())
+    return True

@@ -1,4 +1,4 @@
-"""Where a plan's files are filled: on this machine, or on a cluster of them."""
+"""Where a plan's files are written: on this machine, or on a cluster."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,13 +9,15 @@ from fp8q._writing.writer import Writer, Written
 
 class Runner(Protocol):
     def prepare(self, writer: Writer) -> None:
-        """Refuse at once what could not be done. Nothing is staged yet."""
+        """Raise now for a job that cannot be run, before anything is staged."""
 
     def run(self, writer: Writer, names: Sequence[str], advance: Advance) -> Written:
-        """Fill these staged files."""
+        """Write the staged files with these names, and tell `advance` of the source bytes done."""
 
 
 class LocalRunner:
+    """A Runner that uses this machine's threads and GPU."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
 
@@ -26,6 +28,5 @@ class LocalRunner:
         with writer.plan.source.folder.fetching(writer.sources(names)):
             written = writer.write(names, self._executor, advance)
         written.devices.update(self._executor.used)
-        if why := self._executor.devices.unused_gpu:
-            written.notices.append(f"The GPU was not used. {why}")
+        written.notices += self._executor.devices.notices
         return written

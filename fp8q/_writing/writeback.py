@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from fp8q._checkpoint.disk import sync, unwritable
@@ -13,40 +13,51 @@ _MOST_PENDING = 6  # beyond this the writers wait, which bounds what is not yet 
 
 
 class Writeback:
+    """Each sync has a thread of its own: a ThreadPoolExecutor refuses work once the caller's main thread has ended."""
+
     def __init__(self, staged: StagedFiles) -> None:
         self._staged = staged
-        self._pool = ThreadPoolExecutor(_MOST_PENDING)
         self._lock = threading.Lock()
-        self._unsynced: Counter[str] = Counter()
+        self._unsynced: Counter[str] = Counter()  # bytes, by file
         self._pending: deque[Future[None]] = deque()
 
     def wrote(self, name: str, size: int) -> None:
+        """Count bytes written to a file. Once there are enough, start to sync the file and then its journal."""
         with self._lock:
             self._unsynced[name] += size
             if self._unsynced[name] >= _EVERY_BYTES:
                 self._start(name, self._staged.path(name), self._staged.journal(name))
 
     def finished(self, name: str) -> None:
+        """Start the last sync of a file."""
         with self._lock:
             self._start(name, self._staged.path(name))
 
     def wait(self, most: int = 0) -> None:
+        """Return when at most `most` syncs are pending. Raises an OutputError for one that failed."""
         while len(self._pending) > most:
             self._pending.popleft().result()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        """Abandon the pending syncs. Neither the caller nor the process's exit waits for them."""
+        self._pending.clear()
 
     def _start(self, name: str, *paths: Path) -> None:
         del self._unsynced[name]
         if self._staged.durable:
             self.wait(_MOST_PENDING - 1)
-            self._pending.append(self._pool.submit(_sync, name, paths))
+            done: Future[None] = Future()
+            threading.Thread(target=_sync, args=(name, paths, done), name="fp8q-writeback", daemon=True).start()
+            self._pending.append(done)
 
 
-def _sync(name: str, paths: tuple[Path, ...]) -> None:
+def _sync(name: str, paths: tuple[Path, ...], done: Future[None]) -> None:
     try:
         for path in paths:
             sync(path)
     except OSError as error:
-        raise unwritable(name, error) from None
+        done.set_exception(unwritable(name, error))
+    except BaseException as error:
+        done.set_exception(error)
+    else:
+        done.set_result(None)

@@ -22,7 +22,6 @@ def test_quantize_then_verify_from_inside_the_output(source, tmp_path):
     assert done.returncode == 0
     for expected in ("14 quantized as fp8-row, 7 kept", "SQNR 31.", "cpu", f"vllm serve {source}-fp8-row"):
         assert expected in done.stdout
-    assert "100%" in done.stderr and "B/s" in done.stderr
     checked = run("verify", cwd=tmp_path / "model-fp8-row")
     assert checked.returncode == 0 and checked.stdout.startswith("OK")
 

@@ -6,10 +6,10 @@ import threading
 import pytest
 
 import fp8q
-from fp8q._checkpoint import checksum
 from fp8q._executor import devices, executor
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
+from fp8q._output import checksum
 from fp8q._writing.journal import Journal
 from tests.models import contents
 
@@ -28,6 +28,7 @@ def ready(monkeypatch):
 
     monkeypatch.setattr(backend, "CudaKernels", Pretend)
     monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(devices, "_check_driver", lambda index: None)
     monkeypatch.setattr(devices, "_PATIENCE_SECONDS", 0.01)
     monkeypatch.setattr(checksum, "_PIECE_WEIGHTS", 4096)
     monkeypatch.setattr(executor, "_MIN_BUFFER", 20_000)

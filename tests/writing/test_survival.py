@@ -54,7 +54,7 @@ def failing(after, error, calls=CALLS):
         except (Killed, fp8q.OutputError):
             assert failed
         for thread in threading.enumerate():
-            if "ThreadPoolExecutor" in thread.name:
+            if thread.name == "fp8q-writeback":
                 thread.join(1)
 
 

@@ -49,7 +49,7 @@ def _functions(prototype: Callable[..., Any]) -> dict[str, Any]:
         library = ctypes.CDLL("libcuda.so.1")
         return {name: prototype(c_int, *kinds)((name, library)) for name, kinds in _PARAMETERS.items()}
     except OSError as error:
-        raise DeviceError("There is no CUDA GPU: no NVIDIA driver was found. Install one, or use the CPU.") from error
+        raise DeviceError(f"The NVIDIA driver cannot be loaded ({error}). Install it, or use the CPU.") from error
     except AttributeError as error:
         raise DeviceError("The NVIDIA driver is older than CUDA 12. Update it, or use the CPU.") from error
 

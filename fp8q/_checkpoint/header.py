@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from json.encoder import encode_basestring
-from math import prod
+from math import isfinite, prod
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.folder import Folder, locate
@@ -27,7 +27,6 @@ MAX_RANK = 32
 
 _METADATA = "__metadata__"
 _NEGATIVE = re.compile(rb"-\d")
-_FIELDS = {"dtype", "shape", "data_offsets"}
 _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy this shard again."
 
@@ -95,8 +94,10 @@ def _read_header(folder: Folder, name: str, where: str) -> bytes:
 def _parse(raw: bytes, where: str) -> dict[str, Any]:
     """Python's parser takes more than the library's does. Refuse the difference."""
 
-    def refuse(number: str) -> NoReturn:
-        raise ValueError(f"{number[:24]} is not a size")
+    def finite(number: str) -> float:
+        if not isfinite(value := float(number)):
+            raise ValueError(f"{number[:24]} is not a finite number")
+        return value
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(table := dict(pairs)) < len(pairs):
@@ -104,9 +105,10 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
             raise CheckpointError(f"{where}: {twice} appears twice in the header. {_AGAIN}")
         return table
 
-    hooks: dict[str, Any] = {"parse_float": refuse, "parse_constant": refuse}
+    hooks: dict[str, Any] = {"parse_float": finite, "parse_constant": finite}
     if _NEGATIVE.search(raw):
-        hooks["parse_int"] = lambda digits: refuse(digits) if digits[0] == "-" else int(digits)
+        # As a float, a negative number or -0 fails the check on sizes, yet may stand in an unknown field.
+        hooks["parse_int"] = lambda digits: finite(digits) if digits[0] == "-" else int(digits)
     try:
         entries = json_text.parse(raw.decode(), f"{where}: the header", **hooks)
         # Each key has a colon, so where the counts agree no key was dropped, and the slow search is spared.
@@ -123,12 +125,13 @@ def _tensor(name: str, entry: Any, file: str, start: int, where: str) -> Tensor:
     try:
         shape, (first, last) = entry["shape"], entry["data_offsets"]
         valid = type(shape) is list and type(first) is type(last) is int and len(shape) <= MAX_RANK
-        valid = valid and (len(entry) == 3 or all(type(entry[key]) is str for key in entry.keys() - _FIELDS))
         kind = valid and _kind(entry["dtype"], *shape)
     except (TypeError, KeyError, ValueError):
         kind = None
     if not kind:
         raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
+    if len(entry) > 3:  # unknown fields are ignored, as the library ignores them
+        json_text.check_depth(entry, where)
     dtype, sides, weights = kind
     if dtype not in DTYPE_BITS:
         raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
@@ -147,7 +150,7 @@ def _kind(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int] | None:
 
 
 def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
-    """Give each tensor its place in a new shard. The format allows no gaps, so wide types go first to stay aligned."""
+    """Give each tensor its place in a new shard. No gaps are allowed, so larger types go first to stay aligned."""
     tensors = sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype])
     encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
     # Written by hand, since most tensors share a dtype and shape, and a table for each takes twice as long.

@@ -4,15 +4,15 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import constants, utils
+from huggingface_hub import constants
 
 from fp8q._checkpoint.background import in_background, map_requests, result
 from fp8q._checkpoint.disk import check_space, unwritable
 from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
-from fp8q._checkpoint.hub_client import COMMIT, HubClient, Listed
+from fp8q._checkpoint.hub_client import COMMIT, HubClient, Listed, RateLimitError
 from fp8q._errors import CheckpointError, UnreachableError
 
 _DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard that is needed next
@@ -32,6 +32,8 @@ class HubFolder:
         self._listed: dict[str, Listed] = {}
         try:
             self._commit, listed = self._client.listing(self._revision)
+        except RateLimitError:
+            raise
         except UnreachableError:
             self._commit = self._cached_commit()
             if not (self._commit and any(self.root.glob("*.safetensors"))):
@@ -59,8 +61,7 @@ class HubFolder:
     def path(self, name: str) -> Path:
         if download := self._downloads.get(name):
             return result(download)
-        with _quiet():
-            return self._download(name)
+        return self._download(name)
 
     def read(self, name: str, start: int, size: int) -> bytes:
         end = min(start + size, self.sizes[name])
@@ -76,7 +77,7 @@ class HubFolder:
         wanted = dict.fromkeys([*sorted(self._documents), *sorted(names, key=lambda n: n.endswith(".safetensors"))])
         missing = [name for name in wanted if not self._is_cached(name)]
         self._check_space(missing)
-        with _quiet(), in_background(self._download, missing, _DOWNLOADS_AT_ONCE) as self._downloads:
+        with in_background(self._download, missing, _DOWNLOADS_AT_ONCE) as self._downloads:
             try:
                 yield
                 for name in self._documents:
@@ -157,15 +158,3 @@ def _model_files(names: list[str]) -> list[str]:
     """The files that a LocalFolder would list in a copy of the repository."""
     outputs = tuple(name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}"))
     return sorted({n for n in names if not n.startswith(outputs) and not any(map(is_housekeeping, n.split("/")[:-1]))})
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back huggingface_hub's bars, which would tear fp8q's, and its warnings, which quote signed addresses."""
-    with ExitStack() as restore:
-        restore.callback(utils.logging.set_verbosity, utils.logging.get_verbosity())
-        utils.logging.set_verbosity(logging.CRITICAL)
-        if constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled():
-            utils.disable_progress_bars()
-            restore.callback(utils.enable_progress_bars)
-        yield

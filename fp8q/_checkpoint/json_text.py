@@ -1,4 +1,4 @@
-"""JSON from strangers: limits first, then one reader for the files that people edit."""
+"""Reading untrusted JSON within limits, and writing a config or an index."""
 
 import json
 from typing import Any
@@ -22,9 +22,10 @@ def check_size(size: int, limit: int, where: str) -> None:
         )
 
 
-def parse(text: str, where: str, **hooks: Any) -> dict[str, Any]:
-    """The JSON object in `text`."""
-    if sum(map(text.count, "[{,")) > FREE_VALUES + len(text) // BYTES_PER_VALUE:
+def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
+    """The JSON object in `text`. Bytes may be UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    values = sum(map(text.count, b"[{,")) if isinstance(text, bytes) else sum(map(text.count, "[{,"))
+    if values > FREE_VALUES + len(text) // BYTES_PER_VALUE:
         raise CheckpointError(
             f"{where}: its JSON is nested too deep or packed too densely. Past the first {FREE_VALUES:,} values, "
             f"the limit is one for every {BYTES_PER_VALUE} bytes. Fetch the file again."
@@ -33,6 +34,8 @@ def parse(text: str, where: str, **hooks: Any) -> dict[str, Any]:
         document = json.loads(text, **hooks)
     except RecursionError:
         raise _too_deep(where) from None
+    except UnicodeDecodeError as error:
+        raise _not_unicode(where, error, len(text)) from None
     except ValueError as error:
         raise CheckpointError(f"{where}: not valid JSON ({error}). Mend the file, or fetch it again.") from None
     if not isinstance(document, dict):
@@ -41,16 +44,19 @@ def parse(text: str, where: str, **hooks: Any) -> dict[str, Any]:
 
 
 def parse_document(raw: bytes, where: str) -> dict[str, Any]:
-    """A config, index or manifest, in whichever encoding an editor saved it."""
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    level: list[Any] = [document := parse(text, where)]
+    """A config, an index or a manifest."""
+    document = parse(raw, where)
+    check_depth(document, where)
+    return document
+
+
+def check_depth(document: dict[str, Any], where: str) -> None:
+    level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         children = (child for node in level for child in (node.values() if type(node) is dict else node))
-        if not (level := [child for child in children if type(child) in (dict, list)]):
-            return document
+        level = [child for child in children if type(child) is dict or type(child) is list]
+        if not level:
+            return
     raise _too_deep(where)
 
 
@@ -67,3 +73,12 @@ def render_index(total_size: int, weight_map: dict[str, str]) -> bytes:
 
 def _too_deep(where: str) -> CheckpointError:
     return CheckpointError(f"{where}: its JSON is nested past the limit of {MAX_DEPTH} levels. Fetch the file again.")
+
+
+def _not_unicode(where: str, error: UnicodeDecodeError, size: int) -> CheckpointError:
+    offset = size - len(error.object) + error.start  # the decoder may have dropped a BOM
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return CheckpointError(
+        f"{where}: byte 0x{error.object[error.start]:02x} at offset {offset}, in line {line}, is not valid "
+        f"{error.encoding.upper()}, so no loader reads the file. Save it as UTF-8, or fetch it again."
+    )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import xxhash
+
 from fp8q._version import VERSION
 
 FORMAT_VERSION = 1
@@ -44,6 +46,7 @@ class Entry(NamedTuple):
     max_abs_error: float | None
     source_checksum: int
     stored: Sequence[Extent]
+    method: str | None = None  # how its codes were chosen, where the options do not say
 
 
 @dataclass
@@ -54,15 +57,24 @@ class Manifest:
     sizes: dict[str, int]  # of every file but the manifest
     files: list[Extent]  # of each file, whatever is not a tensor
     tensors: list[Entry]
+    calibration: dict[str, Any] | None = None
 
     @property
     def extents(self) -> list[Extent]:
         return self.files + [extent for entry in self.tensors for extent in entry.stored]
 
+    @property
+    def source_digest(self) -> str:
+        """A checksum of the record of the source, so that damage to it is not taken for a change of the source."""
+        rows = [(entry.name, entry.dtype, entry.shape, entry.source_checksum) for entry in self.tensors]
+        return xxhash.xxh3_64_hexdigest(json.dumps([self.options.get("source_format"), rows]).encode())
+
     def render(self) -> Iterator[str]:
         """The text, a line at a time: one for each file and tensor."""
         head = {"format_version": FORMAT_VERSION, "fp8q_version": VERSION, "format": self.format}
-        head |= {"options": self.options, "source": self.source}
+        head |= {"options": self.options, "source": self.source, "source_digest": self.source_digest}
+        if self.calibration:
+            head["calibration"] = self.calibration
         yield "{\n" + "".join(f'  "{key}": {_encode(value)},\n' for key, value in head.items())
         files = (
             {"name": e.name, "size": self.sizes[e.name], "checked_bytes": e.size, "checksum": f"{e.checksum:016x}"}
@@ -85,14 +97,21 @@ def _render_entry(entry: Entry) -> str:
         f'"piece_bytes": {piece_bytes}, "matrices": {matrices}, "checksum": "{checksum:016x}"}}'
         for name, file, offset, size, piece_bytes, matrices, checksum in entry.stored
     ]
-    name, file, shape, dtype, scheme, reason, sqnr_db, worst, source_checksum, _ = entry
+    kind = _render_kind(entry.file, entry.shape, entry.dtype, entry.scheme, entry.reason, entry.method)
+    sqnr_db = "null" if entry.sqnr_db is None else entry.sqnr_db
+    max_abs_error = "null" if entry.max_abs_error is None else entry.max_abs_error
     return (
-        f'{{"name": {_quote(name)}, {_render_kind(file, shape, dtype, scheme, reason)}, '
-        f'"sqnr_db": {"null" if sqnr_db is None else sqnr_db}, "max_abs_error": {"null" if worst is None else worst}, '
-        f'"source_checksum": "{source_checksum:016x}", "stored": [{", ".join(extents)}]}}'
+        f'{{"name": {_quote(entry.name)}, {kind}, "sqnr_db": {sqnr_db}, "max_abs_error": {max_abs_error}, '
+        f'"source_checksum": "{entry.source_checksum:016x}", "stored": [{", ".join(extents)}]}}'
     )
 
 
 @lru_cache(maxsize=1024)
-def _render_kind(file: str, shape: tuple[int, ...], dtype: str, scheme: str | None, reason: str | None) -> str:
-    return _encode({"file": file, "shape": shape, "dtype": dtype, "scheme": scheme, "reason": reason})[1:-1]
+def _render_kind(
+    file: str, shape: tuple[int, ...], dtype: str, scheme: str | None, reason: str | None, method: str | None
+) -> str:
+    """The fields that many tensors have in common."""
+    fields = {"file": file, "shape": shape, "dtype": dtype, "scheme": scheme, "reason": reason}
+    if method:
+        fields["method"] = method
+    return _encode(fields)[1:-1]

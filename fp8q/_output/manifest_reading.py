@@ -1,12 +1,13 @@
-"""Reading a stranger's manifest. Rows are checked a column at a time, which keeps a large model's quick."""
+"""Reading a manifest that anyone may have written. msgspec checks its types, and this module what they mean.
+
+A field is added with a default, so that older manifests still open. Fields that are not named here are ignored.
+"""
 
 import os
-import re
-from collections.abc import Iterable
-from itertools import chain, islice
 from operator import attrgetter
-from types import NoneType
-from typing import Any, NamedTuple, NoReturn
+from typing import Annotated, Any
+
+import msgspec
 
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import read_document
@@ -17,105 +18,141 @@ from fp8q._output.manifest import FORMAT_VERSION, Entry, Extent, Manifest
 
 MAX_PIECE_BYTES = 2**32
 
-_DIGEST = re.compile("[0-9a-f]{16}")
-_WAY_ON = "Fetch it again, or remove it and verify with --source."
+_REMEDY = "Fetch it again, or remove it and verify with --source."
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _File(msgspec.Struct, gc=False):
+    name: str
+    size: _Count
+    checked_bytes: _Count
+    checksum: _Digest
+
+
+class _Stored(msgspec.Struct, gc=False):
+    name: str
+    file: str
+    offset: _Count
+    size: _Count
+    piece_bytes: Annotated[int, msgspec.Meta(gt=0, le=MAX_PIECE_BYTES)]
+    matrices: Annotated[int, msgspec.Meta(gt=0)]
+    checksum: _Digest
+
+
+class _Tensor(msgspec.Struct, gc=False):
+    name: str
+    file: str
+    shape: tuple[_Count, ...]
+    dtype: str
+    source_checksum: _Digest
+    stored: list[_Stored]
+    scheme: str | None = None
+    reason: str | None = None
+    sqnr_db: float | None = None
+    max_abs_error: float | None = None
+    method: str | None = None
+
+
+class _Document(msgspec.Struct):
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
+    options: dict[str, Any]
+    source: dict[str, _Text]
+    files: list[_File]
+    tensors: list[_Tensor]
+    format: str | None = None
+    source_digest: _Digest | None = None
+    calibration: dict[str, Any] | None = None
 
 
 def read_manifest(folder: Folder) -> Manifest:
-    document = read_document(folder, MANIFEST, json_text.MAX_MANIFEST_BYTES)
     where = locate(folder, MANIFEST)
-    version = document.get("format_version")
+    if not folder.sizes[MANIFEST]:
+        raise _damaged(where, "it is empty")
+    fields = read_document(folder, MANIFEST, json_text.MAX_MANIFEST_BYTES)
+    version = fields.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise CheckpointError(f"{where}: format version {version} is newer than this fp8q reads. Upgrade fp8q.")
     try:
-        if _field(document, "format_version", int) != FORMAT_VERSION:
-            raise ValueError("format_version")
-        return _parse(document, where)
-    except ValueError as error:
-        raise CheckpointError(f"{where}: its field {error} is missing or wrong. {_WAY_ON}") from None
-
-
-class _Table(NamedTuple):
-    """Raises ValueError with the field that is missing or wrong."""
-
-    name: str  # of a row, for errors. The manifest's own fields need none.
-    rows: list[Any]
-
-    def column(self, key: str, *kinds: type) -> list[Any]:
-        values: list[Any] = [row.get(key) if type(row) is dict else ... for row in self.rows]
-        if not set(map(type, values)) <= set(kinds):
-            self._blame(key, (type(value) in kinds for value in values))
-        if kinds == (int,) and min(values, default=0) < 0:
-            self._blame(key, (value >= 0 for value in values))
-        return values
-
-    def digests(self, key: str) -> list[int]:
-        if not all(map(_DIGEST.fullmatch, texts := self.column(key, str))):
-            self._blame(key, map(_DIGEST.fullmatch, texts))
-        return [int(text, 16) for text in texts]
-
-    def _blame(self, key: str, verdicts: Iterable[object]) -> NoReturn:
-        number = next(number for number, sound in enumerate(verdicts, 1) if not sound)
-        raise ValueError(f"{key} of {self.name} number {number}" if self.name else key)
-
-
-def _field(row: dict[str, Any], key: str, *kinds: type) -> Any:
-    return _Table("", [row]).column(key, *kinds)[0]
-
-
-def _parse(document: dict[str, Any], where: str) -> Manifest:
-    table = _Table("file", _field(document, "files", list))
-    names = [check_inside(name, where) for name in table.column("name", str)]
-    sizes = dict(zip(names, table.column("size", int), strict=True))
-    checked = zip(names, table.column("checked_bytes", int), table.digests("checksum"), strict=True)
-    files = [Extent(name, name, 0, size, PIECE_BYTES, 1, checksum) for name, size, checksum in checked]
-    tensors = _entries(_Table("tensor", _field(document, "tensors", list)), sizes, where)
-    source = _field(document, "source", dict)
-    if os.path.isabs(path := str(source.get("path"))):
-        check_inside(path, where)
-    if set(source) not in ({"path"}, {"hub_id", "commit"}) or not all(_field(source, k, str) for k in source):
-        raise ValueError("source")
-    format, options = _field(document, "format", str, NoneType), _field(document, "options", dict)
-    manifest = Manifest(format, options, source, sizes, files, tensors)
-    _check_extents(manifest.extents, sizes, where)
+        document = msgspec.convert(fields, _Document)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _damaged(where, str(error)) from None
+    manifest = Manifest(
+        format=document.format,
+        options=document.options,
+        source=document.source,
+        sizes={file.name: file.size for file in document.files},
+        files=list(map(_file_extent, document.files)),
+        tensors=list(map(_entry, document.tensors)),
+        calibration=document.calibration,
+    )
+    extents = manifest.extents
+    _check_paths(manifest, extents, where)
+    _check_extents(extents, manifest.sizes, where)
+    if document.source_digest and document.source_digest != manifest.source_digest:
+        raise _damaged(where, "its record of the source's tensors does not match its source_digest")
     return manifest
 
 
-def _entries(tensors: _Table, sizes: dict[str, int], where: str) -> list[Entry]:
-    def files_of(table: _Table) -> list[str]:
-        names = table.column("file", str)
-        if unlisted := set(names) - sizes.keys():
-            raise ValueError(f"file ({check_inside(min(unlisted), where)})")
-        return names
+def _damaged(where: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"{where}: the manifest is damaged: {cause}. {_REMEDY}")
 
-    lists = tensors.column("stored", list)
-    stored = _Table("stored tensor", list(chain.from_iterable(lists)))
-    numbers = (stored.column(key, int) for key in ("offset", "size", "piece_bytes", "matrices"))
-    extents = map(Extent, stored.column("name", str), files_of(stored), *numbers, stored.digests("checksum"))
-    columns = [
-        tensors.column("name", str),
-        files_of(tensors),
-        map(tuple, tensors.column("shape", list)),
-        tensors.column("dtype", str),
-        *(tensors.column(key, str, NoneType) for key in ("scheme", "reason")),
-        *(tensors.column(key, float, int, NoneType) for key in ("sqnr_db", "max_abs_error")),
-        tensors.digests("source_checksum"),
-        [tuple(islice(extents, len(own))) for own in lists],
-    ]
-    return list(map(Entry, *columns))
+
+def _file_extent(file: _File) -> Extent:
+    return Extent(file.name, file.name, 0, file.checked_bytes, PIECE_BYTES, 1, int(file.checksum, 16))
+
+
+def _stored_extent(row: _Stored) -> Extent:
+    return Extent(row.name, row.file, row.offset, row.size, row.piece_bytes, row.matrices, int(row.checksum, 16))
+
+
+def _entry(row: _Tensor) -> Entry:
+    return Entry(
+        name=row.name,
+        file=row.file,
+        shape=row.shape,
+        dtype=row.dtype,
+        scheme=row.scheme,
+        reason=row.reason,
+        sqnr_db=row.sqnr_db,
+        max_abs_error=row.max_abs_error,
+        source_checksum=int(row.source_checksum, 16),
+        stored=tuple(map(_stored_extent, row.stored)),
+        method=row.method,
+    )
+
+
+def _check_paths(manifest: Manifest, extents: list[Extent], where: str) -> None:
+    """Only the source may lie outside the folder, and its path is relative."""
+    named = {extent.file for extent in extents} | {entry.file for entry in manifest.tensors}
+    for name in sorted(named):
+        check_inside(name, where)
+    if unlisted := named - manifest.sizes.keys():
+        raise _damaged(where, f"it puts a tensor in {min(unlisted)}, which is not among its files")
+    if os.path.isabs(path := manifest.source.get("path", "")):
+        check_inside(path, where)
+    if set(manifest.source) not in ({"path"}, {"hub_id", "commit"}):
+        raise _damaged(where, "its source is neither a path nor a Hub id with a commit")
 
 
 def _check_extents(extents: list[Extent], sizes: dict[str, int], where: str) -> None:
     """Every byte is under exactly one checksum, so a manifest cannot pass a file by saying less about it."""
-    ends, extra = dict.fromkeys(sizes, 0), 0
+    ends = dict.fromkeys(sizes, 0)
+    extra_pieces = 0  # beyond one for each extent
     for name, file, offset, size, piece_bytes, matrices, _ in sorted(extents, key=attrgetter("offset", "size")):
-        if not 0 < piece_bytes <= MAX_PIECE_BYTES or not 0 < matrices <= (size or 1) or size % matrices:
-            raise ValueError(f"piece_bytes or matrices of {name}")
-        ends[file] = offset + size if offset == ends[file] else -1
-        extra += size and matrices * -(-size // matrices // piece_bytes) - 1
+        if matrices > max(size, 1) or size % matrices:
+            raise _damaged(where, f"{name} cannot be cut into {matrices:,} equal matrices")
+        if offset != ends[file]:
+            raise _damaged(where, f"the offset or size of {name} leaves a gap or an overlap in {file}")
+        ends[file] += size
+        if size:
+            pieces_each = -(-size // matrices // piece_bytes)
+            extra_pieces += matrices * pieces_each - 1
     if not ends or ends != sizes:
-        raise ValueError("offset or size")
-    if extra > FREE_PIECES + sum(sizes.values()) // BYTES_PER_PIECE:
+        raise _damaged(where, "an offset or size leaves bytes without a checksum")
+    if extra_pieces > FREE_PIECES + sum(sizes.values()) // BYTES_PER_PIECE:
         raise CheckpointError(
-            f"{where}: its checksums are cut into pieces past the limit of {FREE_PIECES:,} small ones. {_WAY_ON}"
+            f"{where}: its checksums are cut into pieces past the limit of {FREE_PIECES:,} small ones. {_REMEDY}"
         )

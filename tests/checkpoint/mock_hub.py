@@ -23,6 +23,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.refs = {}, {}
         self.token = None  # set, it gates the files
         self.status = None  # set, it is the answer to every request
+        self.limited = 0  # how many of the next requests meet a rate limit
         self.plain = False  # like a simple mirror: no sizes in the listing, and no ranges
         self.drops = {}  # by file: after how many bytes each of its next downloads is cut off
         self.held, self.holding, self.release = set(), threading.Event(), threading.Event()
@@ -63,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         match = re.fullmatch(rf"/(?:api/models/{MODEL}/revision|{MODEL}/resolve)/([^/]+)/?(.*)", path)
+        if hub.limited:
+            hub.limited -= 1
+            return self._answer(429, {"Retry-After": 40})
         if hub.status or not match:
             return self._answer(hub.status or 401)
         revision, name = map(unquote, match.groups())

@@ -35,6 +35,7 @@ def read(path):
         HEADER.replace('{"format":"pt"}', "null"),
         HEADER.replace('{"format":"pt"}', "{}"),
         HEADER.replace('"a"', '"a-\\ud83d\\ude00"'),
+        HEADER.replace("[0,12]", '[0,12],"s":"a:b","n":[-1,0.5],"o":{"k":null},"b":true'),
         json.dumps(dict(reversed(json.loads(HEADER).items())), indent=1),
     ],
 )
@@ -48,11 +49,14 @@ def test_reads_what_the_library_reads(tmp_path, header):
         ("[12,16]", "[8,12]", "tensor é overlaps"),
         ("[12,16]", "[112,116]", "out of range"),
         ("[2,3]", "[2,4]", "tensor a takes 12 bytes"),
-        ("[2,3]", "[-2,-3]", "not a size"),
-        ("[2,3]", "[2.0,3]", "not a size"),
+        ("[2,3]", "[-2,-3]", "tensor a lacks"),
+        ("[2,3]", "[2.0,3]", "tensor a lacks"),
         ("[2,3]", "[true,6]", "tensor a lacks"),
         ("[0,7]", "[0,99999999999999999999999]", "tensor c lacks"),
-        ("[0,12]", "[-0,12]", "not a size"),
+        ("[0,12]", "[-0,12]", "tensor a lacks"),
+        ("[0,12]", '[0,12],"x":NaN', "not a finite number"),
+        ("[0,12]", '[0,12],"x":1e999', "not a finite number"),
+        pytest.param("[0,12]", '[0,12],"x":' + "[" * 200 + "]" * 200, "limit of 64", id="deep field"),
         ("BF16", "BF17", "unknown dtype"),
         ('"c"', '"a"', "a appears twice"),
         ('"c"', '"\\ud83d"', "not UTF-8"),
@@ -80,9 +84,9 @@ def test_an_oversized_header_is_refused_unread(tmp_path):
     tracemalloc.start()
     with pytest.raises(fp8q.CheckpointError, match="limit of 100 MB"):
         read(path)
-    peak = tracemalloc.get_traced_memory()[1]
+    most = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1e6
+    assert most < 1e6
 
 
 def test_a_header_of_empty_lists_is_refused_unparsed(tmp_path):

@@ -1,6 +1,7 @@
 """Hub ids as sources, against a mock Hub."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import fp8q
 from fp8q._checkpoint import hub_client
+from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.models import contents, llama, noise, run, save
 
@@ -36,7 +38,6 @@ def model(tmp_path):
 @pytest.fixture
 def hub(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub_client, "PAUSES", (0, 0))
     with serving() as hub:
         hub.publish(model)
         point_at(hub, tmp_path / "home", monkeypatch)
@@ -179,6 +180,31 @@ def test_a_model_out_of_reach_is_refused_in_one_line(hub, arguments, state, envi
     result = run("quantize", *arguments, env=os.environ | {"HF_TOKEN": SECRET} | environment)
     assert result.returncode == 2
     assert said in result.stderr and result.stderr.count("\n") == 1 and SECRET not in result.stderr
+
+
+def test_a_rate_limit_is_waited_out_as_told_and_announced(hub, monkeypatch, caplog):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    monkeypatch.setattr(logging.getLogger("fp8q"), "propagate", True)
+    hub.limited = 2
+    assert len(fp8q.inspect(MODEL).tensors) == len(llama())
+    assert waits == [41, 41]
+    assert "Rate limited. Waiting 41" in caplog.text and hub.url not in caplog.text
+
+
+def test_a_lasting_rate_limit_is_named_and_never_served_from_the_cache(hub, tmp_path, monkeypatch):
+    fp8q.quantize(MODEL, "earlier")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.limited = 1000
+    for command in (lambda: fp8q.quantize(MODEL, "out"), lambda: fp8q.verify(MODEL, "earlier")):
+        with pytest.raises(fp8q.CheckpointError, match=r"rate limit .*429"):
+            command()
+
+
+def test_a_bug_is_not_blamed_on_the_network(hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "hf_hub_url", lambda *arguments, **options: {}["bug"])
+    with pytest.raises(KeyError):
+        read_checkpoint(open_folder(MODEL))
 
 
 def test_the_token_opens_a_gated_model_and_is_not_recorded(hub, tmp_path, monkeypatch):

@@ -150,7 +150,7 @@ def test_a_read_only_snapshot_of_links_gives_real_files(source, tmp_path):
     assert fp8q.verify(output).ok
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_json_as_editors_save_it_gives_the_same_output(source, tmp_path, encoding):
     (source / "config.json").write_text(json.dumps(CONFIG | {"_name_or_path": "modèle", "limit": [0, float("inf")]}))
     fp8q.quantize(source, tmp_path / "clean", scheme="fp8-block")

@@ -185,9 +185,9 @@ def test_config_and_tensors_must_agree(source, output):
         (lambda m: m["tensors"].pop(), "offset or size"),
         (lambda m: m["tensors"][0]["stored"][0].update(piece_bytes=0), "piece_bytes"),
         (lambda m: [e.update(piece_bytes=1) for row in m["tensors"] for e in row["stored"]], "past the limit"),
-        (lambda m: m.update(tensors=[None]), "stored of tensor number 1 is missing or wrong"),
-        (lambda m: m["tensors"][5].update(source_checksum="x"), "source_checksum of tensor number 6 "),
-        (lambda m: m["files"][1].update(size=-1), "size of file number 2 "),
+        (lambda m: m.update(tensors=[None]), r"damaged: .*tensors\[0\]"),
+        (lambda m: m["tensors"][5].update(source_checksum="x"), r"tensors\[5\].source_checksum"),
+        (lambda m: m["files"][1].update(size=-1), r"files\[1\].size"),
     ],
 )
 def test_a_bad_manifest_is_refused(output, change, message):

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import fp8q
-from fp8q._checkpoint import checksum, staging
 from fp8q._checkpoint.checkpoint import read_checkpoint
 from fp8q._checkpoint.folder import LocalFolder
 from fp8q._checkpoint.importance import model_identity, render_importance
 from fp8q._executor import executor
 from fp8q._kernels.cpu.backend import CpuKernels
+from fp8q._output import checksum, staging
 from fp8q._writing import writeback
 from fp8q._writing.journal import Journal
 from tests.models import contents, llama, noise, save

@@ -1,0 +1,113 @@
+"""A GPU that starts and then cannot run the kernels, behind a stand-in for the CUDA driver's library."""
+
+import ctypes
+import json
+import logging
+import os
+from collections import defaultdict
+from unittest import mock
+
+import pytest
+
+import fp8q
+from fp8q._cli.main import main
+from fp8q._executor import devices
+from fp8q._kernels.cuda import cache, driver, gpu
+from tests.models import contents
+
+pytest.importorskip("triton")
+
+
+class Driver:
+    """One sm_90 GPU whose calls succeed and do nothing, except those in `failing`."""
+
+    def __init__(self):
+        self.version, self.failing, self._pinned = 13000, set(), []
+        self.functions = {name: lambda *given, name=name: self._call(name, *given) for name in driver._PARAMETERS}
+
+    def _call(self, name, first=None, *rest):
+        if name in self.failing:
+            return 200
+        results = defaultdict(lambda: 1, cuDriverGetVersion=self.version)
+        if name == "cuDeviceGetAttribute":
+            results[name] = 9 if rest[0] == gpu._MAJOR else 0
+        if name == "cuMemHostAlloc":
+            self._pinned.append(ctypes.create_string_buffer(rest[0]))
+            results[name] = ctypes.addressof(self._pinned[-1])
+        if hasattr(first, "_obj"):  # passed by reference, to receive the result
+            first._obj.value = results[name]
+        return 0
+
+
+@pytest.fixture
+def cuda(monkeypatch, tmp_path_factory):
+    pretend = Driver()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(driver, "_functions", lambda prototype: pretend.functions)
+    monkeypatch.setattr(gpu, "_gpus", {})
+    monkeypatch.setattr(cache, "_compile", lambda variant, arch: bytes(64))
+    monkeypatch.setattr(cache, "_ask_version", lambda arch: b"13.4")
+    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(devices, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("fp8q._kernels.cuda.stream._release", lambda *handle: None)  # it may run after the test
+    return pretend
+
+
+def assert_the_cpu_took_over(source, tmp_path, cause, **options):
+    expected = contents(fp8q.quantize(source, tmp_path / "cpu", device="cpu", **options).output)
+    done = fp8q.quantize(source, tmp_path / "auto", **options)
+    assert list(done.devices) == ["cpu"] and contents(done.output) == expected
+    checked = fp8q.verify(done.output)
+    assert checked.ok
+    for result in (done, checked):
+        (notice,) = [notice for notice in result.notices if "The CPU took over" in notice]
+        assert cause in notice
+
+
+@pytest.mark.parametrize(
+    "call", ["cuInit", "cuMemHostAlloc", "cuMemAlloc_v2", "cuModuleLoadData", "cuLaunchKernelEx", "cuEventSynchronize"]
+)
+def test_auto_goes_on_with_the_cpu_whichever_call_fails(source, tmp_path, cuda, call):
+    cuda.failing = {call}
+    assert_the_cpu_took_over(source, tmp_path, call)
+    with pytest.raises(fp8q.DeviceError, match=call):
+        fp8q.quantize(source, tmp_path / "cuda", device="cuda")
+
+
+@pytest.mark.parametrize("options", [{"scheme": "fp8-tensor"}, {"scales": "search"}], ids=["two passes", "search"])
+def test_auto_goes_on_with_the_cpu_when_a_kernel_does_not_compile(source, tmp_path, cuda, monkeypatch, options):
+    monkeypatch.setattr(cache, "_compile", mock.Mock(side_effect=fp8q.DeviceError("Triton cannot compile.")))
+    assert_the_cpu_took_over(source, tmp_path, "Triton cannot compile", **options)
+
+
+def test_a_driver_older_than_the_compiler_is_named_before_anything_is_staged(source, tmp_path, cuda):
+    cuda.version = 12080
+    with pytest.raises(fp8q.DeviceError, match=r"driver is too old: it supports CUDA 12\.8, .* with CUDA 13\.4"):
+        fp8q.quantize(source, device="cuda")
+    assert os.listdir(tmp_path) == ["model"]
+    assert_the_cpu_took_over(source, tmp_path, "driver is too old")
+
+
+def test_an_older_driver_of_the_same_major_release_will_do(cuda):
+    devices.Devices("cuda").start()
+    assert gpu._gpus[0].arch == 90
+
+
+def test_what_the_compiler_prints_stays_out_of_the_json(source, cuda, monkeypatch, capsys):
+    def fail(variant, arch):
+        print("please share the reproducer above")
+        raise fp8q.DeviceError("Triton cannot compile.")
+
+    monkeypatch.setattr(cache, "_compile", fail)
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *handler: None)  # the command's own would outlive the test
+    monkeypatch.setattr(logging.getLogger("fp8q"), "propagate", True)
+    assert main(["quantize", str(source), "--json"]) == 0
+    assert list(json.loads(capsys.readouterr().out)["devices"]) == ["cpu"]
+
+
+@pytest.mark.parametrize(("content", "installed"), [(None, False), (b"not a library", True)])
+def test_a_broken_driver_is_not_taken_for_a_missing_one(tmp_path, monkeypatch, content, installed):
+    if content:
+        (tmp_path / "libcuda.so.1").write_bytes(content)
+    monkeypatch.setattr(devices, "_DRIVER", str(tmp_path / "libcuda.so.1"))
+    assert devices._has_driver() == installed

@@ -19,6 +19,10 @@ class SearchRange(NamedTuple):
     def stride(self) -> int:
         return 2**23 // self.steps_per_octave
 
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
 
 NO_SEARCH = SearchRange(0, 0, 1)
 # A float grid repeats every octave, so one octave holds every way of laying it over a block.
@@ -35,6 +39,7 @@ _WEIGHTED = {
     _CLIP_INT4: SearchRange(-22, 9, 32),
     _NEARBY_E4M3: SearchRange(-8, 11, 8),
 }
+_IN_FEEDBACK = {_HALVE: SearchRange(-2, 1, 1)}
 
 
 class Scheme(NamedTuple):
@@ -50,6 +55,11 @@ class Scheme(NamedTuple):
     def weighted_search_range(self) -> SearchRange:
         """For a search that is weighted by the importance of the input columns, which a transposed scheme ignores."""
         return self.search_range if self.transposed else _WEIGHTED.get(self.search_range, self.search_range)
+
+    @property
+    def feedback_search_range(self) -> SearchRange:
+        """For the GPTQ solver."""
+        return _IN_FEEDBACK.get(self.search_range, self.weighted_search_range)
 
     @property
     def has_global_scale(self) -> bool:

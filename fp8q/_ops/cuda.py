@@ -17,7 +17,8 @@ def _pointers(launch: Launch, tensors: tuple[Tensor, ...]) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors] + [0] * (len(launch.variant.pointers) - len(tensors))
 
 
-def _run(launch: Launch, *tensors: Tensor) -> None:
+def run(launch: Launch, *tensors: Tensor) -> None:
+    """Queue the launch on torch's current stream, with the tensors as its first pointers."""
     index = tensors[0].get_device()
     gpu = find_gpu(index)
     with gpu:
@@ -61,9 +62,9 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
     amaxes = []
     if options.block_rows == WHOLE:
         x, amaxes = x.contiguous(), [x.new_empty(plans.AMAX_PROGRAMS, dtype=torch.float32)]
-        _run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
+        run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
     rows, row_stride = _as_rows(x)
-    _run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
+    run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -73,7 +74,7 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     x = x.contiguous()
     matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
     launch, words = plans.columns(matrices, COLUMNS, pdl=True)
-    _run(launch, x, codes, scales, x.new_zeros(words, dtype=torch.int32))
+    run(launch, x, codes, scales, x.new_zeros(words, dtype=torch.int32))
 
 
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
@@ -89,9 +90,9 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         transposed=transposed,
         aligned=_aligned(codes),
     )
-    _run(plans.dequantize(matrices, options.config), values, codes, scales)
+    run(plans.dequantize(matrices, options.config), values, codes, scales)
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     bits = tuple(8 * tensor.element_size() for tensor in (table, starts, indices))
-    _run(plans.page_table(len(table), Pages(table.shape[1], indices.numel()), bits), table, starts, indices)
+    run(plans.page_table(len(table), Pages(table.shape[1], indices.numel()), bits), table, starts, indices)

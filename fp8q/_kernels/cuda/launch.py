@@ -81,6 +81,16 @@ class Strips(NamedTuple):
     lag: int  # how many tiles the search for maxima runs ahead of the codes
 
 
+class Groups(NamedTuple):
+    """A batch of transposed matrices, and the range of their columns that the GPTQ solver rounds next."""
+
+    rows: int
+    columns: Aligned
+    start: Aligned
+    stop: Aligned
+    tiles_down: int
+
+
 class Pages(NamedTuple):
     """A page table's width, and how many entries its output holds."""
 

@@ -9,6 +9,7 @@ from fp8q._kernels.cuda.launch import (
     Aligned,
     Factors,
     Flat,
+    Groups,
     Launch,
     Pages,
     Shape,
@@ -40,6 +41,7 @@ AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
 _STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
+FEEDBACK_COLUMNS = 128  # that one launch of the GPTQ solver rounds
 
 _cached = lru_cache(maxsize=1024)
 
@@ -184,6 +186,18 @@ def columns(matrices: Matrices, config: KernelConfig, pdl: bool = False) -> tupl
     spec = Spec(_STRIP, matrices.dtype, config, batched=matrices.batches > 1, pdl=pdl)
     pointers = (_POINTEES[matrices.dtype.name], "u8", "fp32", "i32")
     return _launch("columns", pointers, spec, tiles + lag, matrices.aligned, sizes), strips * 3 * _STRIP.width
+
+
+@_cached
+def feedback(config: KernelConfig, group: int, batches: int, rows: int, columns: int, groups: range) -> Launch:
+    """Pointers: the fields of the GPTQ solver's workspace. Its tile's height is the number of candidate scales."""
+    candidates = _next_power_of_two(config.search_range.size) if config.block == (1, group) else 1
+    warps = 1 if candidates == 1 else max(4, candidates // 32)
+    tile = Tile(32 * warps // candidates, 1, candidates, group, warps)
+    tiles_down = ceil_div(rows, tile.down)
+    sizes = Groups(rows, columns, groups.start * group, groups.stop * group, tiles_down)
+    pointers = ("fp32", "fp32", "u8", "fp32" if config.scales == F32 else "u8", "fp32", "fp32", "fp32", "fp32")
+    return _launch("feedback", pointers, Spec(tile, config=config), batches * tiles_down, True, sizes)
 
 
 @_cached

@@ -10,7 +10,8 @@ import argparse
 import importlib.metadata
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from math import prod
 from pathlib import Path
@@ -26,9 +27,8 @@ from fp8q._formats.reading import Model, read_model
 from fp8q._formats.registry import COMFYUI
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.divergence import Divergence
-from fp8q._inference.language_model import running
 from fp8q._inference.placement import place
-from fp8q._inference.state_dict import lazy_tensors
+from fp8q._inference.predictions import predict
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._inference.windows import tokenized
@@ -56,11 +56,9 @@ class Judge:
     def __init__(self, source: str, text: Path, tokens: int, device: str) -> None:
         self._source = _open(source)
         self._architecture = find_architecture(self._source.checkpoint)
-        self._placement = place(self._source, 1, device, None)
-        with tokenized(TextFile(text), self._architecture, tokens) as windows:
-            self._batches = list(windows.batches(self._placement.batch))
-        self._given = windows.given
-        self._expected = list(self._predictions(self._source))
+        self._text, self._tokens, self._device = text, tokens, device
+        self._expected: list[tuple[torch.Tensor, torch.Tensor]] = []  # each batch's logits, and the following tokens
+        self._predict(self._source, lambda *batch: self._expected.append(batch))
         self._by_weights: dict[int, Divergence] = {}
 
     def judge(self, output: str) -> Divergence:
@@ -69,21 +67,24 @@ class Judge:
         for _, tensor in sorted(fp8q.load(output).items()):
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         if (key := digest.intdigest()) not in self._by_weights:
-            self._by_weights[key] = self._compare(self._predictions(_open(output)))
+            self._by_weights[key] = self._compare(_open(output))
         return self._by_weights[key]
 
     def judge_source(self) -> Divergence:
-        return self._compare(self._expected)
-
-    def _compare(self, predictions: Iterable[torch.Tensor]) -> Divergence:
         divergence = Divergence()
-        for expected, logits, batch in zip(self._expected, predictions, self._batches, strict=True):
-            divergence.add(expected, logits, batch[:, self._given :])
+        for logits, following in self._expected:
+            divergence.add(logits, logits, following)
         return divergence
 
-    def _predictions(self, model: Model) -> Iterator[torch.Tensor]:
-        with running(model, lazy_tensors(model), self._architecture, self._placement) as language_model:
-            yield from (language_model.logits(batch[:, :-1])[:, self._given - 1 :] for batch in self._batches)
+    def _compare(self, model: Model) -> Divergence:
+        divergence, expected = Divergence(), iter(self._expected)
+        self._predict(model, lambda logits, following: divergence.add(next(expected)[0], logits, following))
+        return divergence
+
+    def _predict(self, model: Model, consume: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
+        with tokenized(TextFile(self._text), self._architecture, self._tokens) as windows:
+            placement = place([model], self._architecture, windows.length, self._device, None)
+            predict(replace(placement, batch=1), windows, consume)  # the same batches, whatever memory is free
 
 
 def _open(location: str) -> Model:

@@ -65,7 +65,7 @@ _reading_text = _together(
     click.option("--max-tokens", type=int, metavar="N", help="Stop after this many tokens. [default: the whole text]"),
     _sequence_length,
     _device,
-    click.option("--max-memory", metavar="SIZE", help="Offload weights beyond this. [default: 75% of what is free]"),
+    click.option("--max-memory", metavar="SIZE", help="For a layer and activations. [default: 75% of what is free]"),
 )
 _printing = _together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document."),

@@ -1,6 +1,7 @@
 """`fp8q calibrate`."""
 
 import time
+from collections.abc import Iterator
 
 from typing_extensions import Unpack
 
@@ -28,7 +29,7 @@ def calibrate(
     """Run a language model on the file `text`, and write each linear's mean square input per column to `output`.
 
     `quantize(..., importance=output)` then weights its scale search with it. This needs the `eval` extra.
-    The options: max_tokens, sequence_length, revision, device, max_memory (for the weights on the device) and progress.
+    The options: max_tokens, sequence_length, revision, device, max_memory (on the device) and progress.
     """
     started = time.monotonic()
     check_names(options, CalibrateOptions)
@@ -41,38 +42,31 @@ def calibrate(
     with quiet_transformers("calibrate"):
         from fp8q._inference.activations import InputSquares
         from fp8q._inference.architecture import find_architecture
-        from fp8q._inference.language_model import running
         from fp8q._inference.placement import place
-        from fp8q._inference.state_dict import lazy_tensors
+        from fp8q._inference.predictions import predict
         from fp8q._inference.windows import tokenized, warn_if_short_for_importance
 
-        architecture, placement = find_architecture(model.checkpoint), place(model, 1, device, max_memory)
+        architecture = find_architecture(model.checkpoint)
         with tokenized(text_file, architecture, max_tokens, length) as windows:
             warn_if_short_for_importance(text_file, windows)
+            placement = place([model], architecture, windows.length, device, max_memory)
             notices = announce(text_file.notices + placement.notices)
             with (
                 progress_bar("Calibrating", windows.tokens, options.get("progress", False), " tokens") as advance,
-                running(model, lazy_tensors(model), architecture, placement) as language_model,
+                InputSquares(placement.models[0]) as squares,
             ):
-                squares = InputSquares(language_model.module)
-                with squares.watching():
-                    for batch in windows.batches(placement.batch):
-                        language_model.logits(batch[:, :-1])
-                        advance(batch[:, windows.given :].numel())
-                means = squares.by_stored_name(decisions)
+                predict(placement, windows, lambda logits, following: None, advance)
+    means = squares.by_stored_name(decisions)
     destination.write(render_importance(means, model_identity(model.checkpoint)))
-    if uncovered := _uncovered(decisions, means):
-        notices += announce([
-            f"No token reached all or part of {counted(len(uncovered), 'tensor')}, where the plain search will be "
-            f"used: {listed(uncovered)}. A longer and more varied text reaches more experts."
-        ])  # fmt: skip
+    uncovered = _uncovered(decisions, means)
+    notices += announce(_describe_uncovered(uncovered))
     return Calibration(
         output=destination.label,
         source=model.checkpoint.folder.label,
         tokens=windows.tokens,
         covered=list(means),
-        uncovered=uncovered,
-        device=str(language_model.device),
+        uncovered=[decision.weight.name for decision in uncovered],
+        device=str(placement.device),
         seconds=time.monotonic() - started,
         notices=notices,
     )
@@ -91,7 +85,21 @@ def _destination(output: Location, source: Folder) -> Destination:
     return destination
 
 
-def _uncovered(decisions: list[Decision], means: dict[str, Floats]) -> list[str]:
+def _uncovered(decisions: list[Decision], means: dict[str, Floats]) -> list[Decision]:
     """Of the weights that are quantized by default, those with a matrix that no token reached."""
-    names = (decision.weight.name for decision in decisions if decision.keep in (None, CONV1D))
-    return [name for name in names if name not in means or not means[name].any(axis=-1).all()]
+    covered = {name for name, mean in means.items() if mean.any(axis=-1).all()}
+    quantized = (decision for decision in decisions if decision.keep in (None, CONV1D))
+    return [decision for decision in quantized if decision.weight.name not in covered]
+
+
+def _describe_uncovered(uncovered: list[Decision]) -> Iterator[str]:
+    if experts := [decision.weight.name for decision in uncovered if decision.routed]:
+        yield (
+            f"No token reached all or part of {counted(len(experts), 'tensor')}, where the plain search will be "
+            f"used: {listed(experts)}. A longer and more varied text reaches more experts."
+        )
+    if others := [decision.weight.name for decision in uncovered if not decision.routed]:
+        yield (
+            f"No token reached {counted(len(others), 'tensor')} that the model does not use on text alone, where the "
+            f"plain search will be used: {listed(others)}."
+        )

@@ -24,7 +24,7 @@ def evaluate(
     """Compare what a quantized language model and its source predict for the file `text`.
 
     The weights are dequantized, and activations are not quantized. This needs the `eval` extra.
-    The options: max_tokens, sequence_length, device, max_memory (for both models' weights on the device) and progress.
+    The options: max_tokens, sequence_length, device, max_memory (on the device) and progress.
     """
     started = time.monotonic()
     check_names(options, TextOptions)
@@ -37,24 +37,16 @@ def evaluate(
     with quiet_transformers("eval"):
         from fp8q._inference.architecture import find_architecture
         from fp8q._inference.divergence import Divergence
-        from fp8q._inference.language_model import running
         from fp8q._inference.placement import place
-        from fp8q._inference.state_dict import lazy_tensors
+        from fp8q._inference.predictions import predict
         from fp8q._inference.windows import tokenized
 
-        architecture, placement = find_architecture(original.checkpoint), place(original, 2, device, max_memory)
-        divergence = Divergence()
+        architecture, divergence = find_architecture(original.checkpoint), Divergence()
         with tokenized(text_file, architecture, max_tokens, length) as windows:
+            placement = place([original, model], architecture, windows.length, device, max_memory)
             notices = announce(text_file.notices + placement.notices)
-            with (
-                progress_bar("Evaluating", windows.tokens, options.get("progress", False), " tokens") as advance,
-                running(original, lazy_tensors(original), architecture, placement) as exact,
-                running(model, lazy_tensors(model, original), architecture, placement) as quantized,
-            ):
-                for batch in windows.batches(placement.batch):
-                    logits = [each.logits(batch[:, :-1])[:, windows.given - 1 :] for each in (exact, quantized)]
-                    divergence.add(logits[0], logits[1], batch[:, windows.given :])
-                    advance(batch[:, windows.given :].numel())
+            with progress_bar("Evaluating", windows.tokens, options.get("progress", False), " tokens") as advance:
+                predict(placement, windows, divergence.add, advance)
     return Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,
@@ -64,7 +56,7 @@ def evaluate(
         perplexity=divergence.perplexity,
         source_perplexity=divergence.source_perplexity,
         tokens=divergence.tokens,
-        device=str(quantized.device),
+        device=str(placement.device),
         seconds=time.monotonic() - started,
         notices=[*notices, WEIGHTS_ONLY],
     )

@@ -8,8 +8,14 @@ import transformers
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._errors import CheckpointError
-from fp8q._inference.transformers_extra import first_line
+from fp8q._inference.transformers_extra import TRANSFORMERS_LOCK, first_line
 
+# Language models behind an encoder of images or audio are in the last two. True encoder-decoders are refused.
+_CLASS_MAPPINGS = (
+    "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+)
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 # Through these, a config can have transformers run kernels from the Hub, or open weights of its choosing.
 _UNTRUSTED_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
@@ -24,8 +30,9 @@ class Architecture:
 
 
 def find_architecture(checkpoint: Checkpoint) -> Architecture:
-    config = _read_config(checkpoint)
-    return Architecture(_find_class(checkpoint, config), config, _load_tokenizer(checkpoint, config))
+    with TRANSFORMERS_LOCK:
+        config = _read_config(checkpoint)
+        return Architecture(_find_class(checkpoint, config), config, _load_tokenizer(checkpoint, config))
 
 
 def _read_config(checkpoint: Checkpoint) -> Any:
@@ -42,7 +49,8 @@ def _read_config(checkpoint: Checkpoint) -> Any:
             "and fp8q never runs a model's own code. Upgrade transformers."
         )
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(_trusted(document))
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        return config_class.from_dict(config_class._decode_special_floats(_trusted(document)))
     except Exception as error:
         raise CheckpointError(
             f"{label}: transformers rejects its {CONFIG} ({first_line(error)}). Download or copy it again."
@@ -58,8 +66,9 @@ def _trusted(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def _find_class(checkpoint: Checkpoint, config: Any) -> Any:
-    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes = {(found := mapping[type(config)]).__name__: found for mapping in mappings if type(config) in mapping}
+    mappings = [getattr(transformers, name) for name in _CLASS_MAPPINGS]
+    candidates = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    classes = {candidate.__name__: candidate for candidate in candidates}
     # Encoders such as BERT have a causal class too, so the name that the checkpoint was saved under decides.
     saved_as = str(config.architectures[0]) if config.architectures else None
     if classes and not config.is_encoder_decoder:

@@ -1,59 +1,83 @@
-"""Where a model runs, in which precision, and how much of it waits in host memory or on disk."""
+"""Where models run, in which precision, and how the memory there is shared between weights and activations."""
 
-from dataclasses import dataclass, field
-from math import prod
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 
 from fp8q._errors import DeviceError
 from fp8q._formats.reading import Model
+from fp8q._inference.architecture import Architecture
+from fp8q._inference.streaming import StreamedModel
+from fp8q._resources import free_memory
 from fp8q._text import format_size
 
-_USABLE = 0.75  # of the free memory; the rest is for activations and logits
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_OFFLOADED_BATCH = 4
+_USABLE = 0.75  # of the free memory, since the sizes of activations are estimates
+_WEIGHTS_SHARE = 0.75  # the most that weights take of the memory, if they can do with less
+
+
+class _Pace(NamedTuple):
+    """How many tokens a kind of device needs to stay busy. More would only take memory."""
+
+    batch: int  # in one call of a layer
+    sweep: int  # for each time that the weights are read
+
+
+_PACES = {"cpu": _Pace(batch=512, sweep=2**14), "cuda": _Pace(batch=4096, sweep=2**17)}
+
+
+class TokenBytes(NamedTuple):
+    """An estimate of the activations that one token takes."""
+
+    waiting: int  # between layers
+    running: int  # more, while its batch is within a layer or the head
 
 
 @dataclass
 class Placement:
     device: torch.device
-    dtype: torch.dtype
-    budgets: dict[int | str, int] = field(default_factory=dict)  # bytes of one model by device; empty if it fits
-    notices: list[str] = field(default_factory=list)
-
-    @property
-    def batch(self) -> int:
-        """How many windows to run at once. Offloaded weights are fetched again for every batch."""
-        return _OFFLOADED_BATCH if self.budgets else 1
+    models: list[StreamedModel]
+    batch: int  # windows in a batch
+    sweep: int  # batches that go through the model together, for one reading of its weights
+    notices: list[str]
 
 
-def place(model: Model, copies: int, device_name: str, max_memory: int | None) -> Placement:
-    """fp32 keeps the arithmetic's own rounding out of the figures, so it is used wherever it fits."""
-    device = _find_device(device_name)
-    host = int(_free_host_memory() * _USABLE)
-    free = int(torch.cuda.mem_get_info(device)[0] * _USABLE) if device.type == "cuda" else host
-    room = min(free, max_memory or free)
-    weights = copies * sum(prod(weight.shape) for weight in model.weights)
-    if weights * torch.float32.itemsize <= room:
-        return Placement(device, torch.float32)
-    own = model.checkpoint.config.dtype
-    dtype = getattr(torch, own.torch_name if own else "bfloat16")
-    placement = Placement(device, dtype)
+def place(
+    models: Sequence[Model], architecture: Architecture, window: int, device_name: str, max_memory: int | None
+) -> Placement:
+    """Fit models that run side by side on windows of `window` tokens. The first is the others' source.
+
+    fp32 keeps the arithmetic's own rounding out of the figures, so it is used wherever one layer fits in it.
+    """
+    device = find_device(device_name)
+    room = usable_memory(device, max_memory)
+    # fp16 is never used, since the activations of sound models overflow it.
+    is_fp32 = getattr(models[0].checkpoint.config.dtype, "torch_name", None) == "float32"
+    for dtype in [torch.float32] if is_fp32 else [torch.float32, torch.bfloat16]:
+        streamed = [StreamedModel(model, architecture, device, dtype, budget=1, source=models[0]) for model in models]
+        token = token_bytes(architecture.config, window, dtype)
+        waiting, running = (len(models) * window * size for size in token)
+        least = sum(model.plan.bytes for model in streamed) + waiting + running
+        if least <= room:
+            break
+    notices = []
     if dtype != torch.float32:
-        placement.notices.append(f"float32 does not fit on {device}, so the arithmetic is {dtype}, which is coarser.")
-    if (size := weights * dtype.itemsize) > room:
-        placement.budgets = {"cpu": host // copies}
-        placement.budgets[device.index if device.type == "cuda" else "cpu"] = room // copies
-        placement.notices.append(
-            f"The weights take {format_size(size)}, and {device} has {format_size(room)} for them. The rest is "
-            f"offloaded to {'host memory, then to ' * (device.type == 'cuda')}a folder in $TMPDIR, which is slower."
+        notices.append(f"A layer in float32 does not fit on {device}, so the arithmetic is {dtype}, which is coarser.")
+    if least > room:
+        notices.append(
+            f"One layer and one window of text take about {format_size(least)}, and cannot be divided further. That "
+            f"is more than the {format_size(room)} that {'--max-memory allows' if room == max_memory else 'is free'}."
         )
-    return placement
+    for model in streamed:
+        model.limit(max(1, int((room - waiting - running) * _WEIGHTS_SHARE) // len(models)))
+    left, pace = room - sum(model.plan.bytes for model in streamed), _PACES[device.type]
+    batch = max(1, min(pace.batch // window, left // 2 // running))
+    windows = min(pace.sweep // window, (left - batch * running) // waiting)
+    return Placement(device, streamed, batch, max(1, windows // batch), notices)
 
 
-def _find_device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
@@ -62,9 +86,26 @@ def _find_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _free_host_memory() -> int:
-    free = psutil.virtual_memory().available
-    try:
-        return min(free, int(_CONTAINER_LIMIT.read_text()))
-    except (OSError, ValueError):  # no container, or no limit
-        return free
+def usable_memory(device: torch.device, max_memory: int | None) -> int:
+    """The bytes to plan with on this device."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    usable = int(free * _USABLE)
+    return min(usable, max_memory or usable)
+
+
+def token_bytes(config: Any, window: int, dtype: torch.dtype) -> TokenBytes:
+    text = config.get_text_config()
+    hidden = _size(text, "hidden_size", 4096)
+    inner = _size(text, "intermediate_size", 4 * hidden)
+    # The embeddings, the hidden states, a mask, and as much again for whatever else the layers hand on.
+    waiting = 4 * hidden + window
+    in_layer = 4 * hidden + 3 * inner + _size(text, "num_attention_heads", 1) * window
+    in_head = 2 * _size(text, "vocab_size", 0)
+    return TokenBytes(waiting * dtype.itemsize, max(in_layer, in_head) * dtype.itemsize)
+
+
+def _size(config: Any, name: str, default: int) -> int:
+    """The largest, where a config gives one for each layer."""
+    value = getattr(config, name, None)
+    sizes = value if isinstance(value, list | tuple) else [value]
+    return max((size for size in sizes if isinstance(size, int)), default=default)

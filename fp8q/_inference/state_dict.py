@@ -1,11 +1,10 @@
-"""A checkpoint's weights as torch tensors, through the engine."""
+"""A checkpoint's weights as torch tensors, through the executor."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -21,7 +20,9 @@ from fp8q._kernels.interface import ErrorStats, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
 from fp8q._planning.plan import Step
-from fp8q._weights import Weight
+from fp8q._weights import Module, Weight
+
+_GROUP_BYTES = 2**26  # small weights are read together, up to about this much
 
 _TORCH_NAMES = (
     {dtype.name: dtype.torch_name for dtype in (*FLOATS.values(), *BYTE_CODES.values(), E2M1, E8M0)}
@@ -42,32 +43,59 @@ def dequantized_tensors(model: Model, dtype: DType | None, executor: Executor) -
             yield from _read(folder, weights, dtype, executor)
 
 
-@dataclass(frozen=True)
-class LazyTensor:
-    """Read and dequantized when it is indexed. transformers takes these for slices of a safetensors file."""
-
-    folder: Folder
-    weight: Weight
-    executor: Executor
-    lock: threading.Lock  # an engine serves one caller at a time
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        with self.lock:
-            [(_, tensor)] = _read(self.folder, [self.weight], None, self.executor)
-        return tensor[index]
-
-
-def lazy_tensors(model: Model, source: Model | None = None) -> dict[str, LazyTensor]:
-    """A state dict that holds no data, so that a model larger than memory can be loaded and offloaded.
+class WeightReader:
+    """Reads any of a model's weights on request, so that the model never has to be in memory whole.
 
     `source` tells the shapes from which a format has padded its weights.
     """
-    weights = restack(model.weights, model.checkpoint.config)
-    if source and model.format:
-        originals = {weight.name: weight for weight in source.weights}
-        weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
-    executor, lock = Executor("cpu"), threading.Lock()
-    return {weight.name: LazyTensor(model.checkpoint.folder, weight, executor, lock) for weight in weights}
+
+    def __init__(self, model: Model, source: Model | None = None) -> None:
+        weights = restack(model.weights, model.checkpoint.config)
+        if source and model.format:
+            originals = {weight.name: weight for weight in source.weights}
+            weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
+        self.weights = {weight.name: weight for weight in weights}
+        self._folder, self._executor = model.checkpoint.folder, Executor("cpu")
+        self._lock = threading.Lock()  # an executor serves one caller at a time
+
+    def read(self, wanted: Mapping[str, range | None]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each weight, dequantized and on the CPU. A range selects matrices from a stack."""
+        group: list[Weight] = []
+        size = 0
+        for name, experts in wanted.items():
+            group.append(_select(self.weights[name], experts) if experts else self.weights[name])
+            size += dense_target(group[-1]).size
+            if size >= _GROUP_BYTES:
+                yield from self._read_group(group)
+                group, size = [], 0
+        yield from self._read_group(group)
+
+    def _read_group(self, weights: list[Weight]) -> list[tuple[str, torch.Tensor]]:
+        with self._lock:
+            return list(_read(self._folder, weights, None, self._executor))
+
+
+def _select(stack: Weight, experts: range) -> Weight:
+    """Some of a stack's matrices, as a weight of their own."""
+    count = stack.shape[0]
+    if isinstance(stack, Tensor):
+        offset = stack.offset + stack.size // count * experts.start
+        return replace(stack, shape=(len(experts), *stack.shape[1:]), offset=offset)
+    if len(stack.modules) >= count:
+        each = len(stack.modules) // count
+        modules = stack.modules[experts.start * each : experts.stop * each]
+    else:
+        modules = [_select_in_module(stack.modules[0], count, experts)]
+    return replace(stack, shape=(len(experts), *stack.shape[1:]), modules=modules)
+
+
+def _select_in_module(module: Module, count: int, experts: range) -> Module:
+    stacked = {
+        role: _select(tensor, experts)
+        for role, tensor in module._asdict().items()
+        if isinstance(tensor, Tensor) and tensor.shape[:1] == (count,) and role != "marker"
+    }
+    return module._replace(**stacked)
 
 
 def _read(

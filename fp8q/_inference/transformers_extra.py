@@ -1,33 +1,58 @@
-"""The `eval` extra, which only the commands that run a model need."""
+"""The `eval` extra, which only the commands that run a model need, and what it takes to call it safely."""
 
+import logging
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from fp8q._errors import UsageError
+from fp8q._errors import CheckpointError, DeviceError, Error, UsageError
+
+_REQUIRED = ("chardet", "greenlet", "psutil", "transformers.modeling_utils")
+# transformers imports its modules lazily and patches torch while it builds a model. Neither is safe from two threads.
+TRANSFORMERS_LOCK = threading.RLock()
 
 
 @contextmanager
 def quiet_transformers(command: str) -> Iterator[None]:
-    """Check that the extra is installed, and hold back its own progress bars and advice meanwhile."""
+    """Check that the extra is installed, and meanwhile hold back what transformers logs from this thread."""
     try:
-        import_module("accelerate")
-        import_module("chardet")
-        logging = import_module("transformers.utils.logging")
+        with TRANSFORMERS_LOCK:
+            for module in _REQUIRED:
+                import_module(module)
     except ImportError as error:
         raise UsageError(
             f"`fp8q {command}` needs the eval extra ({error}). "
             "To install fp8q[eval], run `pip install '.[eval]'` in its checkout."
         ) from None
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
+    thread = threading.get_ident()
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with ExitStack() as filters:
+        for handler in logging.getLogger("transformers").handlers:
+            handler.addFilter(from_another_thread)
+            filters.callback(handler.removeFilter, from_another_thread)
+        yield
+
+
+@contextmanager
+def failing_clearly(label: str, verb: str) -> Iterator[None]:
+    """Turn whatever torch or transformers raises into one of fp8q's errors."""
+    import torch
+
     try:
         yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    except (Error, MemoryError):
+        raise
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"{label}: the GPU is out of memory. Pass a lower --max-memory, or --device cpu.") from None
+    except Exception as error:
+        raise CheckpointError(
+            f"{label}: transformers cannot {verb} it ({first_line(error)}). Check that the config and all the weights "
+            "are of one model, or upgrade transformers."
+        ) from error
 
 
 def first_line(error: Exception) -> str:

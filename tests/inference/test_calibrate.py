@@ -82,12 +82,12 @@ def test_an_expert_that_no_token_reaches_stays_uncovered(tmp_path, text, family)
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("max_memory", [None, "500kB", "1kB"])
-def test_device_and_offloading_change_nothing(tmp_path, text, device, max_memory):
+def test_device_and_memory_change_nothing(tmp_path, text, device, max_memory):
     source = publish(tmp_path / "model", build("mixtral").float())
     _, expected = calibrated(source, text)
     result, means = calibrated(source, text, device=device, max_memory=max_memory)
-    assert result.device.startswith("cpu" if max_memory == "1kB" else device)
-    assert any("offloaded" in notice for notice in result.notices) == bool(max_memory)
+    assert result.device.startswith(device)
+    assert any("cannot be divided" in notice for notice in result.notices) == (max_memory == "1kB")
     torch.testing.assert_close(means, expected, rtol=1e-3, atol=1e-6)
 
 
@@ -176,7 +176,7 @@ def test_a_models_own_code_and_pickles_are_left_alone(tmp_path, language_model, 
     assert calibrated(source, text)[0].covered and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("module", ["accelerate", "transformers.utils.logging"])
+@pytest.mark.parametrize("module", ["greenlet", "transformers.modeling_utils"])
 def test_the_missing_extra_is_named(language_model, text, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(fp8q.UsageError, match=r"fp8q\[eval\]"):

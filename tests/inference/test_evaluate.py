@@ -105,17 +105,17 @@ def test_nan_is_an_error_and_no_figure(tmp_path, language_model, output, text):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("max_memory", [None, "500kB"])
-def test_device_and_offloading_change_nothing(tmp_path, text, device, max_memory):
-    output = fp8q.quantize(publish(tmp_path / "model", build(tie_word_embeddings=True).float()), device="cpu").output
+@pytest.mark.parametrize("max_memory", [None, "1MB"])
+def test_device_and_memory_change_nothing(tmp_path, text, device, max_memory):
+    output = fp8q.quantize(publish(tmp_path / "model", build(tie_word_embeddings=True)), device="cpu").output
     result = fp8q.evaluate(output, text=text, device=device, max_memory=max_memory)
-    assert result.device.startswith(device) and ("offloaded" in result.notices[0]) == bool(max_memory)
-    assert figures(result) == pytest.approx(figures(fp8q.evaluate(output, text=text, device="cpu")), rel=1e-2)
+    assert result.device.startswith(device) and len(result.notices) == 1
+    assert figures(result) == pytest.approx(figures(fp8q.evaluate(output, text=text, device="cpu")), rel=1e-3)
 
 
 def test_coarser_arithmetic_is_announced(output, text):
-    result = fp8q.evaluate(output, text=text, max_memory="400kB")
-    assert "bfloat16" in result.notices[0] and not any("offloaded" in notice for notice in result.notices)
+    result = fp8q.evaluate(output, text=text, max_memory="500kB")
+    assert "bfloat16" in result.notices[0] and len(result.notices) == 2
 
 
 def test_command_line(output, text, capsys):

@@ -1,0 +1,82 @@
+"""Parameters' values, read from a checkpoint onto a device."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import Any
+
+import torch
+
+from fp8q._inference.state_dict import WeightReader
+from fp8q._inference.weight_map import Slice, WeightMap
+
+
+class Loader:
+    """`experts`, wherever it is given, limits stacked parameters to that range of their first axis."""
+
+    def __init__(self, model: Any, weight_map: WeightMap, reader: WeightReader, device: torch.device) -> None:
+        self.blanks: dict[str, torch.Tensor] = model.state_dict()  # each parameter's shape and dtype
+        self._model, self._map, self._reader, self._device = model, weight_map, reader, device
+
+    def load(self, parameters: Iterable[str], experts: range | None = None) -> dict[str, torch.Tensor]:
+        values: dict[str, torch.Tensor] = {}
+        views: dict[str, list[torch.Tensor]] = {}  # by weight: where its values go
+        for name in parameters:
+            if self.is_sliced(name):
+                blank = self.blanks[name]
+                shape = (len(experts), *blank.shape[1:]) if experts else blank.shape
+                values[name] = torch.empty(shape, dtype=blank.dtype, device=self._device)
+                for weight in self._map.conversion(name).patterns:
+                    if where := self.slice_of(weight, experts):
+                        views.setdefault(weight, []).append(where.of(values[name]))
+            elif name not in values:
+                values |= self.convert(name, {})
+        for weight, tensor in self.read(views, experts):
+            for view in views[weight]:
+                view.copy_(tensor)
+        return values
+
+    def read(self, weights: Iterable[str], experts: range | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Weights in the shape and dtype that they have in the checkpoint, dequantized."""
+        ranges = {name: experts if self._map.places[name].expert is None else None for name in weights}
+        return ((name, tensor.to(self._device)) for name, tensor in self._reader.read(ranges))
+
+    def convert(self, parameter: str, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Run transformers' conversion for this parameter, on the `given` weights and the checkpoint's others."""
+        conversion = self._map.conversion(parameter)
+        weights = dict(self.read(name for name in conversion.patterns if name not in given))
+        converted = conversion.apply({**weights, **given}, self._model)
+        converted[parameter] = converted[self._map.origin(parameter)]
+        return {
+            name: value.to(self.blanks[name].dtype).contiguous()
+            for name, value in converted.items()
+            if name in self.blanks
+        }
+
+    def is_sliced(self, parameter: str) -> bool:
+        """Whether each of its weights is a view of it."""
+        first = next(iter(self._map.conversion(parameter).patterns))
+        return self._map.places[first].slice is not None
+
+    def is_divisible(self, parameter: str) -> bool:
+        """Whether it is a stack of which a range of experts can be loaded."""
+        blank = self.blanks[parameter]
+        if blank.ndim != 3 or not self.is_sliced(parameter):
+            return False
+        places = (self._map.places[weight] for weight in self._map.conversion(parameter).patterns)
+        whole_axis = len(blank), blank.stride(0)
+        return all(
+            place.expert is not None or (place.slice and (place.slice.shape[0], place.slice.strides[0]) == whole_axis)
+            for place in places
+        )
+
+    def slice_of(self, weight: str, experts: range | None) -> Slice | None:
+        """Where a weight lies in the loaded range of its parameter. None if it lies outside that."""
+        place = self._map.places[weight]
+        if place.slice is None or experts is None:
+            return place.slice
+        if place.expert is None:
+            return place.slice._replace(shape=(len(experts), *place.slice.shape[1:]))
+        if place.expert not in experts:
+            return None
+        skipped = experts.start * prod(self.blanks[place.parameters[0]].shape[1:])
+        return place.slice._replace(offset=place.slice.offset - skipped)

@@ -2,48 +2,92 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._schemes import Scheme
+
+
+class Packing(NamedTuple):
+    """How a format lays codes out in words. The default is the form that the kernels read and write."""
+
+    word: str | None = None  # the safetensors dtype that holds the codes, if it is not the code type's own
+    high_nibble_first: bool = False
+    offset: int = 0  # is added to each 4-bit integer, so that it is stored without a sign
 
 
 class Encoding(NamedTuple):
     """A scheme, with the conventions in which formats differ."""
 
     scheme: Scheme
-    high_nibble_first: bool = False
+    packing: Packing = Packing()
     global_scale_divides: bool = True
+
+    @property
+    def word(self) -> str:
+        """The safetensors dtype of the stored codes."""
+        return self.packing.word or self.scheme.codes.container
+
+    @property
+    def codes_per_word(self) -> int:
+        return DTYPE_BITS[self.word] // self.scheme.codes.bits
+
+    def words(self, columns: int) -> int:
+        """The length of a stored row of so many codes."""
+        return -(-columns // self.codes_per_word)
+
+
+class Cut(Enum):
+    """How a stored tensor is divided when its weight is processed a few rows at a time."""
+
+    BY_ROW = auto()
+    BY_BLOCK = auto()  # it has one row for each row of blocks
+    BY_MATRIX = auto()  # it has one value for a whole matrix
+    CONSTANT = auto()  # the format gives its bytes, whatever the weight's values are
+
+
+Role = Literal["codes", "scales", "global_scale", "shape", "marker"]
+
+CUTS: dict[Role, Cut] = {
+    "codes": Cut.BY_ROW,
+    "scales": Cut.BY_BLOCK,
+    "global_scale": Cut.BY_MATRIX,
+    "shape": Cut.CONSTANT,
+    "marker": Cut.CONSTANT,
+}
 
 
 class Module(NamedTuple):
     """The stored tensors of one quantized matrix, or of a stack of them."""
 
     name: str
-    codes: Tensor
-    scales: Tensor
-    global_scale: Tensor | None = None
-    marker: Tensor | None = None
+    tensors: dict[Role, Tensor]  # the codes come first
 
     @property
-    def companions(self) -> list[Tensor]:
-        return [self.scales, *filter(None, (self.global_scale, self.marker))]
+    def codes(self) -> Tensor:
+        return self.tensors["codes"]
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [self.codes, *self.companions]
+    def scales(self) -> Tensor:
+        return self.tensors["scales"]
+
+    @property
+    def computed_roles(self) -> list[Role]:
+        """The roles whose bytes follow from the weight's values."""
+        return [role for role in self.tensors if CUTS[role] is not Cut.CONSTANT]
 
 
 class Part(NamedTuple):
     """One stored matrix of a quantized weight."""
 
     module: Module
-    place: int  # the module's, among the weight's
-    slot: int  # which of the module's matrices
-    slots: int  # how many the module has
+    module_index: int  # among the weight's modules
+    slot: int  # which of the module's matrices it is
+    slots: int  # how many matrices the module has
     expert: int  # which of the weight's matrices it comes from
-    first_row: int  # where in that one it starts, in the stored orientation
+    first_row: int  # where in that matrix it starts, in the stored orientation
     rows: int
     columns: int
 
@@ -56,6 +100,7 @@ class Quantized:
     encoding: Encoding
     modules: list[Module]  # one, unless a stack is split into a module for each expert and projection
     transposed: bool = False
+    projections: tuple[range, ...] = ()  # in a split stack, the rows of an expert's matrix that each module takes
 
     @property
     def file(self) -> str:
@@ -64,19 +109,32 @@ class Quantized:
     @property
     def size(self) -> int:
         size = 0
-        for _, codes, scales, outer, marker in self.modules:  # plain, since reports ask it of every weight
-            size += codes.size + scales.size + (outer.size if outer else 0) + (marker.size if marker else 0)
+        for module in self.modules:  # plain loops, since reports ask this of every weight
+            for tensor in module.tensors.values():
+                size += tensor.size
         return size
+
+    @property
+    def stored_sides(self) -> tuple[int, int]:
+        """The rows and columns of one matrix, in the orientation of its codes."""
+        rows, columns = self.shape[-2:]
+        return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def inputs(self) -> int:
+        """How many inputs the layer has."""
+        return self.stored_sides[0 if self.encoding.scheme.transposed else 1]
 
     def parts(self, expert: int | None = None) -> Iterator[Part]:
         """All the stored matrices, or one expert's."""
-        experts = prod(self.shape[:-2])
-        rows, columns = self.shape[:-3:-1] if self.transposed else self.shape[-2:]
-        count, slices = max(1, experts // len(self.modules)), max(1, len(self.modules) // experts)
-        for number in range(experts * slices) if expert is None else range(expert * slices, (expert + 1) * slices):
-            first_row = number % slices * rows // slices
-            place, slot = divmod(number, count)
-            yield Part(self.modules[place], place, slot, count, number // slices, first_row, rows // slices, columns)
+        rows, columns = self.stored_sides
+        projections = self.projections or (range(rows),)
+        experts = range(prod(self.shape[:-2]))
+        slots = len(experts) * len(projections) // len(self.modules)
+        for number in experts if expert is None else [expert]:
+            for position, span in enumerate(projections):
+                index, slot = divmod(number * len(projections) + position, slots)
+                yield Part(self.modules[index], index, slot, slots, number, span.start, len(span), columns)
 
 
 Weight = Tensor | Quantized
@@ -86,12 +144,14 @@ def kind_of(weight: Weight) -> Hashable:
     """Weights of one kind differ only in their names, their places and their values."""
     if isinstance(weight, Tensor):
         return weight.dtype, weight.shape
-    stored = [(m.codes.shape, m.scales.dtype, m.global_scale and m.global_scale.dtype) for m in weight.modules]
-    return weight.dtype, weight.shape, weight.encoding, weight.transposed, *stored
+    stored = [(role, t.dtype, t.shape) for module in weight.modules for role, t in module.tensors.items()]
+    return weight.dtype, weight.shape, weight.encoding, weight.transposed, weight.projections, *stored
 
 
 def stored_tensors(weight: Weight) -> list[Tensor]:
-    return [weight] if isinstance(weight, Tensor) else [t for module in weight.modules for t in module.tensors]
+    if isinstance(weight, Tensor):
+        return [weight]
+    return [tensor for module in weight.modules for tensor in module.tensors.values()]
 
 
 def scheme_name(weight: Weight) -> str | None:

@@ -113,9 +113,7 @@ def cli() -> None:
 )
 @click.argument("source", type=_PATH)
 @click.option("-o", "--output", type=_PATH, help="The folder to write. [default: SOURCE-SCHEME]")
-@click.option(
-    "-s", "--scheme", default="fp8-row", show_default=True, help=f"{', '.join(SCHEMES)}.", **_offering(*SCHEMES)
-)
+@click.option("-s", "--scheme", help=f"{', '.join(SCHEMES)}. [default: fp8-row]", **_offering(*SCHEMES))
 @click.option("--group-size", type=int, metavar="N", help="Columns that share a scale in fp8-group. [default: 128]")
 @click.option("--format", default="auto", show_default=True, help=f"{', '.join(_FORMATS)}.", **_offering(*_FORMATS))
 @click.option("--skip", multiple=True, metavar="GLOB", help="Keep matching tensors as they are. Repeatable.")

@@ -20,7 +20,7 @@ from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_executor
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._executor.actions import NotFiniteError
-from fp8q._executor.outcome import WeightResult
+from fp8q._executor.job import WeightResult
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry, Manifest
 from fp8q._output.staging import Staging, check_apart
@@ -168,4 +168,5 @@ def _entry(step: Step, tensor: TensorReport, outcome: WeightResult) -> Entry:
         max_abs_error=tensor.max_abs_error,
         source_checksum=outcome.source_checksum,
         stored=outcome.extents,
+        method=step.method.name,
     )

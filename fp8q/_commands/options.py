@@ -28,7 +28,7 @@ class WriteOptions(RunOptions, total=False):
 
 
 class QuantizeOptions(WriteOptions, total=False):
-    scheme: str  # "fp8-row"
+    scheme: str | None  # "fp8-row", or a quantized source's own where only the format changes
     group_size: int | None
     format: str  # "auto"
     skip: Iterable[str]

@@ -14,6 +14,7 @@ from fp8q._formats.reading import read_model
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
+from fp8q._planning.repacking import for_quantized_source
 from fp8q._results import Conversion
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized
@@ -30,6 +31,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     choices = parse_choices(options)
     runner = start_runner(options, options.get("ray"))
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
+    choices = for_quantized_source(model, choices)
     plan = plan_quantization(model, choices)
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
     recorded = choices.as_json() | {
@@ -41,11 +43,8 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
 
 
 def _read_importance(file: Location, plan: Plan) -> Importance:
-    shapes = {
-        target.name: (*target.shape[:-2], target.shape[-2 if target.transposed == step.inputs_last else -1])
-        for step in plan.steps
-        if isinstance(target := step.target, Quantized)
-    }
+    targets = [step.target for step in plan.steps if isinstance(step.target, Quantized)]
+    shapes = {target.name: (*target.shape[:-2], target.inputs) for target in targets}
     importance = read_importance(file, plan.source, shapes)
     if bare := [name for name in shapes if name not in importance.tensors or name in importance.unvisited]:
         plan.notices.append(

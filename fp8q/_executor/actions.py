@@ -1,17 +1,18 @@
-"""What routines do with a chunk. The last two parameters of each function are those of `job.Work`."""
+"""What a job does with each chunk of rows, between reading and writing."""
 
 import shlex
 from dataclasses import dataclass
 from math import isfinite
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fp8q._checkpoint.importance import Importance
+from fp8q._dtypes import F32
 from fp8q._errors import CheckpointError
-from fp8q._executor.job import Chunk
-from fp8q._executor.packing import narrowed, shared_context, to_coded
-from fp8q._kernels.interface import Context, ErrorStats, KernelConfig, Kernels
-from fp8q._kernels.swizzle import swizzle
+from fp8q._executor import packing
+from fp8q._executor.packing import Stored, Unpacked
+from fp8q._kernels.interface import Context, Dense, ErrorStats, KernelConfig, Kernels
 from fp8q._planning.sets import fused_name
 from fp8q._weights import Encoding, Part
 
@@ -19,66 +20,142 @@ Amaxes = dict[tuple[str, int], float]  # by fused set and expert
 
 
 class NotFiniteError(CheckpointError):
-    """The same command would only fail again, so its work is not worth keeping."""
+    """The source holds NaN or Inf. The same command would only fail again, so its work is not worth keeping."""
+
+    @classmethod
+    def in_tensor(cls, name: str) -> "NotFiniteError":
+        return cls(
+            f"{name} holds NaN or Inf, which cannot be quantized. Mend the source, or keep that tensor as it is with "
+            f"--skip {shlex.quote(name)}."
+        )
+
+
+class Chunk(NamedTuple):
+    """The same rows of one or more weights. Each array has a matrix for each weight."""
+
+    names: list[str]
+    first: int  # the first row's number
+    values: Dense  # the source's
+    stored: Stored  # the target's
+    given: Unpacked | None  # the codes that the target is to hold, where they exist already
+
+
+class Action:
+    name: ClassVar[str]  # in a journal
+    writes: ClassVar[bool] = False  # whether the target's tensors are written, and not read
+    needs_kernels: ClassVar[bool] = False
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        """Process a chunk, and return the error of each weight in it."""
+        return [ErrorStats()] * len(chunk.names)
+
+
+class Checksum(Action):
+    """Only read the target. The worker checksums all that it reads or writes."""
+
+    name = "checksum"
+
+
+class CopyRows(Action):
+    """Write the source's rows as they are, from the buffer that they were read or decoded into."""
+
+    name, writes = "copy", True
 
 
 @dataclass(frozen=True)
-class Quantizer:
+class QuantizeRows(Action):
+    """Round each value to its nearest code."""
+
+    name, writes, needs_kernels = "quantize", True, True
+
     encoding: Encoding
     config: KernelConfig
     amaxes: Amaxes
     importance: Importance | None
+    part: Part
 
-    def __call__(self, part: Part, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-        scheme, contexts = self.encoding.scheme, self._contexts(chunk.names, part.expert)
-        codes, scales, *outer = chunk.stored
-        count, rows, _ = codes.shape
-        linear = np.empty((count, *scheme.grid(rows, part.columns)), np.uint8) if scheme.swizzled else scales
-        if narrow := part.module.scales.dtype in ("BF16", "F16"):
-            linear = np.empty((*scales.shape[:2], 2 * scales.shape[2]), np.uint8)
-        error_stats = kernels.quantize(chunk.values, self.config, contexts, codes, linear)
-        for name, stats in zip(chunk.names, error_stats, strict=True):
-            if not stats.finite:
-                raise _not_finite(name)
-        if scheme.swizzled:
-            scales[:] = swizzle(linear)
-        if narrow:
-            scales[:] = narrowed(linear, part.module.scales.dtype)
-        if outer:
-            divides = self.encoding.global_scale_divides
-            outer[0].view(np.float32)[:, 0, 0] = [c.divisor if divides else c.multiplier for c in contexts]
-        return error_stats
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        contexts = self._contexts(chunk.names)
+        codes = chunk.stored["codes"]
+        scales = packing.scales_buffer(chunk.stored, self.part, self.encoding)
+        errors = kernels.quantize(chunk.values, self.config, contexts, codes, scales)
+        for name, error in zip(chunk.names, errors, strict=True):
+            if not error.finite:
+                raise NotFiniteError.in_tensor(name)
+        unpacked = Unpacked(codes, scales, packing.global_scales(contexts, self.encoding))
+        packing.pack(unpacked, self.part, self.encoding, chunk.stored)
+        return errors
 
-    def _contexts(self, names: list[str], expert: int) -> list[Context]:
+    def _contexts(self, names: list[str]) -> list[Context]:
+        expert = self.part.expert
         contexts = [Context()] * len(names)
         if self.encoding.scheme.needs_amax:
-            contexts = [shared_context(self.encoding, self.amaxes[fused_name(name), expert]) for name in names]
-        if importance := self.importance:
-            return [c._replace(importance=importance.columns(n, expert)) for c, n in zip(contexts, names, strict=True)]
+            contexts = [packing.shared_context(self.encoding, self.amaxes[fused_name(name), expert]) for name in names]
+        if self.importance:
+            columns = [self.importance.columns(name, expert) for name in names]
+            contexts = [context._replace(importance=each) for context, each in zip(contexts, columns, strict=True)]
         return contexts
 
 
-def measure(encoding: Encoding, part: Part, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-    return kernels.compare(chunk.values, to_coded(chunk.stored, part, encoding, chunk.values.rows))
+@dataclass(frozen=True)
+class RepackRows(Action):
+    """Store codes and scales that exist already in the target's form, and measure them against the source."""
+
+    name, writes, needs_kernels = "repack", True, True
+
+    given_encoding: Encoding
+    encoding: Encoding
+    part: Part
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        given = chunk.given
+        assert given
+        if self.encoding.scheme.scales == F32:  # it may be given as powers of two, in E8M0
+            floats = packing.scale_values(given.scales, self.given_encoding.scheme.scales)
+            given = given._replace(scales=floats.view(np.uint8))
+        packing.pack(given, self.part, self.encoding, chunk.stored)
+        errors = MeasureError(self.encoding, self.part)(kernels, chunk)
+        for name, error in zip(chunk.names, errors, strict=True):
+            if not error.finite:
+                raise NotFiniteError.in_tensor(name)
+        return errors
 
 
-def find_amax(kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-    amaxes = kernels.amax(chunk.values)
-    for name, amax in zip(chunk.names, amaxes, strict=True):
-        if not isfinite(amax):
-            raise _not_finite(name)
-    return [ErrorStats(max_abs_error=amax) for amax in amaxes]
+@dataclass(frozen=True)
+class MeasureError(Action):
+    """Compare a quantized target's values with the source's."""
+
+    name, needs_kernels = "measure", True
+
+    encoding: Encoding
+    part: Part
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+        return kernels.compare(chunk.values, packing.to_coded(unpacked, self.encoding))
 
 
-def find_difference(kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-    """A matrix whose bytes differ counts as one stray."""
-    source, stored = (array.reshape(len(array), -1) for array in (chunk.values.data, chunk.stored[0]))
-    word = np.uint8 if source.shape[1] % 8 else np.uint64
-    return [ErrorStats(mismatches=differs) for differs in (source.view(word) != stored.view(word)).any(1).tolist()]
+class FindAmax(Action):
+    """Find the source's largest magnitude. That is the error of storing zeros, so it is given as `max_abs_error`."""
+
+    name, needs_kernels = "amax", True
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        amaxes = kernels.amax(chunk.values)
+        for name, amax in zip(chunk.names, amaxes, strict=True):
+            if not isfinite(amax):
+                raise NotFiniteError.in_tensor(name)
+        return [ErrorStats(max_abs_error=amax) for amax in amaxes]
 
 
-def _not_finite(name: str) -> NotFiniteError:
-    return NotFiniteError(
-        f"{name} holds NaN or Inf, which cannot be quantized. Mend the source, or keep that tensor as it is with "
-        f"--skip {shlex.quote(name)}."
-    )
+class CompareBytes(Action):
+    """Compare a plain target with the source. A chunk that differs counts as one mismatch."""
+
+    name = "compare bytes"
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        [stored] = chunk.stored.values()
+        source, target = (array.reshape(len(array), -1) for array in (chunk.values.data, stored))
+        word = np.uint8 if source.shape[1] % 8 else np.uint64
+        differing = (source.view(word) != target.view(word)).any(axis=1)
+        return [ErrorStats(mismatches=differs) for differs in differing.tolist()]

@@ -2,15 +2,14 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from fp8q._errors import UsageError
-from fp8q._executor.batches import Batch, batches, interleave
 from fp8q._executor.devices import Devices
 from fp8q._executor.files import Files
-from fp8q._executor.job import Job, PieceResult
+from fp8q._executor.job import Batch, Job, PieceResult, batches
 from fp8q._executor.worker import Worker
 from fp8q._resources import usable_cores
 from fp8q._text import format_size
@@ -43,7 +42,7 @@ class Executor:
         self._workers = [Worker(self.devices) for _ in range(min((cores or usable_cores()) + 1, MOST_WORKERS))]
 
     def require(self, jobs: Iterable[Job]) -> int:
-        """The least arena that these jobs can run in."""
+        """Return the least buffer that these jobs can run in, or refuse them if it is over the budget."""
         examples = {job.spec: job.target.name for job in jobs}
         needs = ((spec.footprint(spec.multiple), name) for spec, name in examples.items())
         least, name = max(needs, default=(0, ""))
@@ -60,27 +59,38 @@ class Executor:
         """Finish these jobs, one queue for each file. Their results are left in `Job.done`."""
         if not (jobs := [job for queue in queues for job in queue]):
             return
-        count, capacity = self._size_ring(jobs)
+        count, capacity = self._size_buffers(jobs)
         for number, worker in enumerate(self._workers):
             worker.shrink(self._budget // count if number < count else 0)
         if self.devices.starting:  # large copies need no kernels, so they can go meanwhile
-            queues = [
-                sorted(queue, key=lambda job: job.spec.computes or job.spec.progress_bytes < capacity)
-                for queue in queues
-            ]
-        work = interleave(batches(queue, capacity) for queue in queues)
+            queues = [sorted(queue, key=lambda job: not _is_large_copy(job, capacity)) for queue in queues]
+        work = _interleave(batches(queue, capacity) for queue in queues)
         _Run(self.used, work, capacity, advance, record).on(self._workers[:count])
 
-    def _size_ring(self, jobs: list[Job]) -> tuple[int, int]:
-        """How many workers to use, and the size of each one's arena."""
+    def _size_buffers(self, jobs: list[Job]) -> tuple[int, int]:
+        """How many workers to use, and the size of each one's buffer."""
         least = self.require(jobs)
         uses = Counter(job.spec for job in jobs)
         total = sum(count * spec.piece_footprint * len(spec.pieces) for spec, count in uses.items())
         count = min(len(self._workers), self._budget // least)
         wanted = max(total // count, *(spec.piece_footprint for spec in uses))
-        strips = any(r.source and r.source.strips for r in uses)  # a narrow strip is read in tiny runs
+        strips = any(spec.source and spec.source.strips for spec in uses)  # a narrow strip is read in tiny runs
         most = _MAX_BUFFER if strips else min(_MAX_BUFFER, _BUFFER_PER_WORKER * count)
         return count, max(least, min(wanted, most, self._budget // count))
+
+
+def _is_large_copy(job: Job, capacity: int) -> bool:
+    return not job.spec.needs_kernels and job.spec.progress_bytes >= capacity
+
+
+def _interleave(queues: Iterable[Iterator[Batch]]) -> Iterator[tuple[int, Batch]]:
+    """Take turns between files, each in its own order, since most file systems let one thread write to a file."""
+    turns = deque(enumerate(queues))
+    while turns:
+        number, queue = turns.popleft()
+        if batch := next(queue, None):
+            yield number, batch
+            turns.append((number, queue))
 
 
 class _Run:
@@ -140,11 +150,11 @@ class _Run:
         if self._record and not self._files.abandoned:
             self._record(queue, batch, results, written)
         with self._changed:
-            for (spec, first, jobs), dones in zip(batch, results, strict=True):
-                for job, done in zip(jobs, dones, strict=True):
-                    job.done[first] = done
+            for (spec, first, jobs), pieces in zip(batch, results, strict=True):
+                for job, piece in zip(jobs, pieces, strict=True):
+                    job.done[first] = piece
                 size = spec.progress(first) * len(jobs)
                 if self._advance:
                     self._advance(size)
-                if spec.computes and spec.stored:  # a first pass would count a tensor twice
+                if spec.needs_kernels and spec.stored:  # a first pass would count a tensor twice
                     self._used[worker.kernels.device] += size

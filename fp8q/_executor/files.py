@@ -47,11 +47,13 @@ class Files:
         self.abandoned = False  # the run has failed, and a thread that outlives it must write no more
 
     def read(self, transfers: list[Transfer]) -> None:
+        whole_rows = [transfer for transfer in transfers if transfer.region.width == transfer.region.stride]
+        strided = [transfer for transfer in transfers if transfer.region.width != transfer.region.stride]
         try:
-            for paths, file, offset, buffers in _stretches(t for t in transfers if t.region.width == t.region.stride):
+            for paths, file, offset, buffers in _stretches(whole_rows):
                 _complete(os.preadv, self._descriptor(paths, file), buffers, offset)
-            for region, weights, strips in (t for t in transfers if t.region.width != t.region.stride):
-                for tensor, strip in zip(map(region.locate, weights), strips, strict=True):
+            for region, weights, strips in strided:
+                for tensor, strip in zip(map(region.locator.within, weights), strips, strict=True):
                     paths, file = region.paths, tensor.file
                     _read_strip(self._descriptor(paths, file), tensor.offset + region.start, region.stride, strip)
         except OSError as error:
@@ -97,11 +99,11 @@ def _open(paths: Paths, name: str) -> FileIO:
 def _stretches(transfers: Iterable[Transfer]) -> Iterator[_Stretch]:
     folders: dict[int, Paths] = {}
     by_file: dict[tuple[int, str], list[tuple[int, memoryview]]] = defaultdict(list)
-    for (paths, locate, start, rows, width, _), weights, matrices in transfers:
+    for (paths, locator, start, rows, width, _), weights, matrices in transfers:
         if size := rows * width:
             folders[folder := id(paths)] = paths
             memory = matrices.data.cast("B")
-            for at, tensor in zip(range(0, len(memory), size), map(locate, weights), strict=True):
+            for at, tensor in zip(range(0, len(memory), size), map(locator.within, weights), strict=True):
                 by_file[folder, tensor.file].append((tensor.offset + start, memory[at : at + size]))
     for (folder, file), places in by_file.items():
         places.sort(key=itemgetter(0))

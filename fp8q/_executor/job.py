@@ -1,78 +1,48 @@
-"""The one shape of all work: rows come from a source, and meet stored tensors that are written or only read."""
+"""Jobs, the one shape of all work: how they are cut into pieces, dealt into batches and added up again."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from fp8q._executor.rows import Rows
+from fp8q._executor.actions import Action, CopyRows
+from fp8q._executor.rows import CodedRows, Rows
 from fp8q._executor.views import TensorView
-from fp8q._kernels.interface import Bytes, Dense, ErrorStats, Kernels
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.checksum import MODULUS
+from fp8q._output.manifest import Extent
 from fp8q._weights import Weight
 
-
-class Chunk(NamedTuple):
-    """The same rows of one or more weights. Each array has a matrix for each weight."""
-
-    names: list[str]
-    first: int
-    values: Dense  # the source's
-    stored: list[Bytes]  # one for each stored track
-
-
-Work = Callable[[Kernels, Chunk], list[ErrorStats]]
-
-
-class PieceResult(NamedTuple):
-    """A finished piece of a job."""
-
-    source_checksum: int
-    checksums: tuple[int, ...]  # one for each stored track
-    stats: ErrorStats
-
-
-class Purpose(NamedTuple):
-    name: str
-    writes: bool = False  # the stored tensors; otherwise they are read
-    needs_kernels: bool = False
-
-
-COPY = Purpose("copy", writes=True)
-QUANTIZE = Purpose("quantize", writes=True, needs_kernels=True)
-AMAX = Purpose("amax", needs_kernels=True)
-MEASURE = Purpose("measure", needs_kernels=True)
-COMPARE_BYTES = Purpose("compare bytes")
-CHECKSUM = Purpose("checksum")
-LOAD = Purpose("load")
+_MAX_PIECES = 1024  # in a batch, since each also needs a little memory outside the worker's buffer
 
 
 @dataclass(frozen=True, eq=False)
 class JobSpec:
     """What is done to one matrix of a weight. Weights of one kind share it, which lets them share a kernel call."""
 
-    purpose: Purpose
+    action: Action
     _: KW_ONLY
     source: Rows | None = None
-    stored: list[TensorView]
-    work: Work | None = None
+    given: CodedRows | None = None  # the codes that are to be repacked
+    stored: list[TensorView]  # the target's tensors
     rows: int
-    multiple: int = 1  # where the rows may be cut
+    multiple: int = 1  # the rows may be cut at the multiples of this
     piece_rows: int  # a piece is what one worker takes, and what is checksummed and resumed
     matrix: int = 0  # which of the weight's
     progress_bytes: int
 
-    @property
+    @cached_property
     def copies(self) -> bool:
-        """Whether the source's rows are written as they are, from the same buffer."""
-        return self.purpose == COPY
+        return isinstance(self.action, CopyRows)
 
     @cached_property
-    def computes(self) -> bool:
-        return self.purpose.needs_kernels or (self.source is not None and self.source.computed)
+    def needs_kernels(self) -> bool:
+        return self.action.needs_kernels or (self.source is not None and self.source.needs_kernels)
 
     @cached_property
     def pieces(self) -> range:
-        """Each one's first row."""
+        """The first row of each piece."""
         return range(0, self.rows, self.piece_rows)
 
     @cached_property
@@ -87,15 +57,98 @@ class JobSpec:
         return self.progress_bytes * self.end_of(first) // self.rows - self.progress_bytes * first // self.rows
 
     def footprint(self, rows: int) -> int:
-        """The most bytes of an arena that so many rows of one weight take."""
+        """The most bytes of a worker's buffer that so many rows of one weight take."""
         rows = min(rows, self.rows)
-        size = self.source.footprint(rows) if self.source else 0
-        return size + (0 if self.copies else sum(view.footprint(rows) for view in self.stored))
+        inputs = [each for each in (self.source, self.given) if each]
+        views = [] if self.copies else self.stored
+        return sum(each.footprint(rows) for each in (*inputs, *views))
+
+
+class PieceResult(NamedTuple):
+    source_checksum: int
+    checksums: tuple[int, ...]  # one for each of the target's tensors
+    stats: ErrorStats
+
+
+class WeightResult(NamedTuple):
+    stats: ErrorStats
+    source_checksum: int
+    extents: tuple[Extent, ...]
 
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A spec, and the weights that say where its rows are."""
+
     spec: JobSpec
-    source: Weight  # where the routine's rows are
-    target: Weight  # where its stored tracks are
+    source: Weight
+    target: Weight
     done: dict[int, PieceResult] = field(default_factory=dict)  # by the piece's first row
+    given: Weight | None = None  # where the codes to repack are, if not in the source
+
+
+class JobGroup(NamedTuple):
+    """The piece at row `first` of several jobs that share a spec. It takes one kernel call."""
+
+    spec: JobSpec
+    first: int
+    jobs: list[Job]
+
+
+Batch = list[JobGroup]
+
+
+def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
+    """Deal the unfinished pieces out: a large one alone, and small neighbours together, as one stretch of the file."""
+    groups: dict[tuple[JobSpec, int], list[Job]] = defaultdict(list)
+    room, least = capacity, capacity // _MAX_PIECES
+    for job in jobs:
+        spec = job.spec
+        for first in spec.pieces:
+            if first in job.done:
+                continue
+            if spec.piece_footprint > room and groups:
+                yield [JobGroup(*key, members) for key, members in groups.items()]
+                groups, room = defaultdict(list), capacity
+            groups[spec, first].append(job)
+            room -= max(spec.piece_footprint, least)
+    if groups:
+        yield [JobGroup(*key, members) for key, members in groups.items()]
+
+
+def take_results(queue: list[Job]) -> Iterator[tuple[str, WeightResult]]:
+    """Each target's name and result, last first. The queue is emptied on the way, which frees its memory."""
+    while queue:
+        jobs = [queue.pop()]
+        while queue and queue[-1].target is jobs[0].target:
+            jobs.append(queue.pop())
+        yield jobs[0].target.name, _weight_result(jobs[::-1])
+
+
+def _weight_result(jobs: list[Job]) -> WeightResult:
+    extents: dict[str, Extent] = {}
+    totals = []
+    for job in jobs:
+        total = _total(list(job.done.values()), len(job.spec.stored))
+        totals.append(total)
+        for view, checksum in zip(job.spec.stored, total.checksums, strict=True):
+            tensor, matrices = view.locator.within(job.target), 1
+            if earlier := extents.get(tensor.name):  # another matrix of the same stack
+                checksum = (checksum + earlier.checksum) % MODULUS
+                matrices += earlier.matrices
+            piece_bytes = view.piece_bytes(job.spec.piece_rows)
+            extents[tensor.name] = Extent(
+                tensor.name, tensor.file, tensor.offset, tensor.size, piece_bytes, matrices, checksum
+            )
+    source_checksum, _, stats = _total(totals, 0)
+    return WeightResult(stats, source_checksum, tuple(extents.values()))
+
+
+def _total(pieces: list[PieceResult], views: int) -> PieceResult:
+    if len(pieces) == 1:
+        return pieces[0]
+    return PieceResult(
+        sum(piece.source_checksum for piece in pieces) % MODULUS,
+        tuple(sum(piece.checksums[view] for piece in pieces) % MODULUS for view in range(views)),
+        ErrorStats.total(piece.stats for piece in pieces),
+    )

@@ -1,80 +1,152 @@
-"""Quantized matrices between their stored form and the form that kernels take."""
+"""Quantized matrices, between the form that a format stores and the one form that the kernels take."""
 
 from functools import cache
-from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._dtypes import E4M3, E8M0, DType
-from fp8q._executor.views import TensorView
+from fp8q._executor.views import Locator, TensorView
 from fp8q._kernels.interface import Bytes, Coded, Context, Floats
-from fp8q._kernels.swizzle import TILE_ROWS, swizzled_shape, unswizzle
+from fp8q._kernels.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
 from fp8q._schemes import WHOLE
-from fp8q._weights import Encoding, Part
+from fp8q._weights import CUTS, Cut, Encoding, Packing, Part, Role
 
 # With a larger global scale, the least E4M3 scale would have no finite reciprocal.
-_MOST_GLOBAL = np.float32(2.0**118)
+_MAX_GLOBAL_SCALE = np.float32(2.0**118)
+
+Stored = dict[Role, Bytes]  # some rows of a part, with one matrix for each weight in every array
+
+
+class Unpacked(NamedTuple):
+    """Codes and scales as the kernels write them, with the global scale still apart."""
+
+    codes: Bytes  # [matrices, rows, bytes in a row]; 4-bit codes have the even column in the low nibble
+    scales: Bytes  # [matrices, rows of blocks, bytes in a row], as the scheme's scale type and not swizzled
+    global_scale: Floats | None  # [matrices, 1, 1]
 
 
 def row_multiple(encoding: Encoding) -> int:
-    """Where the matrix may be cut."""
+    """A matrix may be cut at the multiples of this many rows."""
     return TILE_ROWS if encoding.scheme.swizzled else encoding.scheme.block[0] or 1
 
 
 def part_views(paths: Paths, part: Part, encoding: Encoding) -> list[TensorView]:
-    """The codes, the scales, and the global scale if there is one."""
-    module, scheme = part.module, encoding.scheme
-    grid = scheme.grid(part.rows, part.columns)
-    scale_rows, tile = (swizzled_shape(*grid)[0], TILE_ROWS) if scheme.swizzled else (grid[0], 1)
-
-    def view(field: str, rows: int, share: int, tile: int = 1) -> TensorView:
-        size, pick = getattr(module, field).size // part.slots, attrgetter(field)
-        start, width = part.slot * size, size // rows
-        return TensorView(paths, lambda weight: pick(weight.modules[part.place]), start, rows, width, share, tile=tile)
-
-    views = [view("codes", module.codes.shape[-2], 1), view("scales", scale_rows, scheme.block[0], tile)]
-    return [*views, view("global_scale", 1, WHOLE)] if module.global_scale else views
+    """One view for each of the part's stored tensors, except those that are constants of the format."""
+    return [_view(paths, part, encoding, role) for role in part.module.computed_roles]
 
 
-def to_coded(stored: list[Bytes], part: Part, encoding: Encoding, rows: int) -> Coded:
-    """The kernels' view of `rows` rows, read along `part_views`."""
-    scheme, module = encoding.scheme, part.module
-    codes, raw = stored[:2]
+def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorView:
+    scheme, tensor, tile_rows = encoding.scheme, part.module.tensors[role], 1
+    if CUTS[role] is Cut.BY_ROW:
+        rows, block_rows = tensor.shape[-2], 1
+    elif CUTS[role] is Cut.BY_BLOCK:
+        grid = scheme.grid(part.rows, part.columns)
+        rows, block_rows = grid[0], scheme.block[0]
+        if scheme.swizzled:
+            rows, tile_rows = swizzled_shape(*grid)[0], TILE_ROWS
+    else:
+        rows, block_rows = 1, WHOLE
+    size = tensor.size // part.slots
+    locator = Locator(part.module_index, role)
+    return TensorView(paths, locator, part.slot * size, rows, size // rows, block_rows, tile_rows=tile_rows)
+
+
+def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacked:
+    """Read `rows` rows of a part, leaving `stored` as it is."""
+    scheme, tensors = encoding.scheme, part.module.tensors
+    codes, scales = stored["codes"], stored["scales"]
+    if codes.shape[2] > (width := scheme.codes.row_bytes(part.columns)):  # padded to a whole word or block
+        codes = np.ascontiguousarray(codes[..., :width])
     if scheme.swizzled:
-        raw = unswizzle(raw, *scheme.grid(rows, part.columns))
-    with np.errstate(all="ignore"):  # a damaged scale shows up as error, not as a warning
-        scales = _byte_values(scheme.scales)[raw] if scheme.scales.bits == 8 else _floats(raw, module.scales.dtype)
-        if module.global_scale:
-            outer = _floats(stored[2], module.global_scale.dtype)
-            scales = scales / outer if encoding.global_scale_divides else scales * outer
-    if codes.shape[2] > scheme.codes.row_bytes(part.columns):  # ComfyUI pads
-        codes = np.ascontiguousarray(codes[..., : scheme.codes.row_bytes(part.columns)])
-    return Coded(codes, scales, scheme.codes, scheme.block, encoding.high_nibble_first)
+        scales = unswizzle(scales, *scheme.grid(rows, part.columns))
+    if scheme.scales.bits > 8:
+        scales = _as_floats(scales, tensors["scales"].dtype).view(np.uint8)
+    global_scale = None
+    if "global_scale" in stored:
+        global_scale = _as_floats(stored["global_scale"], tensors["global_scale"].dtype)
+    return Unpacked(_convert_nibbles(codes, encoding.packing), scales, global_scale)
+
+
+def pack(unpacked: Unpacked, part: Part, encoding: Encoding, stored: Stored) -> None:
+    """Fill `stored`: the inverse of `unpack`. An array that the kernels have written in place is not copied."""
+    scheme, scales = encoding.scheme, unpacked.scales
+    if scheme.swizzled:
+        scales = swizzle(scales)
+    if scheme.scales.bits > 8:
+        scales = _from_floats(scales, part.module.scales.dtype)
+    arrays: Stored = {"codes": _convert_nibbles(unpacked.codes, encoding.packing), "scales": scales}
+    if unpacked.global_scale is not None:
+        arrays["global_scale"] = unpacked.global_scale.view(np.uint8)
+    for role, array in arrays.items():
+        if array is not stored[role]:
+            stored[role][:] = array
+
+
+def scales_buffer(stored: Stored, part: Part, encoding: Encoding) -> Bytes:
+    """Where the kernels should write these rows' scales: in place, unless the format stores another form."""
+    scheme = encoding.scheme
+    if not scheme.swizzled and part.module.scales.dtype == scheme.scales.container:
+        return stored["scales"]
+    count, rows, _ = stored["codes"].shape
+    grid_rows, grid_columns = scheme.grid(rows, part.columns)
+    return np.empty((count, grid_rows, scheme.scales.row_bytes(grid_columns)), np.uint8)
+
+
+def to_coded(unpacked: Unpacked, encoding: Encoding) -> Coded:
+    """What the kernels decode: the scales as floats, with any global scale folded in."""
+    scheme = encoding.scheme
+    scales = scale_values(unpacked.scales, scheme.scales)
+    if (global_scale := unpacked.global_scale) is not None:
+        with np.errstate(all="ignore"):  # a damaged scale shows up as error, not as a warning
+            scales = scales / global_scale if encoding.global_scale_divides else scales * global_scale
+    return Coded(unpacked.codes, scales, scheme.codes, scheme.block)
+
+
+def scale_values(scales: Bytes, dtype: DType) -> Floats:
+    return _byte_values(dtype)[scales] if dtype.bits == 8 else scales.view(np.float32)
 
 
 def shared_context(encoding: Encoding, amax: float) -> Context:
-    """What follows from the largest magnitude in a fused set."""
+    """The kernels' context for a weight whose fused set has this largest magnitude."""
     if not encoding.scheme.has_global_scale:
         return Context(amax)
-    reach = np.float32(E4M3.qmax * encoding.scheme.codes.qmax)
-    floored = max(np.float32(amax), reach / _MOST_GLOBAL) if amax else reach
+    largest_product = np.float32(E4M3.qmax * encoding.scheme.codes.qmax)
+    floored = max(np.float32(amax), largest_product / _MAX_GLOBAL_SCALE) if amax else largest_product
     if encoding.global_scale_divides:
-        return Context(amax, divisor=float(reach / floored))
-    return Context(amax, multiplier=float(floored / reach))
+        return Context(amax, divisor=float(largest_product / floored))
+    return Context(amax, multiplier=float(floored / largest_product))
 
 
-def narrowed(scales: Bytes, dtype: str) -> Bytes:
-    """fp32 scales as BF16 or F16, which a recipe has already rounded them to."""
-    if dtype == "BF16":
-        return (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    return scales.view(np.float32).astype(np.float16).view(np.uint8)
+def global_scales(contexts: list[Context], encoding: Encoding) -> Floats | None:
+    """[matrices, 1, 1]: the global scales that these contexts stand for, if the scheme has any."""
+    if not encoding.scheme.has_global_scale:
+        return None
+    values = [context.divisor if encoding.global_scale_divides else context.multiplier for context in contexts]
+    return np.array(values, np.float32).reshape(-1, 1, 1)
 
 
-def _floats(raw: Bytes, dtype: str) -> Floats:
+def _convert_nibbles(codes: Bytes, packing: Packing) -> Bytes:
+    """To or from the stored form, since each step is its own inverse. Little-endian words need no step."""
+    if packing.high_nibble_first:
+        codes = (codes << np.uint8(4)) | (codes >> np.uint8(4))
+    if packing.offset:
+        codes = codes ^ np.uint8(packing.offset * 0x11)  # adding half the range flips the sign bit
+    return codes
+
+
+def _as_floats(raw: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return raw.view(np.float16).astype(np.float32) if dtype == "F16" else raw.view(np.float32)
+
+
+def _from_floats(raw: Bytes, dtype: str) -> Bytes:
+    """The bytes of fp32 values as `dtype`, which holds them exactly."""
+    if dtype == "BF16":
+        return (raw.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    return raw.view(np.float32).astype(np.float16).view(np.uint8) if dtype == "F16" else raw
 
 
 @cache
@@ -84,5 +156,7 @@ def _byte_values(dtype: DType) -> Floats:
     if dtype == E8M0:
         return np.where(byte == 255, np.nan, 2.0 ** (byte - dtype.bias)).astype(np.float32)
     exponent, mantissa = np.divmod(byte & 127, 2**dtype.mantissa_bits)
-    size = (mantissa / 2**dtype.mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - dtype.bias)
-    return (np.where(size > dtype.qmax, np.nan, size) * np.where(byte > 127, -1, 1)).astype(np.float32)
+    significand = mantissa / 2**dtype.mantissa_bits + (exponent > 0)
+    magnitude = significand * 2.0 ** (np.maximum(exponent, 1) - dtype.bias)
+    sign = np.where(byte > 127, -1, 1)
+    return (np.where(magnitude > dtype.qmax, np.nan, magnitude) * sign).astype(np.float32)

@@ -1,5 +1,7 @@
-"""Any weight as rows of floats, in either orientation: what a routine starts from."""
+"""Reading any weight a few rows at a time, in either orientation: as floats, or as its codes and scales."""
 
+from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,12 +10,11 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._errors import CheckpointError
-from fp8q._executor.arena import ALIGNMENT, WorkerBuffer, aligned
-from fp8q._executor.packing import part_views, row_multiple, to_coded
-from fp8q._executor.views import Region, TensorView, bytes_view, itself
+from fp8q._executor.packing import Unpacked, part_views, row_multiple, to_coded, unpack
+from fp8q._executor.views import ALIGNMENT, Locator, Region, TensorView, WorkerBuffer, aligned, bytes_view
 from fp8q._kernels.interface import Bytes, Coded, Dense, Kernels
 from fp8q._schemes import WHOLE
-from fp8q._weights import Quantized, Weight
+from fp8q._weights import Part, Quantized, Weight
 
 
 class MatrixSlice(NamedTuple):
@@ -27,26 +28,31 @@ class MatrixSlice(NamedTuple):
 
 
 class Rows(Protocol):
-    multiple: int  # where they may be cut
+    """A slice of a weight, as rows of floats."""
+
+    multiple: int  # they may be cut at the multiples of this
     width: int  # bytes in a row as `dense` returns it
     strips: bool  # they are columns on disk
-    computed: bool  # `dense` needs kernels
+    needs_kernels: bool
 
-    def regions(self, first: int, last: int) -> list[Region]: ...
+    def regions(self, first: int, last: int) -> list[Region]:
+        """What must be read for the rows from `first` up to `last`."""
 
     def footprint(self, rows: int) -> int:
-        """The most bytes of an arena that so many rows take, as read and in `dense`."""
+        """The most bytes of a worker's buffer that so many rows take, as read and in `dense`."""
 
-    def dense(self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer, kernels: Kernels) -> Dense: ...
+    def dense(self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer, kernels: Kernels) -> Dense:
+        """The values, from one array for each of `regions`."""
 
 
 class StoredRows:
     """Rows that need no decoding."""
 
-    multiple, computed = 1, False
+    multiple, needs_kernels = 1, False
 
     def __init__(self, view: TensorView, dtype: DType, width: int) -> None:
-        self._view, self._dtype, self.width, self.strips = view, dtype, width, bool(view.column_bits)
+        self._view, self._dtype = view, dtype
+        self.width, self.strips = width, bool(view.column_bits)
 
     def regions(self, first: int, last: int) -> list[Region]:
         return [self._view.region(first, last)]
@@ -59,68 +65,101 @@ class StoredRows:
         return _transposed(values, buffer) if self.strips else values
 
 
-class DecodedRows:
-    """Rows of a quantized weight. A matrix that was split into modules is joined again."""
+class CodedRows:
+    """The codes and scales of a slice of a quantized weight. They lie in several modules if its stack was split."""
 
-    computed = True
-
-    def __init__(self, paths: Paths, weight: Quantized, section: MatrixSlice, dtype: DType) -> None:
-        self._encoding, self._dtype, self._shift = weight.encoding, dtype, section.first_row
-        self._parts = list(weight.parts(section.expert))
-        self._views = [part_views(paths, part, weight.encoding) for part in self._parts]
-        self.width, self.strips = dtype.row_bytes(section.columns), section.transposed != weight.transposed
-        self.multiple = row_multiple(weight.encoding)
-        if self.strips:  # a strip of the codes, and all the scales
-            scheme = weight.encoding.scheme
+    def __init__(self, paths: Paths, weight: Quantized, matrix: MatrixSlice) -> None:
+        scheme = weight.encoding.scheme
+        self.encoding, self._first_row = weight.encoding, matrix.first_row
+        self.strips = matrix.transposed != weight.transposed
+        self.parts = list(weight.parts(matrix.expert))
+        self._views = [part_views(paths, part, weight.encoding) for part in self.parts]
+        edges = [matrix.first_row]
+        if self.strips:
             self.multiple = scheme.block[1] or 8 // scheme.codes.bits
-            self._views = [
-                [codes._replace(column_bits=scheme.codes.bits), *(view._replace(share=WHOLE) for view in scales)]
-                for codes, *scales in self._views
-            ]
-        if any(
-            edge % self.multiple for edge in (self._shift, *(0 if self.strips else p.first_row for p in self._parts))
-        ):
+            self._views = [_strip_views(views, scheme.codes.bits) for views in self._views]
+        else:
+            self.multiple = row_multiple(weight.encoding)
+            edges += [part.first_row for part in self.parts]
+        if any(edge % self.multiple for edge in edges):
             raise CheckpointError(f"{weight.name}: its blocks straddle its projections. Run `fp8q dequantize` first.")
 
-    def _spans(self, first: int, last: int) -> list[tuple[int, int]]:
-        """Each part's own share of these rows."""
-        first, last = first + self._shift, last + self._shift
-        if self.strips:
-            return [(first, last)] * len(self._parts)
-        return [tuple(min(max(edge - p.first_row, 0), p.rows) for edge in (first, last)) for p in self._parts]  # type: ignore[misc]
-
     def regions(self, first: int, last: int) -> list[Region]:
-        spans = zip(self._views, self._spans(first, last), strict=True)
-        return [view.region(*span) for views, span in spans for view in views]
+        spans = (self._span(part, first, last) for part in self.parts)
+        return [view.region(*span) for views, span in zip(self._views, spans, strict=True) for view in views]
 
     def footprint(self, rows: int) -> int:
-        read = sum(view.footprint(rows) for views in self._views for view in views)
-        copies = 1 + self.strips + (len(self._parts) > 1)
-        return read + copies * aligned(rows * self.width) + ALIGNMENT * (len(self._parts) - 1)
+        return sum(view.footprint(rows) for views in self._views for view in views)
+
+    def by_part(self, read: list[Bytes], first: int, last: int) -> Iterator[tuple[Unpacked, range]]:
+        """For each part that has any of these rows: what was read of it, and which of its rows or columns that is."""
+        arrays = iter(read)
+        for part, views in zip(self.parts, self._views, strict=True):
+            stored = {view.locator.role: next(arrays) for view in views}
+            if span := range(*self._span(part, first, last)):
+                yield unpack(stored, part, self.encoding, part.rows if self.strips else len(span)), span
+
+    def joined(self, read: list[Bytes], first: int, last: int) -> Unpacked:
+        """These rows as one matrix. A slice that spans several parts must have no scale for a whole matrix."""
+        parts = [unpacked for unpacked, _ in self.by_part(read, first, last)]
+        if len(parts) == 1:
+            return parts[0]
+        codes = np.concatenate([part.codes for part in parts], axis=1)
+        scales = np.concatenate([part.scales for part in parts], axis=1)
+        return Unpacked(codes, scales, None)
+
+    def _span(self, part: Part, first: int, last: int) -> tuple[int, int]:
+        """The part's own share of the slice's rows from `first` up to `last`."""
+        first, last = first + self._first_row, last + self._first_row
+        if self.strips:
+            return first, last
+        start, stop = first - part.first_row, last - part.first_row
+        return min(max(start, 0), part.rows), min(max(stop, 0), part.rows)
+
+
+class DecodedRows:
+    """Rows of a quantized weight, as floats."""
+
+    needs_kernels = True
+
+    def __init__(self, coded: CodedRows, columns: int, dtype: DType) -> None:
+        self._coded, self._dtype = coded, dtype
+        self.multiple, self.strips, self.width = coded.multiple, coded.strips, dtype.row_bytes(columns)
+
+    def regions(self, first: int, last: int) -> list[Region]:
+        return self._coded.regions(first, last)
+
+    def footprint(self, rows: int) -> int:
+        parts = len(self._coded.parts)
+        copies = 1 + self.strips + (parts > 1)  # decoded, transposed, joined
+        return self._coded.footprint(rows) + copies * aligned(rows * self.width) + ALIGNMENT * (parts - 1)
 
     def dense(self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer, kernels: Kernels) -> Dense:
-        count, each = len(read[0]), len(self._views[0])
         width = self._dtype.row_bytes(last - first) if self.strips else self.width
         decoded = []
-        for number, (part, (start, stop)) in enumerate(zip(self._parts, self._spans(first, last), strict=True)):
-            if rows := part.rows if self.strips else stop - start:
-                coded = to_coded(read[number * each :], part, self._encoding, rows)
-                coded = _strip_of(coded, start, stop) if self.strips else coded
-                decoded.append(buffer.take(count, rows, width))
-                kernels.dequantize(coded, Dense(decoded[-1], self._dtype))
+        for number, (unpacked, span) in enumerate(self._coded.by_part(read, first, last)):
+            coded, rows = to_coded(unpacked, self._coded.encoding), len(span)
+            if self.strips:
+                coded, rows = _scales_of_columns(coded, span), self._coded.parts[number].rows
+            decoded.append(buffer.take(len(coded.codes), rows, width))
+            kernels.dequantize(coded, Dense(decoded[-1], self._dtype))
         values = Dense(_joined(decoded, buffer), self._dtype)
         return _transposed(values, buffer) if self.strips else values
 
 
-def rows_of(paths: Paths, weight: Weight, section: MatrixSlice, dtype: DType = F32) -> Rows:
-    """`element` is what a quantized weight is decoded to. A plain one keeps its own."""
+def rows_of(paths: Paths, weight: Weight, matrix: MatrixSlice, dtype: DType = F32) -> Rows:
+    """`dtype` is what a quantized weight is decoded to. A plain one keeps its own."""
     if isinstance(weight, Quantized):
-        return DecodedRows(paths, weight, section, dtype)
+        return DecodedRows(CodedRows(paths, weight, matrix), matrix.columns, dtype)
     dtype = FLOATS[weight.dtype]
-    high, wide = weight.shape[-2], dtype.row_bytes(weight.shape[-1])
-    start = section.expert * high * wide + section.first_row * (dtype.bits // 8 if section.transposed else wide)
-    view = TensorView(paths, itself, start, high, wide, column_bits=dtype.bits if section.transposed else 0)
-    return StoredRows(view, dtype, dtype.row_bytes(section.columns))
+    rows, width = weight.shape[-2], dtype.row_bytes(weight.shape[-1])
+    start = matrix.expert * rows * width
+    if matrix.transposed:
+        start += dtype.row_bytes(matrix.first_row)
+        view = TensorView(paths, Locator(), start, rows, width, column_bits=dtype.bits)
+    else:
+        view = TensorView(paths, Locator(), start + matrix.first_row * width, rows, width)
+    return StoredRows(view, dtype, dtype.row_bytes(matrix.columns))
 
 
 def raw_bytes(paths: Paths, tensor: Tensor) -> Rows:
@@ -130,19 +169,24 @@ def raw_bytes(paths: Paths, tensor: Tensor) -> Rows:
 
 def matrices_of(weight: Weight, transposed: bool = False) -> list[MatrixSlice]:
     """Each of a weight's matrices, whole."""
-    rows, columns = weight.shape[:-3:-1] if transposed else weight.shape[-2:]
-    return [
-        MatrixSlice(e, 0, rows, columns, transposed) for e in range(weight.shape[0] if len(weight.shape) == 3 else 1)
-    ]
+    *stack, rows, columns = weight.shape
+    if transposed:
+        rows, columns = columns, rows
+    return [MatrixSlice(expert, 0, rows, columns, transposed) for expert in range(prod(stack))]
 
 
-def _strip_of(coded: Coded, first: int, last: int) -> Coded:
-    wide = coded.block[1]
-    return (
-        coded._replace(scales=np.ascontiguousarray(coded.scales[..., first // wide : -(-last // wide)]))
-        if wide
-        else coded
-    )
+def _strip_views(views: list[TensorView], bits: int) -> list[TensorView]:
+    """For reading a part by columns: a strip of its codes, and all of its scales."""
+    codes, *scales = views
+    return [codes._replace(column_bits=bits), *(view._replace(block_rows=WHOLE) for view in scales)]
+
+
+def _scales_of_columns(coded: Coded, columns: range) -> Coded:
+    block_cols = coded.block[1]
+    if block_cols == WHOLE:
+        return coded
+    scales = coded.scales[..., columns.start // block_cols : -(-columns.stop // block_cols)]
+    return coded._replace(scales=np.ascontiguousarray(scales))
 
 
 def _joined(parts: list[Bytes], buffer: WorkerBuffer) -> Bytes:
@@ -155,7 +199,7 @@ def _joined(parts: list[Bytes], buffer: WorkerBuffer) -> Bytes:
 def _transposed(values: Dense, buffer: WorkerBuffer) -> Dense:
     from fp8q._kernels.cpu.strips import transpose
 
-    item = values.dtype.bits // 8
-    target = buffer.take(len(values.data), values.columns, values.rows * item)
-    transpose(values.data, target, item)
+    item_bytes = values.dtype.bits // 8
+    target = buffer.take(len(values.data), values.columns, values.rows * item_bytes)
+    transpose(values.data, target, item_bytes)
     return Dense(target, values.dtype)

@@ -1,31 +1,40 @@
-"""Cutting weights into jobs. A routine is worked out from one weight, and serves all of its kind."""
+"""Cutting weights into jobs. A spec is worked out from one weight, and serves all the weights of its kind."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from math import lcm
+from typing import NamedTuple, TypeVar
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
-from fp8q._executor.actions import find_amax
-from fp8q._executor.job import AMAX, CHECKSUM, COPY, Chunk, Job, JobSpec, Purpose, Work
+from fp8q._executor.actions import Action, Checksum, FindAmax, RepackRows
+from fp8q._executor.job import Job, JobSpec
 from fp8q._executor.packing import part_views, row_multiple
-from fp8q._executor.rows import MatrixSlice, Rows, matrices_of, raw_bytes, rows_of
-from fp8q._executor.views import TensorView, bytes_view, itself
-from fp8q._kernels.interface import ErrorStats, Kernels
+from fp8q._executor.rows import CodedRows, MatrixSlice, matrices_of, raw_bytes, rows_of
+from fp8q._executor.views import Locator, TensorView, bytes_view
 from fp8q._output.checksum import PIECE_BYTES, piece_rows
 from fp8q._planning.plan import Step
 from fp8q._weights import Part, Quantized, Weight, kind_of
 
-PartWork = Callable[[Part, Kernels, Chunk], list[ErrorStats]]
+
+class Pair(NamedTuple):
+    """Two forms of one weight, for work that is no step of a plan."""
+
+    source: Weight
+    target: Weight
 
 
-def make_jobs(steps: Iterable[Step], specs_for: Callable[[Step], Iterable[JobSpec]]) -> list[Job]:
-    """`specs_for` is asked once for each kind of step, so its routines must not depend on a weight's name."""
+T = TypeVar("T", Step, Pair)
+
+
+def make_jobs(steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]]) -> list[Job]:
+    """`specs_for` is asked once for each kind of step, so its specs must not depend on a weight's name."""
     known: dict[Hashable, list[JobSpec]] = {}
     jobs = []
     for step in steps:
-        kind = kind_of(step.source), kind_of(step.target), step.kernel_config
+        kind = kind_of(step.source), kind_of(step.target), step.method if isinstance(step, Step) else None
         if (specs := known.get(kind)) is None:
             specs = known[kind] = list(specs_for(step))
         for spec in specs:
@@ -33,82 +42,88 @@ def make_jobs(steps: Iterable[Step], specs_for: Callable[[Step], Iterable[JobSpe
     return jobs
 
 
-def plain_specs(
-    origin: Paths, source: Weight, paths: Paths, target: Tensor, purpose: Purpose = COPY, work: Work | None = None
-) -> Iterator[JobSpec]:
+def plain_specs(origin: Paths, source: Weight, paths: Paths, target: Tensor, action: Action) -> Iterator[JobSpec]:
     """Pair the source's bytes, or its dequantized values, with a plain tensor."""
-    for matrix, (rows, count, piece, view) in enumerate(_plain_matrices(origin, source, paths, target)):
+    if isinstance(source, Tensor):
         yield JobSpec(
-            purpose,
+            action,
+            source=raw_bytes(origin, source),
+            stored=[bytes_view(paths, target)],
+            rows=target.size,
+            piece_rows=PIECE_BYTES,
+            progress_bytes=source.size,
+        )
+        return
+    matrices = matrices_of(source)
+    for matrix in matrices:
+        rows = rows_of(origin, source, matrix, FLOATS[target.dtype])
+        start = matrix.expert * matrix.rows * rows.width
+        yield JobSpec(
+            action,
             source=rows,
-            stored=[view],
-            work=work,
-            rows=count,
+            stored=[TensorView(paths, Locator(), start, matrix.rows, rows.width)],
+            rows=matrix.rows,
             multiple=rows.multiple,
-            piece_rows=piece,
-            matrix=matrix,
-            progress_bytes=source.size * count * rows.width // max(1, target.size),
+            piece_rows=piece_rows(matrix.columns, rows.multiple),
+            matrix=matrix.expert,
+            progress_bytes=source.size // len(matrices),
         )
 
 
 def coded_specs(
-    origin: Paths, source: Weight, paths: Paths, target: Quantized, purpose: Purpose, work: PartWork
+    origin: Paths, source: Weight, paths: Paths, target: Quantized, action_for: Callable[[Part], Action]
 ) -> Iterator[JobSpec]:
     """Pair the source's rows with each stored matrix of a quantized weight."""
     parts = list(target.parts())
-    share = source.size // len(parts)
-    for matrix, part in enumerate(parts):
-        rows = rows_of(
-            origin, source, MatrixSlice(part.expert, part.first_row, part.rows, part.columns, target.transposed)
-        )
+    progress_bytes = source.size // len(parts)
+    for number, part in enumerate(parts):
+        rows = rows_of(origin, source, _slice_for(part, target))
         multiple = lcm(rows.multiple, row_multiple(target.encoding))
         yield JobSpec(
-            purpose,
+            action_for(part),
             source=rows,
             stored=part_views(paths, part, target.encoding),
-            work=partial(work, part),
             rows=part.rows,
             multiple=multiple,
             piece_rows=piece_rows(part.columns, multiple),
-            matrix=matrix,
-            progress_bytes=share,
+            matrix=number,
+            progress_bytes=progress_bytes,
         )
 
 
+def repack_specs(
+    origin: Paths, source: Weight, paths: Paths, target: Quantized, given_paths: Paths, given: Quantized
+) -> Iterator[JobSpec]:
+    """Fill the target with the codes and scales of `given`, which is the source itself or was made from it."""
+    specs = coded_specs(origin, source, paths, target, partial(RepackRows, given.encoding, target.encoding))
+    for spec, part in zip(specs, target.parts(), strict=True):
+        yield replace(spec, given=CodedRows(given_paths, given, _slice_for(part, target)))
+
+
 def amax_specs(origin: Paths, source: Weight) -> Iterator[JobSpec]:
-    """One for each expert. The peak comes back as the deviation's worst."""
-    experts = matrices_of(source, isinstance(source, Quantized) and source.transposed)
-    share = source.size // len(experts)
-    for section in experts:
-        rows = rows_of(origin, source, section)
+    """One for each expert."""
+    matrices = matrices_of(source, isinstance(source, Quantized) and source.transposed)
+    progress_bytes = source.size // len(matrices)
+    for matrix in matrices:
+        rows = rows_of(origin, source, matrix)
         yield JobSpec(
-            AMAX,
+            FindAmax(),
             source=rows,
             stored=[],
-            work=find_amax,
-            rows=section.rows,
+            rows=matrix.rows,
             multiple=rows.multiple,
-            piece_rows=piece_rows(section.columns, rows.multiple),
-            matrix=section.expert,
-            progress_bytes=share,
+            piece_rows=piece_rows(matrix.columns, rows.multiple),
+            matrix=matrix.expert,
+            progress_bytes=progress_bytes,
         )
 
 
 def checksum_specs(paths: Paths, size: int, matrices: int, piece_bytes: int) -> list[JobSpec]:
     """For bytes that a manifest describes as an extent."""
     each = size // matrices
-    views = (TensorView(paths, itself, matrix * each, rows=each, width=1) for matrix in range(matrices))
-    return [JobSpec(CHECKSUM, stored=[view], rows=each, piece_rows=piece_bytes, progress_bytes=each) for view in views]
+    views = (TensorView(paths, Locator(), matrix * each, rows=each, width=1) for matrix in range(matrices))
+    return [JobSpec(Checksum(), stored=[v], rows=each, piece_rows=piece_bytes, progress_bytes=each) for v in views]
 
 
-def _plain_matrices(
-    origin: Paths, source: Weight, paths: Paths, target: Tensor
-) -> Iterator[tuple[Rows, int, int, TensorView]]:
-    """For each: its rows, how many there are, how many make a piece, and their place in the target."""
-    if isinstance(source, Tensor):
-        yield raw_bytes(origin, source), target.size, PIECE_BYTES, bytes_view(paths, target)
-        return
-    for section in matrices_of(source):
-        rows = rows_of(origin, source, section, FLOATS[target.dtype])
-        view = TensorView(paths, itself, section.expert * section.rows * rows.width, section.rows, rows.width)
-        yield rows, section.rows, piece_rows(section.columns, rows.multiple), view
+def _slice_for(part: Part, weight: Quantized) -> MatrixSlice:
+    return MatrixSlice(part.expert, part.first_row, part.rows, part.columns, weight.transposed)

@@ -1,21 +1,31 @@
-"""Where a routine's rows are on disk."""
+"""Where a job's rows are: in the tensors on disk, and in a worker's buffer."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
-from fp8q._executor.arena import aligned
+from fp8q._kernels.interface import Bytes
 from fp8q._schemes import WHOLE
+from fp8q._weights import Role, Weight
 
-Locate = Callable[[Any], Tensor]  # picks one of a weight's stored tensors
+ALIGNMENT = 256
+
+
+class Locator(NamedTuple):
+    """Picks the same stored tensor from any weight of one kind. A plain weight is its own stored tensor."""
+
+    module_index: int = 0
+    role: Role = "codes"
+
+    def within(self, weight: Weight) -> Tensor:
+        return weight if isinstance(weight, Tensor) else weight.modules[self.module_index].tensors[self.role]
 
 
 class Region(NamedTuple):
     """`rows` runs of `width` bytes, `stride` bytes apart, from `start` bytes into a tensor."""
 
     paths: Paths
-    locate: Locate
+    locator: Locator
     start: int
     rows: int
     width: int
@@ -23,44 +33,65 @@ class Region(NamedTuple):
 
 
 class TensorView(NamedTuple):
-    """A matrix of bytes within a tensor, which advances with a routine's rows."""
+    """A matrix of bytes within a stored tensor. It maps a range of a job's rows to a region of that tensor."""
 
     paths: Paths
-    locate: Locate
+    locator: Locator
     start: int  # bytes into the tensor
     rows: int
     width: int  # bytes in a row
-    share: int = 1  # the routine's rows for each of its rows; WHOLE if every piece takes all of it
-    column_bits: int = 0  # if set, the routine's rows are this matrix's columns, each so many bits wide
-    tile: int = 1  # its rows come in tiles of this many
+    block_rows: int = 1  # how many of the job's rows share one of its rows; WHOLE if they all share all of it
+    column_bits: int = 0  # if set, the job's rows are this matrix's columns, each so many bits wide
+    tile_rows: int = 1  # its rows can only be taken in multiples of this
 
     def region(self, first: int, last: int) -> Region:
-        """The bytes for a routine's rows from `first` up to `last`."""
-        paths, locate, start, rows, width, share, bits, tile = self
-        if bits:
-            left = first * bits // 8
-            return Region(paths, locate, start + left, rows, (last * bits + 7) // 8 - left, width)
-        if share != WHOLE:
-            first, last = first // share, min(rows, -(-last // (share * tile)) * tile)
+        """The bytes for a job's rows from `first` up to `last`."""
+        paths, locator, start, rows, width, block_rows, column_bits, tile_rows = self
+        if column_bits:
+            left, right = first * column_bits // 8, (last * column_bits + 7) // 8
+            return Region(paths, locator, start + left, rows, right - left, width)
+        if block_rows != WHOLE:
+            tiles = -(-last // (block_rows * tile_rows))
+            first, last = first // block_rows, min(rows, tiles * tile_rows)
             start, rows = start + first * width, max(0, last - first)
-        return Region(paths, locate, start, rows, width, width)
+        return Region(paths, locator, start, rows, width, width)
 
     def footprint(self, rows: int) -> int:
+        """The bytes of a worker's buffer that so many of a job's rows take."""
         region = self.region(0, rows)
         return aligned(region.rows * region.width)
 
     def piece_bytes(self, piece_rows: int) -> int:
-        return max(1, (piece_rows // self.share if self.share else self.rows) * self.width)
+        rows = self.rows if self.block_rows == WHOLE else piece_rows // self.block_rows
+        return max(1, rows * self.width)
 
-    def seed(self, first: int) -> int:
-        """Where in the tensor the piece lies that starts at a routine's row `first`."""
-        return self.start + (first // self.share * self.width if self.share else 0)
+    def offset(self, first: int) -> int:
+        """How many bytes into the tensor a job's row `first` lies."""
+        return self.start if self.block_rows == WHOLE else self.start + first // self.block_rows * self.width
 
 
-def itself(tensor: Tensor) -> Tensor:
-    """A plain weight is its own one stored tensor."""
-    return tensor
+class WorkerBuffer:
+    """A worker's memory. The arrays of one batch are cut from it, and it is reused for the next."""
+
+    def __init__(self, memory: Bytes) -> None:
+        """`memory` has ALIGNMENT bytes to spare."""
+        self._memory = memory[-memory.ctypes.data % ALIGNMENT :]
+        self.size = len(memory) - ALIGNMENT
+        self._used = 0
+
+    def reset(self) -> None:
+        self._used = 0
+
+    def take(self, matrices: int, rows: int, width: int) -> Bytes:
+        start, size = self._used, matrices * rows * width
+        self._used += aligned(size)
+        return self._memory[start : start + size].reshape(matrices, rows, width)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def bytes_view(paths: Paths, tensor: Tensor) -> TensorView:
-    return TensorView(paths, itself, 0, tensor.size, 1)
+    """A whole tensor of any type, one byte to a row."""
+    return TensorView(paths, Locator(), 0, tensor.size, 1)

@@ -1,16 +1,22 @@
-"""What one thread does with one batch: read, compute, write."""
+"""What one thread does with one batch: read, compute, checksum and write."""
 
-from fp8q._executor.arena import ALIGNMENT, WorkerBuffer
-from fp8q._executor.batches import Batch
+from collections.abc import Iterator
+
+from fp8q._executor.actions import Chunk
 from fp8q._executor.devices import NO_KERNELS, Devices
-from fp8q._executor.files import Files
-from fp8q._executor.job import PieceResult
-from fp8q._executor.passage import Passage
-from fp8q._kernels.interface import Kernels
+from fp8q._executor.files import Files, Transfer
+from fp8q._executor.job import Batch, JobGroup, PieceResult
+from fp8q._executor.views import ALIGNMENT, Region, WorkerBuffer
+from fp8q._kernels.interface import Bytes, ErrorStats, Kernels
+from fp8q._output.checksum import Hasher
+from fp8q._schemes import WHOLE
+from fp8q._weights import Weight
+
+RowRange = tuple[int, int]  # from the first up to the last
 
 
 class Worker:
-    """Owns one slot of the buffer ring. Workers are at different stages at any moment, which overlaps the stages."""
+    """Reads, computes and writes in its own buffer. Workers are at different stages, so the stages overlap."""
 
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
@@ -18,33 +24,124 @@ class Worker:
         self._buffer: WorkerBuffer | None = None
 
     def shrink(self, most: int) -> None:
+        """Drop the buffer if it has more than `most` bytes."""
         if self._buffer and self._buffer.size > most:
             self._buffer = None
 
     def run(self, batch: Batch, files: Files, capacity: int) -> tuple[list[list[PieceResult]], int]:
-        """Returns the results, by bundle and then by job, and how many bytes were written."""
+        """Return the results, by group and then by job, and how many bytes were written."""
         buffer = self._prepare(batch, capacity)
-        passages = [Passage(bundle) for bundle in batch]
-        if len(passages) == 1:
-            written = sum(self._move([(passages[0], rows)], buffer, files) for rows in passages[0].chunks(capacity))
+        runs = [_GroupRun(group) for group in batch]
+        if len(runs) == 1:  # only a piece that is alone in its batch can be larger than the buffer
+            written = sum(self._process([(runs[0], rows)], buffer, files) for rows in runs[0].chunks(capacity))
         else:
-            written = self._move([(passage, passage.rows) for passage in passages], buffer, files)
-        return [passage.finish() for passage in passages], written
+            written = self._process([(run, run.rows) for run in runs], buffer, files)
+        return [run.results() for run in runs], written
 
     def _prepare(self, batch: Batch, capacity: int) -> WorkerBuffer:
-        if any(bundle.spec.computes for bundle in batch):
+        if any(group.spec.needs_kernels for group in batch):
             kernels = self._devices.kernels(self.kernels)
             if kernels is not self.kernels and kernels.device != "cpu":
                 self._buffer = None  # a GPU wants pinned memory
             self.kernels = kernels
         if self._buffer is None or self._buffer.size < capacity:
-            self._buffer = None
+            self._buffer = None  # free the old one first
             self._buffer = WorkerBuffer(self.kernels.allocate(capacity + ALIGNMENT))
         return self._buffer
 
-    def _move(self, chunks: list[tuple[Passage, tuple[int, int]]], buffer: WorkerBuffer, files: Files) -> int:
+    def _process(self, chunks: list[tuple["_GroupRun", RowRange]], buffer: WorkerBuffer, files: Files) -> int:
         buffer.reset()
-        files.read([read for passage, rows in chunks for read in passage.reserve(rows, buffer)])
-        writes = [write for passage, _ in chunks for write in passage.compute(buffer, self.kernels)]
+        files.read([read for run, rows in chunks for read in run.reserve(rows, buffer)])
+        writes = [write for run, rows in chunks for write in run.compute(rows, buffer, self.kernels)]
         files.write(writes)
         return sum(transfer.matrices.size for transfer in writes)
+
+
+class _GroupRun:
+    """One group of jobs in a worker. For each chunk, `reserve` says what to read and `compute` what to write."""
+
+    def __init__(self, group: JobGroup) -> None:
+        spec, first, jobs = group
+        self._spec, self._jobs = spec, jobs
+        self._targets = [job.target for job in jobs]
+        self.rows = first, spec.end_of(first)
+        # Every piece sees a scale that is for the whole matrix, so only the first piece checksums it.
+        self._target_hashers = [
+            _hashers(len(jobs), view.offset(first)) if view.block_rows != WHOLE or first == 0 else []
+            for view in spec.stored
+        ]
+        # A copy's source has the checksum of its target, and a job without a target records none.
+        self._source_hashers = []
+        if spec.source and spec.stored and not spec.copies:
+            self._source_hashers = _hashers(len(jobs), (spec.matrix * spec.rows + first) * spec.source.width)
+        self._errors: list[list[ErrorStats]] = []  # by chunk, then by job
+
+    def chunks(self, capacity: int) -> Iterator[RowRange]:
+        """Cut the piece into ranges that each fit a buffer of `capacity` bytes."""
+        spec, (first, last) = self._spec, self.rows
+        rows = last - first
+        while (size := spec.footprint(rows)) > capacity and rows > spec.multiple:
+            rows = max(1, rows * capacity // size // spec.multiple) * spec.multiple
+        return ((start, min(start + rows, last)) for start in range(first, last, rows))
+
+    def reserve(self, rows: RowRange, buffer: WorkerBuffer) -> list[Transfer]:
+        spec, jobs = self._spec, self._jobs
+        self._source, self._given, self._stored = [], [], []
+        if spec.source:
+            self._source = _reserve(spec.source.regions(*rows), [job.source for job in jobs], buffer)
+        if spec.given:
+            self._given = _reserve(spec.given.regions(*rows), [job.given or job.source for job in jobs], buffer)
+        if not spec.copies:
+            self._stored = _reserve([view.region(*rows) for view in spec.stored], self._targets, buffer)
+        reads = self._source + self._given
+        return reads if spec.action.writes else reads + self._stored
+
+    def compute(self, rows: RowRange, buffer: WorkerBuffer, kernels: Kernels) -> list[Transfer]:
+        spec, stored = self._spec, self._stored
+        if spec.source:
+            values = spec.source.dense(_arrays(self._source), *rows, buffer, kernels)
+            _update(self._source_hashers, values.data)
+            if spec.copies:
+                stored = [Transfer(spec.stored[0].region(*rows), self._targets, values.data)]
+            else:
+                names = [target.name for target in self._targets]
+                by_role = {transfer.region.locator.role: transfer.matrices for transfer in stored}
+                given = spec.given.joined(_arrays(self._given), *rows) if spec.given else None
+                self._errors.append(spec.action(kernels, Chunk(names, rows[0], values, by_role, given)))
+        for view, hashers, transfer in zip(spec.stored, self._target_hashers, stored, strict=True):
+            if view.block_rows != WHOLE or rows[0] == 0:
+                _update(hashers, transfer.matrices)
+        return stored if spec.action.writes else []
+
+    def results(self) -> list[PieceResult]:
+        """One for each job."""
+        count = len(self._jobs)
+        by_view = [_digests(hashers, count) for hashers in self._target_hashers]
+        checksums = list(zip(*by_view, strict=True)) if by_view else [()] * count
+        source_checksums = by_view[0] if self._spec.copies else _digests(self._source_hashers, count)
+        errors = self._errors[0] if self._errors else [ErrorStats()] * count
+        if len(self._errors) > 1:
+            errors = [ErrorStats.total(chunks) for chunks in zip(*self._errors, strict=True)]
+        return list(map(PieceResult, source_checksums, checksums, errors))
+
+
+def _reserve(regions: list[Region], weights: list[Weight], buffer: WorkerBuffer) -> list[Transfer]:
+    return [Transfer(region, weights, buffer.take(len(weights), region.rows, region.width)) for region in regions]
+
+
+def _arrays(transfers: list[Transfer]) -> list[Bytes]:
+    return [transfer.matrices for transfer in transfers]
+
+
+def _hashers(count: int, seed: int) -> list[Hasher]:
+    return [Hasher(b"", seed) for _ in range(count)]
+
+
+def _update(hashers: list[Hasher], matrices: Bytes) -> None:
+    for hasher, matrix in zip(hashers, matrices, strict=False):
+        hasher.update(matrix)
+
+
+def _digests(hashers: list[Hasher], count: int) -> list[int]:
+    """Checksums are added up, so bytes that are not hashed count as zero."""
+    return [hasher.intdigest() for hasher in hashers] or [0] * count

@@ -17,8 +17,8 @@ def describe(codes: DType, block: tuple[int, int], scales: DType) -> Scheme:
     if known := _BY_PARTS.get((codes, block, scales)):
         return known
     family = {INT8: "int8", E4M3: "fp8"}.get(codes, "fp4" if codes.bits == 4 else codes.torch_name)
-    reach = {(WHOLE, WHOLE): "tensor", (1, WHOLE): "row"}.get(block, "group" if block[0] == 1 else "block")
-    return Scheme(f"{family}-{reach}", codes, block, scales)
+    granularity = {(WHOLE, WHOLE): "tensor", (1, WHOLE): "row"}.get(block, "group" if block[0] == 1 else "block")
+    return Scheme(f"{family}-{granularity}", codes, block, scales)
 
 
 def is_fp8(tensor: Tensor) -> bool:
@@ -34,10 +34,10 @@ def companion(tensors: dict[str, Tensor], codes: Tensor, *names: str) -> Tensor:
 
 def assemble(name: str, dtype: str, encoding: Encoding, module: Module, columns: int | None = None) -> Quantized:
     scheme, codes, scales = encoding.scheme, module.codes, module.scales
-    if codes.dtype != scheme.codes.container or len(codes.shape) not in (2, 3) or 0 in codes.shape:
+    if codes.dtype != encoding.word or len(codes.shape) not in (2, 3) or 0 in codes.shape:
         raise Fault(f"{codes.name} is {codes.dtype} {list(codes.shape)}, not a matrix of {scheme.name} codes")
-    shape = (*codes.shape[:-1], columns or codes.shape[-1] * 8 // scheme.codes.bits)
-    if scheme.codes.row_bytes(shape[-1]) != codes.shape[-1]:
+    shape = (*codes.shape[:-1], columns or codes.shape[-1] * encoding.codes_per_word)
+    if encoding.words(shape[-1]) != codes.shape[-1]:
         raise Fault(f"{codes.name} has the shape {list(codes.shape)}, which does not hold {shape[-1]} columns")
     expected = scales_shape(scheme, shape)
     # Formats spell a lone scale as [], [1] or [1, 1], and a transposed scheme's as a flat list.
@@ -46,6 +46,7 @@ def assemble(name: str, dtype: str, encoding: Encoding, module: Module, columns:
         raise Fault(f"{scales.name} has the shape {list(scales.shape)}, but {scheme.name} needs {list(expected)}")
     if scales.dtype not in _SCALE_DTYPES[scheme.scales]:
         raise Fault(f"{scales.name} is {scales.dtype}, but {scheme.name} needs {scheme.scales.container}")
-    if (outer := module.global_scale) and (outer.dtype not in FLOATS or prod(outer.shape) != prod(shape[:-2])):
-        raise Fault(f"{outer.name} is {outer.dtype} {list(outer.shape)}, not one float for each matrix")
+    scale = module.tensors.get("global_scale")
+    if scale and (scale.dtype not in FLOATS or prod(scale.shape) != prod(shape[:-2])):
+        raise Fault(f"{scale.name} is {scale.dtype} {list(scale.shape)}, not one float for each matrix")
     return Quantized(name, dtype, shape, encoding, [module])

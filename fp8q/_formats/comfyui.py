@@ -8,12 +8,12 @@ from typing import Any
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import E5M2, F32, INT8
+from fp8q._dtypes import E2M1, E5M2, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe
-from fp8q._formats.format import Fault, Format, Reader, codes_shape, scales_shape
+from fp8q._formats.format import Fault, Format, Reader, codes_tensor, scales_shape
 from fp8q._schemes import FP8_TENSOR, INT8_ROW, MXFP8, MXFP8_SWIZZLED, NVFP4, WHOLE, Scheme
-from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
+from fp8q._weights import Encoding, Module, Packing, Quantized, Role, Weight, module_name
 
 LAYER_TABLE = "_quantization_metadata"  # a header key that overrides the markers
 
@@ -33,11 +33,18 @@ _SCHEMES = {
     "mxfp8": MXFP8,
     "nvfp4": NVFP4,
 }
+_PACKINGS = {E2M1: Packing(high_nibble_first=True)}
 
 
 def _encoding(scheme: Scheme) -> Encoding:
-    packed = scheme.codes.bits == 4
-    return Encoding(scheme._replace(swizzled=scheme.scales != F32), packed, global_scale_divides=False)
+    packing = _PACKINGS.get(scheme.codes, Packing())
+    return Encoding(scheme._replace(swizzled=scheme.scales != F32), packing, global_scale_divides=False)
+
+
+def _marker(scheme: Scheme) -> bytes:
+    # Without a calibrated input scale ComfyUI casts activations to FP8 at scale 1, so ask for weight-only.
+    weight_only = {"full_precision_matrix_mult": True} if scheme.name == FP8_TENSOR.name else {}
+    return json.dumps({"format": _NAMES[scheme.name], **weight_only}).encode()
 
 
 def _is_rotated(settings: dict[str, Any]) -> bool:
@@ -60,13 +67,14 @@ class ComfyUI(Format):
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme, name = encoding.scheme, module_name(weight_name)
         grid = () if scheme.block == (WHOLE, WHOLE) else scales_shape(scheme, shape)
-        return Module(
-            name,
-            Tensor(weight_name, scheme.codes.container, codes_shape(scheme, shape)),
-            Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
-            Tensor(f"{weight_name}_scale_2", "F32", ()) if scheme.has_global_scale else None,
-            Tensor(name + _MARKER, "U8", (len(self.marker(scheme)),)),
-        )
+        tensors: dict[Role, Tensor] = {
+            "codes": codes_tensor(weight_name, encoding, shape),
+            "scales": Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
+        }
+        if scheme.has_global_scale:
+            tensors["global_scale"] = Tensor(f"{weight_name}_scale_2", "F32", ())
+        tensors["marker"] = Tensor(name + _MARKER, "U8", (len(_marker(scheme)),))
+        return Module(name, tensors)
 
     def unpadded(self, weight: Weight, original: Weight) -> Weight:
         """ComfyUI's own tools pad both sides to whole blocks."""
@@ -75,10 +83,8 @@ class ComfyUI(Format):
         padded = tuple(side + -side % block for side in original.shape)
         return replace(weight, shape=original.shape) if weight.shape == padded else weight
 
-    def marker(self, scheme: Scheme) -> bytes:
-        # Without a calibrated input scale ComfyUI casts activations to FP8 at scale 1, so ask for weight-only.
-        weight_only = {"full_precision_matrix_mult": True} if scheme.name == FP8_TENSOR.name else {}
-        return json.dumps({"format": _NAMES[scheme.name], **weight_only}).encode()
+    def constant(self, role: Role, weight: Quantized) -> bytes:
+        return _marker(weight.encoding.scheme)
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         tabled = any(LAYER_TABLE in shard.metadata for shard in checkpoint.shards)
@@ -120,6 +126,9 @@ class _Reader(Reader):
         scales = companion(self.tensors, codes, f"{codes.name}_scale")
         if scheme == INT8_ROW and prod(scales.shape) == 1:
             scheme = describe(INT8, (WHOLE, WHOLE), F32)
-        outer = companion(self.tensors, codes, f"{codes.name}_scale_2") if scheme.has_global_scale else None
-        stored = Module(module, codes, scales, outer, self.tensors.get(module + _MARKER))
-        return assemble(codes.name, self.dtype, _encoding(scheme), stored)
+        tensors: dict[Role, Tensor] = {"codes": codes, "scales": scales}
+        if scheme.has_global_scale:
+            tensors["global_scale"] = companion(self.tensors, codes, f"{codes.name}_scale_2")
+        if marker := self.tensors.get(module + _MARKER):
+            tensors["marker"] = marker
+        return assemble(codes.name, self.dtype, _encoding(scheme), Module(module, tensors))

@@ -1,36 +1,44 @@
 """The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
-from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape, strings
+from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, with_suffix_patterns
 from fp8q._schemes import FP8_ROW, WHOLE, Scheme
-from fp8q._weights import Encoding, Module, Quantized, module_name
+from fp8q._weights import Encoding, Module, Quantized, Role, module_name
+
+
+class _Group(NamedTuple):
+    """How the config describes a scheme."""
+
+    storage: str
+    weights: dict[str, Any]
+    activations: dict[str, Any] | None  # None leaves them in 16 bits
+
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-# By scheme: the storage format, how weights are scaled, and how activations are (None leaves them alone).
-_GROUPS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
-    "fp8-row": ("float-quantized", {"strategy": "channel"}, {"strategy": "token"}),
-    "fp8-block": (
+_GROUPS = {
+    "fp8-row": _Group("float-quantized", {"strategy": "channel"}, {"strategy": "token"}),
+    "fp8-block": _Group(
         "float-quantized",
         {"strategy": "block", "block_structure": [128, 128]},
         {"strategy": "group", "group_size": 128},
     ),
-    "fp8-tensor": ("float-quantized", {"strategy": "tensor"}, {"strategy": "tensor"}),
-    "mxfp8": ("mxfp8-quantized", _MX, _MX),
-    "int8-row": ("int-quantized", {"strategy": "channel"}, {"strategy": "token"}),
-    "nvfp4": ("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16}, None),
-    "mxfp4": ("mxfp4-pack-quantized", _MX, None),
+    "fp8-tensor": _Group("float-quantized", {"strategy": "tensor"}, {"strategy": "tensor"}),
+    "mxfp8": _Group("mxfp8-quantized", _MX, _MX),
+    "int8-row": _Group("int-quantized", {"strategy": "channel"}, {"strategy": "token"}),
+    "nvfp4": _Group("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16}, None),
+    "mxfp4": _Group("mxfp4-pack-quantized", _MX, None),
 }
-_ELEMENTS = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1}
+_CODE_TYPES = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1}
 _EVERY_LINEAR = "Linear"
 _REORDERED = ("group", "dynamic", "true")  # spellings of the `actorder` under which a group's columns are scattered
 
@@ -45,14 +53,15 @@ class CompressedTensors(Format):
 
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme = encoding.scheme
-        codes = weight_name + ("_packed" if scheme.codes.bits == 4 else "")
+        codes = weight_name + ("_packed" if encoding.codes_per_word > 1 else "")
         grid = (1,) if scheme.block == (WHOLE, WHOLE) else scales_shape(scheme, shape)
-        return Module(
-            module_name(weight_name),
-            Tensor(codes, scheme.codes.container, codes_shape(scheme, shape)),
-            Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
-            Tensor(f"{weight_name}_global_scale", "F32", (1,)) if scheme.has_global_scale else None,
-        )
+        tensors: dict[Role, Tensor] = {
+            "codes": codes_tensor(codes, encoding, shape),
+            "scales": Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
+        }
+        if scheme.has_global_scale:
+            tensors["global_scale"] = Tensor(f"{weight_name}_global_scale", "F32", (1,))
+        return Module(module_name(weight_name), tensors)
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         first, *rest = layout.quantized
@@ -150,10 +159,12 @@ class _Reader(Reader):
         if not self._compressed:
             raise Fault(f'{codes.name} is quantized, but quantization_status in config.json is not "compressed"')
         scales = companion(self.tensors, codes, f"{name}_scale")
-        outer = companion(self.tensors, codes, f"{name}_global_scale") if scheme.has_global_scale else None
+        tensors: dict[Role, Tensor] = {"codes": codes, "scales": scales}
+        if scheme.has_global_scale:
+            tensors["global_scale"] = companion(self.tensors, codes, f"{name}_global_scale")
         if scales.dtype == E8M0.name:
             raise Fault(f"{scales.name} is {scales.dtype}, which this format's loaders misread: it must be U8")
-        return assemble(name, self.dtype, Encoding(scheme), Module(module, codes, scales, outer))
+        return assemble(name, self.dtype, Encoding(scheme), Module(module, tensors))
 
 
 def _declared_scheme(weights: Any, storage: Any) -> Scheme:
@@ -171,7 +182,7 @@ def _declared_scheme(weights: Any, storage: Any) -> Scheme:
         case _:
             raise ValueError("an unknown strategy")
     kind, bits = str(weights.get("type")), weights.get("num_bits")
-    codes = _ELEMENTS.get((kind, bits)) if type(bits) is int else None
+    codes = _CODE_TYPES.get((kind, bits)) if type(bits) is int else None
     if codes is None or storage == "pack-quantized" or (codes == E2M1 and block[1] % 2):
         raise ValueError(f"{storage} {kind}{bits} weights")
     if weights.get("symmetric") is False or str(weights.get("actorder")).lower() in _REORDERED:

@@ -9,7 +9,7 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._kernels.swizzle import swizzled_shape
 from fp8q._schemes import Scheme
-from fp8q._weights import Encoding, Module, Quantized, Weight
+from fp8q._weights import Encoding, Module, Quantized, Role, Weight
 
 
 class Fault(Exception):
@@ -74,8 +74,9 @@ class Format(ABC):
         """A weight as read, with its original's shape if it is only padded."""
         return weight
 
-    def marker(self, scheme: Scheme) -> bytes:
-        return b""
+    def constant(self, role: Role, weight: Quantized) -> bytes:
+        """The bytes of a stored tensor that does not depend on the values. All of a weight's modules have the same."""
+        raise NotImplementedError(f"{self.name} stores no {role}")
 
     def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
         """What the header of a shard with these weights must say."""
@@ -89,8 +90,8 @@ class Format(ABC):
         """None if the checkpoint is not in this format."""
 
 
-def codes_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:-1], scheme.codes.row_bytes(shape[-1]))
+def codes_tensor(name: str, encoding: Encoding, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(name, encoding.word, (*shape[:-1], encoding.words(shape[-1])))
 
 
 def scales_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
-from fp8q._formats.format import Fault, Format, Layout, Reader, scales_shape, strings
+from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, Endings, as_pattern
@@ -31,7 +31,8 @@ class Fp8(Format):
         scheme = encoding.scheme
         # Despite its name, the scale multiplies the codes.
         scales = Tensor(f"{weight_name}_scale_inv", scheme.scales.container, scales_shape(scheme, shape))
-        return Module(module_name(weight_name), Tensor(weight_name, scheme.codes.container, shape), scales)
+        codes = codes_tensor(weight_name, encoding, shape)
+        return Module(module_name(weight_name), {"codes": codes, "scales": scales})
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         scheme = next(iter(layout.quantized))
@@ -94,7 +95,7 @@ class _Reader(Reader):
             raise Fault(f"{codes.name} is quantized, but config.json lists it as not converted")
         block = self._block or ((WHOLE, WHOLE) if prod(scales.shape) == prod(codes.shape[:-2]) else (1, WHOLE))
         scheme = describe(BYTE_CODES[codes.dtype], block, F32 if scales.dtype in FLOATS else E8M0)
-        return assemble(codes.name, self.dtype, Encoding(scheme), Module(module, codes, scales))
+        return assemble(codes.name, self.dtype, Encoding(scheme), Module(module, {"codes": codes, "scales": scales}))
 
 
 def _as_regex(entry: str) -> str:

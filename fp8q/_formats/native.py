@@ -13,9 +13,9 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion
-from fp8q._formats.format import Fault, Format, Layout, Reader, codes_shape, scales_shape
+from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape
 from fp8q._schemes import SCHEMES, WHOLE, Scheme, find_scheme
-from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
+from fp8q._weights import Encoding, Module, Quantized, Role, Weight, module_name
 
 HEADER_KEY = "fp8q"
 
@@ -34,15 +34,17 @@ class Native(Format):
 
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme, each = encoding.scheme, shape[:-2] or (1,)
-        grid = (
-            each if scheme.block == (WHOLE, WHOLE) else shape[:-1] if scheme.transposed else scales_shape(scheme, shape)
-        )
-        return Module(
-            module_name(weight_name),
-            Tensor(weight_name + _CODES, scheme.codes.container, codes_shape(scheme, shape)),
-            Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
-            Tensor(f"{weight_name}_global_scale", "F32", each) if scheme.has_global_scale else None,
-        )
+        if scheme.block == (WHOLE, WHOLE):
+            grid = each
+        else:
+            grid = shape[:-1] if scheme.transposed else scales_shape(scheme, shape)
+        tensors: dict[Role, Tensor] = {
+            "codes": codes_tensor(weight_name + _CODES, encoding, shape),
+            "scales": Tensor(f"{weight_name}_scale", scheme.scales.container, grid),
+        }
+        if scheme.has_global_scale:
+            tensors["global_scale"] = Tensor(f"{weight_name}_global_scale", "F32", each)
+        return Module(module_name(weight_name), tensors)
 
     def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
         described = {
@@ -92,10 +94,11 @@ class _Reader(Reader):
                 scheme = find_scheme(kind, block_cols)
             case _:
                 raise Fault(f"{codes.name} has no valid description in its shard's header")
-        scales = companion(self.tensors, codes, f"{name}_scale")
-        outer = companion(self.tensors, codes, f"{name}_global_scale") if scheme.has_global_scale else None
+        tensors: dict[Role, Tensor] = {"codes": codes, "scales": companion(self.tensors, codes, f"{name}_scale")}
+        if scheme.has_global_scale:
+            tensors["global_scale"] = companion(self.tensors, codes, f"{name}_global_scale")
         stored = (*stack, columns, rows) if transposed else (*stack, rows, columns)
-        weight = assemble(name, dtype, Encoding(scheme), Module(module_name(name), codes, scales, outer), stored[-1])
+        weight = assemble(name, dtype, Encoding(scheme), Module(module_name(name), tensors), stored[-1])
         if weight.shape != stored:
             raise Fault(f"{codes.name} has the shape {list(codes.shape)}, which is not what its header describes")
         weight.shape, weight.transposed = (*weight.shape[:-2], rows, columns), transposed

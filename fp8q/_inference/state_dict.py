@@ -3,8 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,14 +11,14 @@ from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._dtypes import BYTE_CODES, E2M1, E8M0, FLOATS, DType
 from fp8q._errors import CheckpointError
+from fp8q._executor.actions import Action, Chunk, CopyRows
 from fp8q._executor.executor import Executor
-from fp8q._executor.job import LOAD, Chunk, JobSpec
-from fp8q._executor.specs import make_jobs, plain_specs
+from fp8q._executor.job import JobSpec
+from fp8q._executor.specs import Pair, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
-from fp8q._planning.plan import Step
 from fp8q._weights import Module, Weight
 
 _GROUP_BYTES = 2**26  # small weights are read together, up to about this much
@@ -79,34 +78,34 @@ def _select(stack: Weight, experts: range) -> Weight:
     """Some of a stack's matrices, as a weight of their own."""
     count = stack.shape[0]
     if isinstance(stack, Tensor):
-        offset = stack.offset + stack.size // count * experts.start
-        return replace(stack, shape=(len(experts), *stack.shape[1:]), offset=offset)
+        return _select_in_tensor(stack, experts)
     if len(stack.modules) >= count:
         each = len(stack.modules) // count
         modules = stack.modules[experts.start * each : experts.stop * each]
     else:
-        modules = [_select_in_module(stack.modules[0], count, experts)]
+        modules = [_select_in_module(stack.modules[0], experts)]
     return replace(stack, shape=(len(experts), *stack.shape[1:]), modules=modules)
 
 
-def _select_in_module(module: Module, count: int, experts: range) -> Module:
-    stacked = {
-        role: _select(tensor, experts)
-        for role, tensor in module._asdict().items()
-        if isinstance(tensor, Tensor) and tensor.shape[:1] == (count,) and role != "marker"
-    }
-    return module._replace(**stacked)
+def _select_in_tensor(stack: Tensor, experts: range) -> Tensor:
+    offset = stack.offset + stack.size // stack.shape[0] * experts.start
+    return replace(stack, shape=(len(experts), *stack.shape[1:]), offset=offset)
+
+
+def _select_in_module(module: Module, experts: range) -> Module:
+    stacked = {role: _select_in_tensor(module.tensors[role], experts) for role in module.computed_roles}
+    return Module(module.name, module.tensors | stacked)
 
 
 def _read(
     folder: Folder, weights: list[Weight], dtype: DType | None, executor: Executor
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    steps = [Step(weight, dense_target(weight, dtype)) for weight in weights]
+    steps = [Pair(weight, dense_target(weight, dtype)) for weight in weights]
     buffers = {step.target.name: torch.empty(step.target.size, dtype=torch.uint8) for step in steps}
 
-    def specs(step: Step) -> Iterator[JobSpec]:
-        for spec in plain_specs(folder, step.source, folder, dense_target(step.source, dtype)):
-            yield replace(spec, purpose=LOAD, stored=[], work=partial(_keep, buffers, spec.stored[0].start))
+    def specs(step: Pair) -> Iterator[JobSpec]:
+        for spec in plain_specs(folder, step.source, folder, dense_target(step.source, dtype), CopyRows()):
+            yield replace(spec, action=_Load(buffers, spec.stored[0].start), stored=[])
 
     executor.run([make_jobs(steps, specs)])
     for weight in weights:
@@ -115,11 +114,20 @@ def _read(
         yield target.name, tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor
 
 
-def _keep(buffers: dict[str, torch.Tensor], start: int, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-    for name, matrix in zip(chunk.names, chunk.values.data, strict=True):
-        at = start + chunk.first * matrix.shape[1]
-        buffers[name].numpy()[at : at + matrix.size] = matrix.ravel()
-    return [ErrorStats()] * len(chunk.names)
+@dataclass(frozen=True)
+class _Load(Action):
+    """Keep the source's rows in memory."""
+
+    name = "load"
+
+    buffers: dict[str, torch.Tensor]
+    start: int  # where in each buffer this matrix begins
+
+    def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
+        for name, matrix in zip(chunk.names, chunk.values.data, strict=True):
+            at = self.start + chunk.first * matrix.shape[1]
+            self.buffers[name].numpy()[at : at + matrix.size] = matrix.ravel()
+        return [ErrorStats()] * len(chunk.names)
 
 
 def _typed(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:

@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     max_abs_error: float | None
     source_checksum: int
     stored: Sequence[Extent]
-    method: str | None = None  # how its codes were chosen, where the options do not say
+    method: str | None = None  # how it was made, if the manifest says
 
 
 @dataclass

@@ -5,7 +5,6 @@ from math import prod
 
 from fp8q._dtypes import BF16, F32
 from fp8q._formats.model_types import is_known
-from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, NATIVE
 from fp8q._planning import tensor_parallel
 from fp8q._planning.choices import Choices
@@ -18,14 +17,12 @@ from fp8q._text import format_size, listed
 from fp8q._weights import Quantized
 
 
-def notices(plan: Plan, model: Model, choices: Choices, obstacles: dict[str, str]) -> list[str]:
-    return [*_about_source(plan, model, choices), *_about_coverage(plan), *_about_serving(plan, obstacles)]
+def notices(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> list[str]:
+    return [*_about_source(plan, choices), *_about_coverage(plan), *_about_serving(plan, obstacles)]
 
 
-def _about_source(plan: Plan, model: Model, choices: Choices) -> Iterator[str]:
+def _about_source(plan: Plan, choices: Choices) -> Iterator[str]:
     config = plan.source.config
-    if model.format and model.quantized:
-        yield f"The source is already FP8 ({model.format.name}). Errors are measured against it, not the original."
     if config.present and not config.is_diffusers and not is_known(config):
         yield (
             f"Unknown architecture {config.model_type or '(no model_type)'}: the general rules chose the tensors. "

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fp8q._errors import UsageError
@@ -26,6 +26,9 @@ class Choices:
     rules: tuple[tuple[str, Scheme], ...]
     scales: str
     weighted: bool  # an importance file weights the search
+    scheme_given: bool = True  # False where `scheme` is only the default
+    # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
+    kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
 
     def search_range(self, scheme: Scheme) -> SearchRange:
         if self.scales != "search":
@@ -59,6 +62,7 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
         scales=canonical(options.get("scales") or ("search" if options.get("importance") else "absmax")),
         weighted=bool(options.get("importance")),
+        scheme_given=bool(options.get("scheme")),
     )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")

@@ -97,7 +97,9 @@ def _keeps(
 def decide(decisions: list[Decision], config: Config, choices: Choices, format: Format) -> list[str]:
     """Settle every decision, and return the notices."""
     for decision in decisions:
-        if decision.keep is None or (decision.keep in _LOADERS_ONLY and format.holds_stacks):
+        if choices.kept_schemes:
+            _keep_scheme(decision, choices, format)
+        elif decision.keep is None or (decision.keep in _LOADERS_ONLY and format.holds_stacks):
             decision.settle(choices.scheme, None, _DEFAULT)
         else:
             decision.settle(None, decision.keep.reason, _UNSAFE if decision.keep is selection.FRAGILE else _BUILT_IN)
@@ -137,6 +139,19 @@ def leading_scheme(decisions: list[Decision]) -> Scheme | None:
         return routed
     counts = Counter(decision.scheme for decision in decisions if decision.scheme)
     return max(counts, key=counts.__getitem__, default=None)
+
+
+def _keep_scheme(decision: Decision, choices: Choices, format: Format) -> None:
+    """Where only the format changes, a weight stays as the source has it, if the format's loaders can take that."""
+    keep = decision.keep
+    if keep and (decision.scheme is None or not (keep.linear or format.holds_stacks)):
+        decision.settle(None, keep.reason, _BUILT_IN)
+    elif decision.scheme is None:
+        decision.settle(None, "not quantized in the source", _BUILT_IN)
+    elif scheme := choices.kept_schemes.get(decision.scheme):
+        decision.settle(scheme, None, _DEFAULT)
+    else:
+        decision.settle(None, f"{format.name} cannot hold its {decision.scheme.name}", _BUILT_IN)
 
 
 def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[str]]:

@@ -58,6 +58,12 @@ def split_names(stack: Weight, split: Split) -> list[str]:
     return [f"{parent}.{e}.{module}.weight" for e in range(stack.shape[0]) for module in split.modules.get(leaf, ())]
 
 
+def projection_rows(stack_name: str, rows: int, split: Split) -> tuple[range, ...]:
+    """Which of an expert's `rows` rows each of its modules takes."""
+    count = len(split.modules[stack_name.rpartition(".")[2]])
+    return tuple(range(number * rows // count, (number + 1) * rows // count) for number in range(count))
+
+
 def restack(weights: list[Weight], config: Config, wanted: Container[str] = ()) -> list[Weight]:
     """Undo a split, so that weights have the names and shapes of the unquantized model.
 
@@ -81,9 +87,8 @@ def restack(weights: list[Weight], config: Config, wanted: Container[str] = ()) 
         first, slices = parts[0], len(split.modules[name.rpartition(".")[2]])
         sides = (first.shape[0] * slices, first.shape[1])
         shape = (len(parts) // slices, *(sides[::-1] if split.stacked_transposed else sides))
-        whole = Quantized(
-            name, first.dtype, shape, first.encoding, [p.modules[0] for p in parts], split.stacked_transposed
-        )
+        modules, projections = [part.modules[0] for part in parts], projection_rows(name, sides[0], split)
+        whole = Quantized(name, first.dtype, shape, first.encoding, modules, split.stacked_transposed, projections)
         alike = all((p.shape, p.encoding, p.transposed) == (first.shape, first.encoding, False) for p in parts)
         if alike and split_names(whole, split) == [part.name for part in parts]:
             replacements |= dict.fromkeys(part.name for part in parts) | {first.name: whole}

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -18,15 +18,46 @@ from fp8q._schemes import NO_SEARCH
 from fp8q._weights import Quantized, Weight
 
 
+@dataclass(frozen=True)
+class Method:
+    """How a step makes its target's values."""
+
+    name: ClassVar[str]  # in the manifest
+
+
+class Copy(Method):
+    """The source's bytes, unchanged."""
+
+    name = "copy"
+
+
+class Decode(Method):
+    """A quantized source's values, as floats."""
+
+    name = "decode"
+
+
+@dataclass(frozen=True)
+class Round(Method):
+    """The nearest code to each of the source's values."""
+
+    name = "round"
+    config: KernelConfig
+
+
+class Repack(Method):
+    """A quantized source's own codes and scales, laid out as the target's format stores them. No value changes."""
+
+    name = "repack"
+
+
 class Step(NamedTuple):
     """What becomes of one weight."""
 
     source: Weight
     target: Weight
+    method: Method
     reason: str | None = None  # why it is kept, or why its scheme is not the one asked for
-    kernel_config: KernelConfig | None = None
-    inputs_last: bool = True  # the stored columns are the layer's inputs
-    marker: bytes = b""
 
 
 @dataclass
@@ -47,7 +78,8 @@ class Plan:
 
     @property
     def searches(self) -> bool:
-        return any(step.kernel_config and step.kernel_config.search_range != NO_SEARCH for step in self.steps)
+        methods = (step.method for step in self.steps)
+        return any(isinstance(method, Round) and method.config.search_range != NO_SEARCH for method in methods)
 
     @cached_property
     def documents(self) -> dict[str, bytes]:
@@ -124,6 +156,7 @@ def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shar
             front.append(weight)
             continue
         for module in weight.modules:
-            codes.append(module.codes)
-            front += module.companions
+            first, *companions = module.tensors.values()
+            codes.append(first)
+            front += companions
     return lay_out(name, front + codes, metadata)

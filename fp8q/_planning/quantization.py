@@ -1,12 +1,11 @@
 """The plan that quantizes a model: a pure function of its headers, its config and the options."""
 
 from fp8q._checkpoint.config import Config
-from fp8q._dtypes import F32, INT8
-from fp8q._errors import CheckpointError, UsageError
+from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
-from fp8q._planning import advice, engines, tensor_parallel
+from fp8q._planning import advice, engines, repacking, tensor_parallel
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import decide, survey
 from fp8q._planning.experts import SPLIT_FLAG, find_split, restack
@@ -23,7 +22,7 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
     decisions = survey(restack(model.weights, config), config)
     experts = [d for d in decisions if d.routed]
     format = _choose_format(choices, config, bool(experts))
-    _check_requantizable(model, choices, format)
+    repacking.check_choices(model, choices, format)
     notices = decide(decisions, config, choices, format)
     expert_schemes = {d.scheme.name for d in experts if d.scheme}
     if format.needs_config and len(expert_schemes) > 1:
@@ -31,7 +30,9 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
-    steps = list(make_steps(decisions, format, config, choices))
+    steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
+    repacking.check_steps(model, steps, format)
+    notices += repacking.notices(model, steps, format)
     quantized = [step.target for step in steps if isinstance(step.target, Quantized)]
     layout = describe_layout(decisions, [step.target for step in steps], config, choices.scales == "pow2")
     declared = format.quantization_config(layout)
@@ -41,7 +42,7 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
     obstacles = engines.obstacles(format, decisions, config)
     plan.engines = engines.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(quantized, config)
-    plan.notices += notices + advice.notices(plan, model, choices, obstacles)
+    plan.notices += notices + advice.notices(plan, choices, obstacles)
     return plan
 
 
@@ -71,18 +72,3 @@ def _default_format(choices: Choices, config: Config, has_experts: bool) -> Form
         return NATIVE
     as_linears = (split := find_split(config)) and split.as_linears
     return FP8 if has_experts and not as_linears and choices.schemes == [FP8_BLOCK] else COMPRESSED_TENSORS
-
-
-def _check_requantizable(model: Model, choices: Choices, format: Format) -> None:
-    schemes = {weight.encoding.scheme for weight in model.quantized}
-    if not (model.format and schemes):
-        return
-    found = f"{model.checkpoint.folder.label}: already quantized ({', '.join(sorted(s.name for s in schemes))}"
-    found += f" in {model.format.name})"
-    if not model.format.needs_config or any(scheme.codes.bits != 8 or scheme.codes == INT8 for scheme in schemes):
-        raise CheckpointError(f"{found}. Start from the unquantized model, or run `fp8q dequantize` on this one first.")
-    same = schemes == set(choices.schemes) or schemes == {*choices.schemes, format.fallback}
-    to_pow2 = choices.scales == "pow2" and any(scheme.scales == F32 for scheme in schemes)
-    was_pow2 = (model.checkpoint.config.quantization or {}).get("scale_fmt") == "ue8m0"
-    if same and (choices.format or model.format) is model.format and (was_pow2 or not to_pow2):
-        raise CheckpointError(f"{found}. Use it as it is, or requantize it to another scheme with -s.")

@@ -1,8 +1,8 @@
 """From a weight's decision to its step: the tensors that it becomes, and how their values are made."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -13,11 +13,12 @@ from fp8q._formats.model_types import loader_rules
 from fp8q._kernels.interface import KernelConfig
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision
-from fp8q._planning.dequantization import dense_target
-from fp8q._planning.experts import find_split, split_names
-from fp8q._planning.plan import Step
-from fp8q._schemes import Scheme, SearchRange
-from fp8q._weights import Encoding, Module, Quantized, Weight, module_name
+from fp8q._planning.dequantization import dense_step
+from fp8q._planning.experts import find_split, projection_rows, split_names
+from fp8q._planning.plan import Repack, Round, Step
+from fp8q._planning.repacking import can_repack
+from fp8q._schemes import Scheme
+from fp8q._weights import Module, Quantized, Weight, kind_of, module_name
 
 
 class ScaleTypes(NamedTuple):
@@ -27,20 +28,23 @@ class ScaleTypes(NamedTuple):
     stored_as: DType
 
 
-def make_steps(decisions: list[Decision], format: Format, config: Config, choices: Choices) -> Iterator[Step]:
+def make_steps(
+    decisions: list[Decision], format: Format, config: Config, choices: Choices, may_repack: bool
+) -> Iterator[Step]:
     """A large model has a hundred thousand weights of a few kinds, so each kind is worked out once."""
     types = _scale_types(decisions, config) if format.scales_in_model_dtype else ScaleTypes(F32, F32)
-    examples: dict[tuple[object, ...], Step] = {}
+    maker = _StepMaker(format, config, choices, types, may_repack)
+    examples: dict[Hashable, Step] = {}
     for decision in decisions:
         weight, scheme = decision.weight, decision.scheme
         if scheme is None:
-            yield Step(weight, dense_target(weight), decision.reason)
+            yield dense_step(weight, decision.reason)
         elif decision.stack or decision.inputs_first or not weight.name.endswith(".weight"):
-            yield _step(decision, format, config, choices, types)
-        elif example := examples.get(kind := (scheme, weight.dtype, weight.shape, decision.reason)):
+            yield maker.step(decision, scheme)
+        elif example := examples.get(kind := (scheme, kind_of(weight), decision.reason)):
             yield _like(example, weight)
         else:
-            yield examples.setdefault(kind, _step(decision, format, config, choices, types))
+            yield examples.setdefault(kind, maker.step(decision, scheme))
 
 
 def _scale_types(decisions: list[Decision], config: Config) -> ScaleTypes:
@@ -56,51 +60,55 @@ def _like(example: Step, weight: Weight) -> Step:
     """The same step under another module's name."""
     model, name = example.target, module_name(weight.name)
     assert isinstance(model, Quantized)
-    old, codes, scales, outer, marker = model.modules[0]
-    cut = len(old)
-    module = Module(
-        name,
-        # From the weight's name, so that codes with no suffix share its string.
-        Tensor(weight.name + codes.name[len(model.name) :], codes.dtype, codes.shape),
-        Tensor(name + scales.name[cut:], scales.dtype, scales.shape),
-        outer and Tensor(name + outer.name[cut:], outer.dtype, outer.shape),
-        marker and Tensor(name + marker.name[cut:], marker.dtype, marker.shape),
-    )
-    target = Quantized(weight.name, weight.dtype, weight.shape, model.encoding, [module], model.transposed)
-    return Step(weight, target, *example[2:])
+    [(old_name, old_tensors)] = model.modules
+    tensors = {}
+    for role, old in old_tensors.items():
+        # Codes that have the weight's name share its string, which saves memory.
+        new_name = weight.name if old.name == model.name else name + old.name[len(old_name) :]
+        tensors[role] = Tensor(new_name, old.dtype, old.shape)
+    modules = [Module(name, tensors)]
+    target = Quantized(weight.name, weight.dtype, weight.shape, model.encoding, modules, model.transposed)
+    return Step(weight, target, example.method, example.reason)
 
 
-def _step(decision: Decision, format: Format, config: Config, choices: Choices, types: ScaleTypes) -> Step:
-    weight, scheme = decision.weight, decision.scheme
-    assert scheme
-    encoding = format.encoding(scheme)
-    transposed = decision.inputs_first != scheme.transposed
-    *stack, rows, columns = weight.shape
-    rows, columns = (columns, rows) if transposed else (rows, columns)
-    if decision.stack and not format.holds_stacks and (split := find_split(config)):
-        names = split_names(weight, split)
-        modules = [format.module(name, encoding, (rows * stack[0] // len(names), columns)) for name in names]
-    else:
-        modules = [format.module(weight.name, encoding, (*stack, rows, columns))]
-    if scheme.scales == F32 and types.stored_as != F32:
-        modules = [module._replace(scales=replace(module.scales, dtype=types.stored_as.name)) for module in modules]
-    target = Quantized(weight.name, weight.dtype, weight.shape, encoding, modules, transposed)
-    kernel_config = _kernel_config(encoding, choices.scales, choices.search_range(scheme), types.held_as, weight.dtype)
-    return Step(weight, target, decision.reason, kernel_config, not scheme.transposed, format.marker(scheme))
+@dataclass
+class _StepMaker:
+    format: Format
+    config: Config
+    choices: Choices
+    types: ScaleTypes
+    may_repack: bool
 
+    def step(self, decision: Decision, scheme: Scheme) -> Step:
+        weight, target = decision.weight, self._target(decision, scheme)
+        if self.may_repack and can_repack(weight, target):
+            return Step(weight, target, Repack(), decision.reason)
+        return Step(weight, target, Round(self._kernel_config(scheme, weight)), decision.reason)
 
-def _kernel_config(
-    encoding: Encoding, scales: str, search_range: SearchRange, held_as: DType, dtype: str
-) -> KernelConfig:
-    scheme: Scheme = encoding.scheme
-    floats = scheme.scales == F32
-    return KernelConfig(
-        codes=scheme.codes,
-        block=scheme.block,
-        scales=scheme.scales,
-        pow2=floats and scales == "pow2",
-        held_as=held_as if floats else F32,
-        ceiling=min(held_as.ceiling, FLOATS[dtype].ceiling),
-        search_range=search_range,
-        high_nibble_first=encoding.high_nibble_first,
-    )
+    def _target(self, decision: Decision, scheme: Scheme) -> Quantized:
+        weight, format = decision.weight, self.format
+        transposed = decision.inputs_first != scheme.transposed
+        target = Quantized(weight.name, weight.dtype, weight.shape, format.encoding(scheme), [], transposed)
+        rows, columns = target.stored_sides
+        if decision.stack and not format.holds_stacks and (split := find_split(self.config)):
+            target.projections = projection_rows(weight.name, rows, split)
+            shape = (len(target.projections[0]), columns)
+            target.modules = [format.module(name, target.encoding, shape) for name in split_names(weight, split)]
+        else:
+            target.modules = [format.module(weight.name, target.encoding, (*weight.shape[:-2], rows, columns))]
+        if scheme.scales == F32:
+            for module in target.modules:
+                module.tensors["scales"] = replace(module.scales, dtype=self.types.stored_as.name)
+        return target
+
+    def _kernel_config(self, scheme: Scheme, weight: Weight) -> KernelConfig:
+        has_float_scales, held_as = scheme.scales == F32, self.types.held_as
+        return KernelConfig(
+            codes=scheme.codes,
+            block=scheme.block,
+            scales=scheme.scales,
+            pow2=has_float_scales and self.choices.scales == "pow2",
+            held_as=held_as if has_float_scales else F32,
+            ceiling=min(held_as.ceiling, FLOATS[weight.dtype].ceiling),
+            search_range=self.choices.search_range(scheme),
+        )

@@ -9,16 +9,14 @@ from math import inf
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
-from fp8q._executor.actions import find_difference, measure
+from fp8q._executor.actions import CompareBytes, MeasureError
 from fp8q._executor.executor import Advance, Executor, waves
-from fp8q._executor.job import COMPARE_BYTES, MEASURE, JobSpec
-from fp8q._executor.outcome import WeightResult, take_results
-from fp8q._executor.specs import coded_specs, make_jobs, plain_specs
+from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Extent, Manifest
 from fp8q._planning.experts import restack
-from fp8q._planning.plan import Step
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.figures import least_sqnr_db, report
@@ -53,7 +51,7 @@ class Comparison:
     def measure(self, executor: Executor, advance: Advance) -> None:
         by_file = defaultdict(list)
         for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
-            by_file[original.file].append(Step(original, weight))
+            by_file[original.file].append(Pair(original, weight))
         if any(isinstance(weight, Quantized) for pair in self._pairs for weight in pair):
             executor.devices.start()
         with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
@@ -118,12 +116,12 @@ class Comparison:
         harmless = _HARMLESS.search(name) and (tied or name != "lm_head.weight")
         (self.notices if harmless else self._problems).append(f"{name} {how}.")
 
-    def _specs(self, step: Step) -> Iterable[JobSpec]:
+    def _specs(self, step: Pair) -> Iterable[JobSpec]:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, step.target
         if isinstance(weight, Quantized):
-            return coded_specs(origin, step.source, paths, weight, MEASURE, partial(measure, weight.encoding))
-        return plain_specs(origin, step.source, paths, weight, COMPARE_BYTES, find_difference)
+            return coded_specs(origin, step.source, paths, weight, partial(MeasureError, weight.encoding))
+        return plain_specs(origin, step.source, paths, weight, CompareBytes())
 
     def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
         if not (manifest and self._source and self._output):

@@ -8,8 +8,7 @@ from operator import attrgetter
 from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import Tensor
 from fp8q._executor.executor import Advance, Executor, waves
-from fp8q._executor.job import Job
-from fp8q._executor.outcome import take_results
+from fp8q._executor.job import Job, take_results
 from fp8q._executor.specs import checksum_specs
 from fp8q._output.manifest import Extent, Manifest
 

@@ -13,9 +13,9 @@ from io import FileIO
 import xxhash
 
 from fp8q._checkpoint.disk import unwritable
-from fp8q._executor.batches import Batch
+from fp8q._executor.actions import Checksum
 from fp8q._executor.executor import Advance, Executor
-from fp8q._executor.job import CHECKSUM, Job, JobSpec, PieceResult
+from fp8q._executor.job import Batch, Job, JobSpec, PieceResult
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.staging import StagedFiles
 from fp8q._writing.writeback import Writeback
@@ -101,7 +101,7 @@ class Journal:
 
 
 def _label(spec: JobSpec) -> str:
-    return f"{spec.purpose.name} {spec.matrix}"
+    return f"{spec.action.name} {spec.matrix}"
 
 
 def _seal(text: bytes) -> bytes:
@@ -110,7 +110,7 @@ def _seal(text: bytes) -> bytes:
 
 def _reading_back(spec: JobSpec) -> JobSpec:
     """One that only checksums what this one wrote."""
-    return replace(spec, purpose=CHECKSUM, source=None, work=None)
+    return replace(spec, action=Checksum(), source=None, given=None)
 
 
 def _others(job: Job, pieces: dict[int, PieceResult]) -> dict[int, PieceResult]:

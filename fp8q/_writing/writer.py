@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,17 +10,16 @@ from itertools import chain
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
-from fp8q._executor.actions import Amaxes, Quantizer
+from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
 from fp8q._executor.executor import FILES_AT_ONCE, Advance, Executor, waves
-from fp8q._executor.job import QUANTIZE, JobSpec
-from fp8q._executor.outcome import WeightResult, take_results
-from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs
+from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs, repack_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
-from fp8q._planning.plan import Plan, Step
+from fp8q._planning.plan import Copy, Decode, Plan, Repack, Round, Step
 from fp8q._planning.sets import fused_name
-from fp8q._weights import Quantized, stored_tensors
+from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
 
@@ -58,7 +57,7 @@ class Writer:
         self._scans = _scans(plan.steps)
         for name in plan.source.extras:
             whole = Tensor(name, "U8", (self._sizes[name],), name)
-            self._steps[name].append(Step(whole, whole))
+            self._steps[name].append(Step(whole, whole, Copy()))
 
     @property
     def files(self) -> list[str]:
@@ -72,7 +71,7 @@ class Writer:
         return list(dict.fromkeys(t.file for step in self._reading_steps(names) for t in stored_tensors(step.source)))
 
     def prepare(self, executor: Executor) -> None:
-        """Refuse at once what the engine could not do, and let it start its device."""
+        """Refuse at once what the executor could not do, and let it start its device."""
         executor.require(make_jobs(chain(*self._steps.values()), partial(self._specs, {})))
         executor.devices.start(one_device=self.plan.searches)
 
@@ -110,44 +109,58 @@ class Writer:
         return amaxes
 
     def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
-        source, target = step.source, step.target
-        if isinstance(target, Tensor):
-            return plain_specs(self._origin, source, self.staged, target)
-        assert step.kernel_config
-        quantizer = Quantizer(
-            target.encoding, step.kernel_config, amaxes, self.importance if step.inputs_last else None
-        )
-        return coded_specs(self._origin, source, self.staged, target, QUANTIZE, quantizer)
+        origin, staged = self._origin, self.staged
+        match step:
+            case Step(source, Tensor() as target, Copy() | Decode()):
+                return plain_specs(origin, source, staged, target, CopyRows())
+            case Step(source, Quantized() as target, Round(config)):
+                # Importance is by input, and a transposed scheme's columns are outputs.
+                importance = None if target.encoding.scheme.transposed else self.importance
+                quantize = partial(QuantizeRows, target.encoding, config, amaxes, importance)
+                return coded_specs(origin, source, staged, target, quantize)
+            case Step(Quantized() as source, Quantized() as target, Repack()):
+                return repack_specs(origin, source, staged, target, origin, source)
+        raise AssertionError(f"{step.target.name} cannot be made by the method {step.method.name}")
 
     def _create(self, name: str) -> None:
         with open(self.staged.path(name), "ab") as file:
             os.ftruncate(file.fileno(), self._sizes[name])
 
     def _seal(self, name: str, done: dict[str, WeightResult], written: Written) -> None:
-        """Write a shard's markers and, last of all, its header: until then it is no safetensors file."""
+        """Write a shard's constant tensors and, last of all, its header: until then it is no safetensors file."""
         if name not in self._headers:
             written.files[name] = done[name].extents[0]
             return
         with open(self.staged.path(name), "r+b") as file:
-            for step in self._steps[name]:
-                if isinstance(step.target, Quantized) and (marker := step.target.modules[0].marker):
-                    file.seek(marker.offset)
-                    file.write(step.marker)
-                    outcome = done[step.target.name]
-                    extent = constant_extent(marker.name, name, marker.offset, step.marker)
-                    done[step.target.name] = outcome._replace(extents=(*outcome.extents, extent))
+            for target in (step.target for step in self._steps[name] if isinstance(step.target, Quantized)):
+                extents = []
+                for tensor, content in self._constants(target):
+                    file.seek(tensor.offset)
+                    file.write(content)
+                    extents.append(constant_extent(tensor.name, name, tensor.offset, content))
+                if extents:
+                    result = done[target.name]
+                    done[target.name] = result._replace(extents=(*result.extents, *extents))
             file.seek(0)
             file.write(self._headers[name])
         written.weights |= done
         written.files[name] = constant_extent(name, name, 0, self._headers[name])
 
+    def _constants(self, weight: Quantized) -> Iterator[tuple[Tensor, bytes]]:
+        assert self.plan.format
+        for role in weight.modules[0].tensors:
+            if CUTS[role] is Cut.CONSTANT:
+                content = self.plan.format.constant(role, weight)
+                yield from ((module.tensors[role], content) for module in weight.modules)
+
 
 def _scans(steps: list[Step]) -> dict[str, list[Step]]:
-    """For each file that needs peaks, every member of the fused sets that it has a part of."""
+    """For each file, the weights whose amax it needs: every member of the fused sets that it has a part of."""
     members: dict[str, list[Step]] = defaultdict(list)
     sets: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
         if isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_amax:
             members[fused := fused_name(step.target.name)].append(step)
-            sets[step.target.file][fused] = None
+            if isinstance(step.method, Round):
+                sets[step.target.file][fused] = None
     return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}

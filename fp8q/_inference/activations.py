@@ -44,7 +44,7 @@ class InputSquares(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _observe(self, inputs: torch.Tensor, weight: torch.Tensor) -> None:
-        if (found := self._model.find(weight)) is None or weight.shape[:-2].numel() > found.count:
+        if (found := self._model.find(weight)) is None or weight.shape[:-2].numel() > found.total:
             return
         name, first, count = found
         rows = inputs.reshape(weight.shape[:-2].numel(), -1, inputs.shape[-1])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from greenlet import getcurrent, greenlet
 
+_UNSET = object()
+
 
 @dataclass(frozen=True)
 class Call:
@@ -38,6 +40,7 @@ class Pass(greenlet):
         self.expert: int | None = None  # within a module of experts, the one that it needs next
         self.layers: list[str] = []  # those that it is inside
         self.layers_entered = 0
+        self.state: dict[tuple[int, str], Any] = {}  # see ModuleState
         self._device = device
 
     def advance(self) -> Any:
@@ -64,6 +67,36 @@ class Pass(greenlet):
     def _wait(self) -> None:
         assert self.parent is not None
         self.parent.switch()
+
+
+class ModuleState:
+    """Keeps the passes apart in a model that leaves tensors on its modules while it runs, as recurrent ones can."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._attributes = [vars(module) for module in model.modules()]
+        self._as_built = [dict(attributes) for attributes in self._attributes]
+        self._found: list[tuple[int, str]] = []  # the module's index and the attribute's name
+
+    def scan(self) -> None:
+        """Look for such tensors. Parameters and buffers are not among a module's plain attributes."""
+        self._found = [
+            (index, name)
+            for index, attributes in enumerate(self._attributes)
+            for name, value in attributes.items()
+            if isinstance(value, torch.Tensor)
+        ]
+
+    def save(self, running: Pass) -> None:
+        running.state = {(index, name): self._attributes[index].get(name, _UNSET) for index, name in self._found}
+
+    def restore(self, running: Pass) -> None:
+        """What the pass has not set itself is as the model was built."""
+        for index, name in {*self._found, *running.state}:
+            value = running.state.get((index, name), self._as_built[index].get(name, _UNSET))
+            if value is _UNSET:
+                self._attributes[index].pop(name, None)
+            else:
+                self._attributes[index][name] = value
 
 
 def current_pass() -> Pass | None:

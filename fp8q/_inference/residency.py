@@ -21,7 +21,7 @@ class Matrices(NamedTuple):
 
     parameter: str
     first: int  # the index of the view's first matrix in the parameter
-    count: int  # how many matrices the whole parameter has
+    total: int  # how many matrices the whole parameter has
 
 
 class Residency:

@@ -42,10 +42,13 @@ def find_text_model(model: Any) -> Any:
 
 
 def bind(model: Any, name: str, value: torch.Tensor) -> None:
-    """Set a parameter or a buffer. Unlike `setattr`, this keeps the very tensor that it is given."""
+    """Set a parameter or a buffer, without a copy."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
-    (module._parameters if leaf in module._parameters else module._buffers)[leaf] = value
+    if leaf in module._parameters:
+        module._parameters[leaf] = torch.nn.Parameter(value, requires_grad=False)
+    else:
+        module._buffers[leaf] = value
 
 
 def find_layers(model: Any) -> dict[str, list[str]]:

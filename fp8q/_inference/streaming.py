@@ -38,7 +38,7 @@ from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import Architecture
 from fp8q._inference.loader import Loader
-from fp8q._inference.lockstep import Call, Pass, current_pass
+from fp8q._inference.lockstep import Call, ModuleState, Pass, current_pass
 from fp8q._inference.memory_plan import plan_memory
 from fp8q._inference.residency import Matrices, Residency
 from fp8q._inference.skeleton import bind, build_skeleton, find_text_model
@@ -106,7 +106,7 @@ class StreamedModel:
         self._weights_of: dict[str, list[str]] = {}
         for name, place in self.places.items():
             self._weights_of.setdefault(place.module, []).append(name)
-        self._exits = ExitStack()
+        self._state, self._exits = ModuleState(self.module), ExitStack()
 
     def limit(self, budget: int | None) -> None:
         """Change the budget, before the model is entered. With a budget of 1, `plan.bytes` is the least possible."""
@@ -246,8 +246,12 @@ class StreamedModel:
     def _advance(self, passes: list[Pass]) -> Iterator[Finished]:
         for one in passes:
             self._residency.select(one.replaced)
+            self._state.restore(one)
             with failing_clearly(self.label, "run"):
                 logits = one.advance()
+            if one is passes[0]:  # the others run the same code
+                self._state.scan()
+            self._state.save(one)
             if one.dead:
                 yield Finished(one.batch, one.replaced, logits)
             del logits

@@ -118,7 +118,7 @@ def _tied_origins(model: Any, filled: Mapping[str, Conversion]) -> dict[str, str
     sets: dict[str, list[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
         sets.setdefault(source, [source]).append(target)
-    origins = {}
+    origins: dict[str, str] = {}
     for names in sets.values():
         if stored := [name for name in names if name in filled]:
             origins |= {name: stored[0] for name in names if name not in filled}

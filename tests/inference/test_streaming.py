@@ -45,7 +45,8 @@ def whole_logits(folder, weights=None, dtype=torch.float32):
 
 def streamed_logits(model):
     with model:
-        return [event.logits for event in model.run(BATCHES)]
+        events = model.run(BATCHES, pause_at={place.module for place in model.places.values()})
+        return [event.logits for event in events if isinstance(event, Finished)]
 
 
 def loaded_bytes(model):
@@ -85,6 +86,19 @@ def test_layers_keep_their_masks_shared_keys_and_extra_inputs(tmp_path, family, 
 
 
 @pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("recurrent_gemma", {"lru_width": 64, "block_types": ["recurrent", "attention"]}),  # state on its modules
+        ("mamba2", {"num_heads": 4, "n_groups": 1, "state_size": 8, "chunk_size": 8}),  # Infinity in its config
+    ],
+)
+def test_recurrent_models_run(tmp_path, family, changes):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["llama"] | changes | {"tie_word_embeddings": True})
+    source = publish(tmp_path, transformers.AutoModelForCausalLM.from_config(config))
+    torch.testing.assert_close(streamed_logits(streamed(source)), whole_logits(source))
+
+
+@pytest.mark.parametrize(
     ("family", "scheme", "format"),
     [("mixtral", "fp8-row", "auto"), ("gpt_oss", "nvfp4", "native"), ("llama4_text", "fp8-row", "auto")],
 )
@@ -102,7 +116,7 @@ def test_one_layer_is_loaded_whatever_the_depth_and_the_last_is_freed(tmp_path):
             if isinstance(event, Pause):
                 assert loaded_bytes(model) == sum(value.nbytes for value in event.module.parameters())
                 assert not any(reference() is not None for reference in earlier)
-                earlier.append(weakref.ref(event.module.mlp.up_proj.weight))
+                earlier.append(weakref.ref(event.module.mlp.up_proj.weight.untyped_storage()))
         assert (len(earlier), loaded_bytes(model)) == (6, 0)
 
 

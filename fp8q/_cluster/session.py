@@ -1,17 +1,17 @@
 """A Ray session for the length of one run: the caller's own, one on a cluster, or one on this machine alone.
 
-Some of this takes Ray's private names. They are looked up only when needed, so a rename stops only what depends on it.
+Some of this uses Ray's private names. They are looked up only when needed, so a rename stops only what depends on it.
 """
 
+import faulthandler
 import logging
 import os
 import signal
 import socket
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import urlsplit
@@ -30,39 +30,62 @@ _CHECK = "Check the address, and that `ray status` works."
 _REMEDY = "Start one as docs/cluster.md shows, or pass --ray local."
 
 
+# A process can have one Ray session, so runs on several threads take turns to start and stop it.
+_session_lock = threading.Lock()
+
+
 @contextmanager
 def session(address: str) -> Iterator[None]:
-    if ray.is_initialized():
-        yield
-        return
+    """Use the caller's Ray session if there is one. Otherwise start one for the block, and undo its changes after."""
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news there
-        stack.callback(ray.shutdown)
-        if address == "local":
-            _keep_to_this_machine(stack)
-            _start("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+        stack.enter_context(_session_lock)
+        if ray.is_initialized():
+            stack.close()  # any number of runs can share the caller's
         else:
-            with suppress(*_RENAMED):
-                _override(stack, _CONSTANTS, "NUM_REDIS_GET_RETRIES", 1)  # or it would try for minutes
-            _start(_reachable(_discover() if address == "auto" else address))
+            _connect(stack, address)
         yield
 
 
-def _start(address: str, **options: Any) -> None:
-    on_termination = signal.getsignal(signal.SIGTERM)
+def _connect(stack: ExitStack, address: str) -> None:
+    ray_log = logging.getLogger("ray")
+    stack.callback(ray_log.setLevel, ray_log.level)
+    if not faulthandler.is_enabled():
+        stack.callback(faulthandler.disable)
+    stack.callback(ray.shutdown)
+    options: dict[str, Any] = {}
+    if address == "local":
+        _keep_to_this_machine(stack)
+        options = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+    else:
+        with suppress(*_RENAMED):
+            _override(stack, _CONSTANTS, "NUM_REDIS_GET_RETRIES", 1)  # or it would try for minutes
+        address = _reachable(_discover() if address == "auto" else address)
+    environment = dict(os.environ)
+    try:
+        _init(address, options)
+    finally:
+        for name, value in os.environ.items():
+            if value != environment.get(name):
+                stack.callback(_put_variable, name, environment.get(name))
+
+
+def _init(address: str, options: dict[str, Any]) -> None:
+    """Call ray.init(), and keep the caller's handler for SIGTERM, which Ray replaces with one that exits."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    except SystemExit:  # from the handler that Ray puts in place of the caller's
-        if callable(on_termination):
-            on_termination(signal.SIGTERM, None)
+    except SystemExit:  # a SIGTERM arrived meanwhile
+        if callable(handler):
+            handler(signal.SIGTERM, None)
         raise
-    except Exception as error:  # Ray's have no common base
-        raise DeviceError(f"--ray {address}: Ray did not start ({' '.join(str(error).split())}). {_CHECK}") from None
+    except Exception as error:  # Ray's errors have no common base
+        cause = " ".join(str(error).split())
+        raise DeviceError(f"--ray {address}: Ray did not start ({cause}). {_CHECK}") from None
     finally:
-        if on_termination is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_termination)  # Ray replaces it
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _discover() -> str:
@@ -75,25 +98,30 @@ def _discover() -> str:
 
 
 def _reachable(address: str) -> str:
-    """Ray takes long to give up on an address, and cannot be interrupted meanwhile."""
+    """`address`, if a cluster answers there. Ray takes long to give up on one, and cannot be interrupted meanwhile."""
+    host, port = _host_and_port(address)
     try:
-        url = urlsplit(address if "://" in address else f"//{address}")
-        port = url.port or (_CLIENT_PORT if url.scheme else None)
-        if not (url.hostname and port and url.scheme in ("", "ray")):
-            raise ValueError(address)
-        with socket.create_connection((url.hostname, port), _CONNECT_SECONDS) as connection:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
             connection.sendall(_GRPC_GREETING)
             with suppress(ConnectionResetError):  # as a cluster with TLS may answer
                 if connection.recv(5) == b"HTTP/":
                     raise OSError("it is a web server, such as the dashboard; the head's own port is usually 6379")
-    except ValueError:
-        raise UsageError(f"--ray takes auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.") from None
     except OSError as error:
         raise DeviceError(f"--ray {address}: no cluster answers there ({error.strerror or error}). {_REMEDY}") from None
     return address
 
 
+def _host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        url = urlsplit(address if "://" in address else f"//{address}")
+        port = url.port or (_CLIENT_PORT if url.scheme else None)
+        if url.hostname and port and url.scheme in ("", "ray"):
+            return url.hostname.encode("idna").decode(), port
+    raise UsageError(f"--ray takes auto, local, HOST:PORT or ray://HOST:PORT, not {address!r}.")
+
+
 def _keep_to_this_machine(stack: ExitStack) -> None:
+    """Until the stack closes, a Ray that starts listens only on loopback and contacts no other machine."""
     _set_variable(stack, "RAY_USAGE_STATS_ENABLED", "0")
     try:
         # Despite its name, this switch confines Ray to loopback on Linux too. Ray read it when it was imported.
@@ -110,15 +138,20 @@ def _keep_to_this_machine(stack: ExitStack) -> None:
 
 
 def _set_variable(stack: ExitStack, name: str, value: str) -> None:
-    if name in os.environ:
-        stack.callback(os.environ.__setitem__, name, os.environ[name])
-    else:
-        stack.callback(os.environ.pop, name, None)
+    """Set an environment variable until the stack closes."""
+    stack.callback(_put_variable, name, os.environ.get(name))
     os.environ[name] = value
 
 
+def _put_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
 def _override(stack: ExitStack, owner_name: str, name: str, value: object) -> None:
-    """Raises one of _RENAMED if there is nothing to replace."""
+    """Replace an attribute until the stack closes. Raises one of _RENAMED if there is no such attribute."""
     owner = resolve_name(owner_name)
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

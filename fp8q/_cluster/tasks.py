@@ -13,7 +13,7 @@ import ray
 import xxhash
 
 from fp8q._checkpoint.folder import Folder
-from fp8q._cluster.shares import Share
+from fp8q._cluster.scheduling import Task
 from fp8q._errors import CheckpointError, DeviceError
 from fp8q._executor.executor import Advance, Executor
 from fp8q._version import VERSION
@@ -28,43 +28,51 @@ _SHARE_IT = "Every node needs it at that path, on a shared file system."
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RunSpec:
     """What the tasks of one run have in common."""
 
     writer: Writer
     device: str
     max_memory: int | None
     marker: Path  # a file that the driver has just made among the staged ones
-    samples: dict[str, str]  # of the inputs, as the driver sees them
+    samples: dict[str, str]  # sample_inputs() on the driver
     version: str = VERSION
 
 
-class Owner:
-    """An actor that submits a run's tasks and holds their progress. Ray ends the tasks when their owner is killed.
+class Supervisor:
+    """An actor that submits a run's tasks and collects their progress.
 
-    That stands in for ray.cancel(), which aborts the calling process if it meets a task that is just finishing.
+    Ray ends the tasks when the actor that submitted them is killed. That stands in for ray.cancel(), which aborts the
+    calling process if it meets a task that is just finishing.
     """
 
     def __init__(self) -> None:
-        self._done: dict[str, int] = {}
+        self._done: dict[str, int] = {}  # bytes, by task
 
-    def submit(self, shares: list[Share], boxed: list[Any]) -> list[Any]:
-        """`boxed` holds a reference to the Assignment, which Ray would unpack here if it came bare."""
-        # Told of a GPU here rather than in options(), Ray ends the process after the task, which frees the GPU.
-        tasks = {gpus: ray.remote(num_gpus=gpus, max_retries=_RETRIES)(fill) for gpus in (0, 1)}
-        owner = ray.get_runtime_context().current_actor
-        return [tasks[share.gpus].options(num_cpus=share.cpus).remote(*boxed, share, owner) for share in shares]
+    def submit(self, tasks: list[Task], spec_refs: list[Any]) -> list[Any]:
+        """Start the tasks, and return references to their results.
 
-    def report(self, task: str, size: int) -> None:
-        """A retried task counts from zero again, so the highest count stands."""
-        self._done[task] = max(size, self._done.get(task, 0))
+        The one reference to the RunSpec comes in a list, because Ray would fetch and unpickle a bare one here.
+        """
+        (spec_ref,) = spec_refs
+        supervisor = ray.get_runtime_context().current_actor
+        # With num_gpus given here and not in options(), Ray ends the process after the task, which frees the GPU.
+        by_gpus = {gpus: ray.remote(num_gpus=gpus, max_retries=_RETRIES)(run_task) for gpus in (0, 1)}
+        return [by_gpus[task.gpus].options(num_cpus=task.cpus).remote(spec_ref, task, supervisor) for task in tasks]
 
-    def read(self) -> dict[str, int]:
+    def report(self, task_name: str, size: int) -> None:
+        """Record the bytes that a task has done. A retried task counts from zero again, so the largest count stands."""
+        self._done[task_name] = max(size, self._done.get(task_name, 0))
+
+    def progress(self) -> dict[str, int]:
         return self._done
 
 
 def version_probe() -> Callable[[], str | None]:
-    """Ray sends a nested function by value, so this one runs where fp8q is absent or different."""
+    """A function that returns a node's version of fp8q, or None if it has none.
+
+    It is nested so that Ray sends its code and not its name, which a node without this fp8q could not look up.
+    """
 
     def installed_version() -> str | None:
         try:
@@ -83,9 +91,9 @@ def check_version(host: str, found: str | None, wanted: str) -> None:
 
 
 def sample_inputs(writer: Writer) -> dict[str, str]:
-    """Digests of how the inputs end, which tell a stale copy at the same path from the file itself."""
+    """For each input file, a digest of its last bytes. It shows when a worker has another file at the same path."""
     source = writer.plan.source
-    if source.folder.remote:  # its commit fixes its content, which leaves only access in doubt
+    if source.folder.remote:  # the commit fixes the content, so one small read is enough to test access
         return {source.folder.label: source.folder.read(source.shards[0].name, 0, 8).hex()}
     inputs: list[tuple[Folder, str]] = [(source.folder, name) for name in source.files]
     if importance := writer.importance:
@@ -98,17 +106,18 @@ def _digest_end(folder: Folder, name: str) -> str:
     return xxhash.xxh3_64_hexdigest(folder.read(name, start, 2 * _SAMPLE_BYTES))
 
 
-def check_worker(assignment: Assignment) -> None:
-    host, staged = socket.gethostname(), assignment.marker.parent
-    check_version(host, VERSION, assignment.version)
+def check_worker(spec: RunSpec) -> None:
+    """Raise unless this node has the driver's fp8q, sees the same inputs, and can write to the staging folder."""
+    host, staged = socket.gethostname(), spec.marker.parent
+    check_version(host, VERSION, spec.version)
     try:
-        samples = sample_inputs(assignment.writer)
+        samples = sample_inputs(spec.writer)
     except CheckpointError as error:
-        remedy = "" if assignment.writer.plan.source.folder.remote else f" {_SHARE_IT}"
+        remedy = "" if spec.writer.plan.source.folder.remote else f" {_SHARE_IT}"
         raise DeviceError(f"Ray worker {host} cannot see the source.{remedy} ({error})") from None
-    if stale := [path for path, sample in samples.items() if sample != assignment.samples[path]]:
+    if stale := [path for path, sample in samples.items() if sample != spec.samples[path]]:
         raise DeviceError(f"Ray worker {host} sees a different file at {stale[0]}. {_SHARE_IT}")
-    if not assignment.marker.exists():
+    if not spec.marker.exists():
         raise DeviceError(f"Ray worker {host} cannot see the output's staging folder {staged}. {_SHARE_IT}")
     try:
         tempfile.TemporaryFile(dir=staged).close()
@@ -118,24 +127,25 @@ def check_worker(assignment: Assignment) -> None:
         ) from None
 
 
-def fill(assignment: Assignment, share: Share, owner: Any) -> Written:
-    check_worker(assignment)  # this node may have joined since the run began
-    executor = Executor(assignment.device if share.gpus else "cpu", assignment.max_memory, share.cpus)
+def run_task(spec: RunSpec, task: Task, supervisor: Any) -> Written:
+    check_worker(spec)  # this node may have joined since the run began
+    executor = Executor(spec.device if task.gpus else "cpu", spec.max_memory, task.cpus)
     executor.devices.start(one_device=True)  # a GPU that Ray has set aside is used, however short the task
-    written = LocalRunner(executor).run(assignment.writer, share.files, _reporter(owner, share.files[0]))
+    written = LocalRunner(executor).run(spec.writer, task.files, _reporter(supervisor, task.name))
     # Each task knows its GPU as cuda:0, so the number would mislead.
     written.devices = Counter({device.partition(":")[0]: size for device, size in written.devices.items()})
     return written
 
 
-def _reporter(owner: Any, task: str) -> Advance:
-    done, due = 0, 0.0
+def _reporter(supervisor: Any, task_name: str) -> Advance:
+    """A function that counts a task's bytes, and sends the total to the supervisor every REPORT_SECONDS."""
+    done, next_report = 0, 0.0
 
     def advance(size: int) -> None:
-        nonlocal done, due
+        nonlocal done, next_report
         done += size
-        if size and time.monotonic() >= due:
-            due = time.monotonic() + REPORT_SECONDS
-            owner.report.remote(task, done)
+        if size and time.monotonic() >= next_report:
+            next_report = time.monotonic() + REPORT_SECONDS
+            supervisor.report.remote(task_name, done)
 
     return advance

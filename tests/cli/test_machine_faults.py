@@ -42,17 +42,16 @@ def test_a_result_that_only_stdout_held_is_a_failure(source, arguments):
 def test_a_full_stderr_is_reported_on_stdout_and_keeps_the_status(tmp_path):
     failed = run_with_full("stderr", "inspect", tmp_path / "absent")
     assert failed.returncode == 2 and "stderr cannot be written (No space left on device)" in failed.stdout
-    assert (
-        "no such file" in json.loads(run_with_full("stderr", "inspect", tmp_path / "absent", "--json").stdout)["error"]
-    )
+    failed = run_with_full("stderr", "inspect", tmp_path / "absent", "--json")
+    assert "no such file" in json.loads(failed.stdout)["error"]
 
 
 @pytest.mark.parametrize(
     ("library", "failure"),
     [
         ("numba", "OSError(2, 'libllvmlite.so cannot be opened')"),
-        ("numba", "ImportError('Numba needs another NumPy, which cannot be opened')"),
-        ("numpy", "RuntimeError('this CPU cannot be opened')"),
+        ("numba", "ImportError('_typeconv.so cannot be opened')"),
+        ("numpy", "RuntimeError('libopenblas.so cannot be opened')"),
     ],
 )
 def test_a_library_that_cannot_be_loaded_is_named_before_anything_is_staged(source, tmp_path, library, failure):

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import fp8q
-from fp8q._cluster.shares import Node, Share, share_out
+from fp8q._cluster.scheduling import Node, Task, divide
 from fp8q._commands import convert
 from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.models import contents, llama, run, save
@@ -301,6 +301,31 @@ def test_a_sigterm_that_ray_takes_while_starting_reaches_the_callers_handler(mod
         signal.signal(signal.SIGTERM, before)
 
 
+def test_sessions_on_two_threads_take_turns_and_undo_what_ray_changed(monkeypatch):
+    from fp8q._cluster.session import session
+
+    events, log = [], logging.getLogger("ray")
+
+    def init(address, **options):
+        events.append("init")
+        os.environ["PYTHONBREAKPOINT"] = "ray.util.rpdb.set_trace"
+        log.setLevel(options["logging_level"])
+
+    def use(_):
+        with session("local"):
+            time.sleep(0.05)
+            events.append("run")
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", lambda: events.append("shutdown"))
+    monkeypatch.setattr(ray, "is_initialized", lambda: events.count("init") > events.count("shutdown"))
+    before = dict(os.environ), log.level
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(use, range(2)))
+    assert events == ["init", "run", "shutdown"] * 2
+    assert (dict(os.environ), log.level) == before
+
+
 def test_an_address_that_leads_nowhere_fails_quickly(home, model):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -334,15 +359,15 @@ MIXED = [Node("1", "plain", 8, 0), Node("2", "accelerated", 4, 2)]
 @pytest.mark.parametrize(
     ("device", "searching", "expected"),
     [
-        ("auto", False, [Share("ae", 2, 1), Share("bf", 2, 1), Share(["c"], 4), Share(["d"], 4)]),
-        ("auto", True, [Share("ace", 2, 1), Share("bdf", 2, 1)]),
-        ("cuda", False, [Share("ace", 2, 1), Share("bdf", 2, 1)]),
-        ("cpu", False, [Share([name], 4) for name in "abcdef"]),
+        ("auto", False, [Task("ae", 2, 1), Task("bf", 2, 1), Task(["c"], 4), Task(["d"], 4)]),
+        ("auto", True, [Task("ace", 2, 1), Task("bdf", 2, 1)]),
+        ("cuda", False, [Task("ace", 2, 1), Task("bdf", 2, 1)]),
+        ("cpu", False, [Task([name], 4) for name in "abcdef"]),
     ],
 )
-def test_shares_of_a_mixed_cluster(device, searching, expected):
-    assert share_out("abcdef", MIXED, device, searching) == expected
+def test_the_tasks_of_a_mixed_cluster(device, searching, expected):
+    assert divide("abcdef", MIXED, device, searching) == expected
 
 
 def test_few_shards_get_more_cpus_each():
-    assert share_out("ab", [Node("1", "large", 24, 0)], "auto", False) == [Share(["a"], 12), Share(["b"], 12)]
+    assert divide("ab", [Node("1", "large", 24, 0)], "auto", False) == [Task(["a"], 12), Task(["b"], 12)]

@@ -1,0 +1,109 @@
+"""Quantize real and tiny models in every scheme and format, run each in an engine, and compare with the source.
+
+Exits 1 if the engine does not serve a checkpoint whose plan names it, or if a damaged control passes.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import transformers
+from huggingface_hub import snapshot_download
+
+from scripts.serve_check import models
+from scripts.serve_check.cases import CASES, REAL, Case
+from scripts.serve_check.engines import ENGINES
+from scripts.serve_check.reference import Reference
+from scripts.serve_check.trial import Engine, Result, Trial, Verdict
+
+
+def parse_arguments(words: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m scripts.serve_check", description=__doc__)
+    add = parser.add_argument
+    add("globs", nargs="*", default=["*"], metavar="GLOB", help="run only the cases with such names, such as '* nvfp4'")
+    add("--engine", choices=ENGINES, default="vllm")
+    add("--python", default=sys.executable, help="the interpreter that the engine is installed for")
+    add("--engine-options", default="{}", metavar="JSON", help="keyword arguments for the engine's constructor")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the real model, as a folder or a Hub id")
+    add("--unclaimed", action="store_true", help="also try the checkpoints whose plan does not name the engine")
+    add("--jobs", type=int, default=4, help="how many engines run at once")
+    add("--timeout", type=float, default=600, help="the seconds that the engine gets for each case")
+    add("--logs", type=Path, default=Path("output/serve-check"), help="the folder for each case's log")
+    arguments = parser.parse_args(words)
+
+    for glob in arguments.globs:
+        if not any(fnmatchcase(case.name, glob) for case in CASES):
+            parser.error(f"{glob!r} matches no case. The cases are:\n" + "\n".join(case.name for case in CASES))
+    if not shutil.which(arguments.python):
+        parser.error(f"--python {arguments.python} is not a program.")
+    return arguments
+
+
+def make_reference(model: str, real_model: str, scratch: Path) -> Reference:
+    if model != REAL:
+        models.save_tiny(model, scratch / model)
+        return Reference(scratch / model, models.random_prompts())
+    folder = Path(real_model)
+    if not folder.is_dir():
+        patterns = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
+        folder = Path(snapshot_download(real_model, allow_patterns=patterns, ignore_patterns="*/*"))
+    return Reference(folder, models.text_prompts(folder))
+
+
+def run_cases(cases: list[Case], arguments: argparse.Namespace, scratch: Path) -> Iterator[Result]:
+    """Yield each case's result as it finishes."""
+    engine = Engine(arguments.engine, arguments.python, arguments.engine_options, arguments.timeout)
+    references: dict[str, Reference] = {}
+    pool = ThreadPoolExecutor(arguments.jobs)
+    try:
+        trials = {}
+        for case in cases:
+            if case.model not in references:
+                references[case.model] = make_reference(case.model, arguments.model, scratch)
+            trial = Trial(case, references[case.model], scratch, arguments.logs)
+            trials[pool.submit(trial.run, engine, arguments.unclaimed)] = trial
+        for future in as_completed(trials):
+            future.result()
+            yield trials[future].measure()
+            shutil.rmtree(trials[future].folder)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def describe(result: Result, width: int) -> str:
+    name, verdict = result.case.name.ljust(width), result.verdict.value
+    if reason := result.skipped or result.error:
+        return f"{name}  {'':>9}  {'':>10}  {'':>7}  {verdict}: {reason:.200}"
+    return f"{name}  {result.source_db:9.1f}  {result.decoded_db:10.1f}  {result.kl:7.4f}  {verdict}"
+
+
+def main(words: list[str] | None = None) -> int:
+    arguments = parse_arguments(words)
+    cases = [case for case in CASES if any(fnmatchcase(case.name, glob) for glob in arguments.globs)]
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+
+    width = max(len(case.name) for case in cases)
+    print(f"{'case':{width}}  source dB  decoded dB       KL  verdict", flush=True)
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for result in run_cases(cases, arguments, Path(scratch)):
+            print(describe(result, width), flush=True)
+            results.append(result)
+
+    verdicts = Counter(result.verdict for result in results)
+    ran_on = next((result.ran_on for result in results if result.ran_on), None)
+    print(f"\n{ran_on or f'{arguments.engine} ran no checkpoint'}. The logs are in {arguments.logs}.")
+    for verdict, count in verdicts.items():
+        print(f"{count:4} {verdict.value}")
+    return 1 if verdicts[Verdict.FAILED] or not ran_on else 0
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""The checkpoints that the serving check writes, and how close an engine's logits must be."""
+
+from typing import NamedTuple
+
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
+
+REAL, DENSE, MOE = "real", "qwen2", "qwen3_moe"
+
+# The least SQNR of an engine's logits, in dB. Unrelated logits give -3.
+# Against the source, by the bits of the narrowest codes:
+MIN_SOURCE_DB = {16: 25.0, 8: 17.0, 4: 8.0}
+# Against the checkpoint's own weights, run without quantizing any activation:
+MIN_DECODED_DB = 17.0
+
+
+class Case(NamedTuple):
+    model: str  # REAL, or a key of `models.TINY`
+    scheme: str | None = None  # None runs the source itself, which shows the engine's own rounding error
+    format: str = COMPRESSED_TENSORS.name
+    flags: tuple[str, ...] = ()  # more arguments of `fp8q quantize`
+    damaged: str | None = None  # a control, which must fail: the scales that match this glob are doubled
+
+    @property
+    def name(self) -> str:
+        if self.scheme is None:
+            return f"{self.model} unquantized"
+        words = [self.model, self.scheme]
+        if self.format != COMPRESSED_TENSORS.name:
+            words += ["--format", self.format]
+        words += self.flags
+        if self.damaged:
+            words.append("(control)")
+        return " ".join(words)
+
+
+CONTROLS = [
+    Case(DENSE, "fp8-row", damaged="*.down_proj.weight_scale"),
+    Case(MOE, "fp8-row", damaged="*.experts.*.down_proj.weight_scale"),
+    Case(REAL, "nvfp4", damaged="*.down_proj.weight_global_scale"),
+]
+
+# A new scheme or format is checked as soon as the package lists it.
+EVERY_SCHEME = [
+    *(
+        Case(model, scheme, format.name)
+        for format in FORMATS.values()
+        if format.needs_config
+        for scheme in format.schemes
+        for model in (DENSE, MOE)
+    ),
+    *(Case(REAL, scheme) for scheme in COMPRESSED_TENSORS.schemes),
+]
+
+MIXES = [
+    Case(REAL, "nvfp4", flags=("--rule", "*.down_proj=fp8-row")),
+    Case(DENSE, "fp8-row", flags=("--rule", "*.mlp.*=int8-row")),
+    Case(MOE, "fp8-row", flags=("--rule", "*.experts.*=nvfp4")),
+]
+
+# Families whose loaders rename, fuse or split weights in a way of their own.
+FAMILIES = [
+    Case("llama", "fp8-block", "fp8"),
+    Case("phi3", "nvfp4"),
+    Case("gpt_neox", "fp8-row"),
+    Case("mixtral", "fp8-row", flags=("--skip", "*.layers.0.*.experts.*")),
+    Case("qwen2_moe", "fp8-row"),
+    Case("granitemoe", "fp8-row"),
+    Case("llama4_text", "fp8-row"),
+    Case("deepseek_v3", "fp8-row"),
+    Case("deepseek_v3", "fp8-block", "fp8"),
+    Case("deepseek_v3", "fp8-block"),
+    Case("deepseek_v3", "nvfp4"),
+]
+
+CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *EVERY_SCHEME, *MIXES, *FAMILIES]

@@ -1,0 +1,87 @@
+"""The source models, and the prompts that each one reads."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+PROMPTS, PROMPT_LENGTH = 8, 256
+
+# These sizes are the smallest that the engines' kernels take in every scheme.
+_DENSE = {
+    "vocab_size": 512,
+    "hidden_size": 512,
+    "intermediate_size": 768,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.04,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256}
+_DEEPSEEK = {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 64,
+    "q_lora_rank": 256,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "n_group": 1,
+    "topk_group": 1,
+    # transformers assumes these two, and the engines read them from the config.
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+
+# The config of each tiny random model, by model type.
+TINY = {
+    "llama": _DENSE,
+    "qwen2": _DENSE,
+    "phi3": _DENSE,
+    "gpt_neox": _DENSE | {"num_key_value_heads": 4},
+    "qwen3_moe": _DENSE | _QWEN_EXPERTS,
+    "qwen2_moe": _DENSE | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 256},
+    "mixtral": _DENSE | _LOCAL_EXPERTS,
+    "granitemoe": _DENSE | _LOCAL_EXPERTS | {"attention_multiplier": 128**-0.5},
+    "llama4_text": _DENSE | _LOCAL_EXPERTS | {"intermediate_size_mlp": 768, "num_experts_per_tok": 1},
+    "deepseek_v3": _DENSE | _DEEPSEEK,
+}
+
+# With these gains the embedding, attention and the MLP each make up a good part of the residual stream. Otherwise one
+# of them would dominate, and the final norm would hide an error in its scales.
+_GAINS = {"embed_tokens": 25, "embed_in": 25, "o_proj": 2, "dense": 2, "experts": 1.4}
+
+
+@torch.no_grad()
+def save_tiny(model_type: str, folder: Path) -> None:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **TINY[model_type])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            # Each matrix and each expert has its own magnitude, so that a loader which mixes up scales is wrong.
+            spread = 2 ** torch.empty(*weight.shape[:-2], 1, 1).uniform_(-0.5, 0.5)
+            weight *= spread * _GAINS.get(name.split(".")[-2], 1)
+    model.save_pretrained(folder)
+
+
+def random_prompts() -> torch.Tensor:
+    """Token ids for a tiny model, [PROMPTS, PROMPT_LENGTH]."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, _DENSE["vocab_size"], (PROMPTS, PROMPT_LENGTH), generator=generator)
+
+
+def text_prompts(folder: Path) -> torch.Tensor:
+    """Python's language reference as this model's token ids, [PROMPTS, PROMPT_LENGTH]."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(topics["execmodel"] + topics["assignment"], return_tensors="pt").input_ids[0]
+    return ids[: PROMPTS * PROMPT_LENGTH].view(PROMPTS, PROMPT_LENGTH)

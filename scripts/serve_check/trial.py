@@ -1,0 +1,140 @@
+"""One case from start to end: quantize the source, run the output in the engine, and judge the logits."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from enum import Enum
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from fp8q._schemes import SCHEMES
+from scripts.serve_check import engines
+from scripts.serve_check.cases import MIN_DECODED_DB, MIN_SOURCE_DB, Case
+from scripts.serve_check.reference import Reference, kl_divergence, sqnr_db
+
+
+class Verdict(Enum):
+    PASSED = "passed"
+    CAUGHT = "caught"  # a control whose logits were too far off, as they should be
+    SKIPPED = "skipped"
+    UNCLAIMED_WORKS = "works, though the plan does not say so"
+    UNCLAIMED_FAILS = "does not work, as the plan says"
+    FAILED = "FAILED"
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    python: str  # the interpreter that it is installed for
+    options: str  # keyword arguments for its constructor, as JSON
+    timeout: float  # seconds, for each case
+
+
+@dataclass
+class Result:
+    case: Case
+    schemes: list[str] = field(default_factory=list)  # those that the checkpoint uses
+    claimed: bool = True  # the plan names the engine
+    skipped: str | None = None  # why the engine was not started
+    error: str | None = None  # the last error in the log, if quantizing or the engine failed
+    ran_on: str | None = None
+    source_db: float | None = None
+    decoded_db: float | None = None
+    kl: float | None = None
+
+    @property
+    def close_enough(self) -> bool:
+        if self.source_db is None or self.decoded_db is None:
+            return False
+        bits = min((SCHEMES[name].codes.bits for name in self.schemes), default=16)
+        return self.source_db >= MIN_SOURCE_DB[bits] and self.decoded_db >= MIN_DECODED_DB
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.skipped:
+            return Verdict.SKIPPED
+        if not self.claimed:
+            return Verdict.UNCLAIMED_WORKS if self.close_enough else Verdict.UNCLAIMED_FAILS
+        if self.error:
+            return Verdict.FAILED  # a control too: only one that runs shows that the limits catch it
+        if self.case.damaged:
+            return Verdict.FAILED if self.close_enough else Verdict.CAUGHT
+        return Verdict.PASSED if self.close_enough else Verdict.FAILED
+
+
+class Trial:
+    def __init__(self, case: Case, reference: Reference, scratch: Path, logs: Path) -> None:
+        slug = re.sub(r"[^\w.]+", "-", case.name).strip("-")
+        self.case, self.reference, self.result = case, reference, Result(case)
+        self.folder, self.log = scratch / slug, logs / f"{slug}.log"
+        self.checkpoint = self.folder / "checkpoint" if case.scheme else reference.source
+
+    def run(self, engine: Engine, unclaimed: bool) -> None:
+        """Quantize, then run the engine. Each is a process, so that trials can run side by side in threads."""
+        self.folder.mkdir()
+        self.log.write_text("")
+        try:
+            if self.case.scheme:
+                self._quantize(engine)
+            if self.case.scheme and self.case.scheme not in self.result.schemes:
+                self.result.skipped = f"this model's shapes do not fit {self.case.scheme}"
+            elif not (self.result.claimed or unclaimed):
+                self.result.skipped = f"the plan does not name {engine.name}"
+            else:
+                self._serve(engine)
+        except subprocess.CalledProcessError as error:
+            self.result.error = last_error(self.log.read_text(errors="replace")) or f"exit status {error.returncode}"
+        except subprocess.TimeoutExpired:
+            self.result.error = f"no answer in {engine.timeout:g} s"
+
+    def measure(self) -> Result:
+        """Compare the engine's answer with the reference. Not for threads: loading a model changes torch's defaults."""
+        result, expected = self.result, self.reference.logprobs
+        if result.skipped or result.error:
+            return result
+        answer = np.load(self.folder / "answer.npz")
+        actual = answer["logprobs"]
+        decoded = self.reference.decoded_logprobs(self.checkpoint) if self.case.scheme else expected
+        result.ran_on = str(answer["ran_on"])
+        result.source_db = sqnr_db(expected, actual)
+        result.decoded_db = sqnr_db(decoded, actual)
+        result.kl = kl_divergence(expected, actual)
+        return result
+
+    def _quantize(self, engine: Engine) -> None:
+        case = self.case
+        command = [sys.executable, "-m", "fp8q", "quantize", self.reference.source, "--output", self.checkpoint]
+        command += ["--scheme", case.scheme, "--format", case.format, *case.flags, "--no-fsync", "--json"]
+        with self.log.open("a") as log:
+            plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, stderr=log, check=True).stdout)
+        self.result.schemes = sorted({tensor["scheme"] for tensor in plan["tensors"] if tensor["scheme"]})
+        self.result.claimed = engine.name in map(str.lower, plan["engines"])
+        if case.damaged:
+            double_tensors(self.checkpoint, case.damaged)
+
+    def _serve(self, engine: Engine) -> None:
+        prompts, answer = self.folder / "prompts.npz", self.folder / "answer.npz"
+        np.savez(prompts, prompts=self.reference.prompts, candidates=self.reference.candidates)
+        command = [engine.python, engines.__file__, engine.name, self.checkpoint, prompts, answer, engine.options]
+        with self.log.open("a") as log:
+            subprocess.run(command, stdout=log, stderr=log, timeout=engine.timeout, check=True)
+
+
+def double_tensors(checkpoint: Path, glob: str) -> None:
+    for shard in checkpoint.glob("*.safetensors"):
+        with safe_open(shard, "pt") as opened:
+            metadata = opened.metadata()
+        tensors = load_file(shard)
+        changed = {name: 2 * tensor if fnmatchcase(name, glob) else tensor.clone() for name, tensor in tensors.items()}
+        save_file(changed, shard, metadata)
+
+
+def last_error(log: str) -> str | None:
+    errors = re.findall(r"^(?:[\w.]*(?:Error|Exception)\b|error:).*", log, re.MULTILINE)
+    return errors[-1] if errors else None

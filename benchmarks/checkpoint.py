@@ -33,7 +33,9 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch, self.output = arguments, scratch, scratch / "output"
         self.devices = ["cpu", "cuda", "auto"] if shutil.which("nvidia-smi") else ["cpu"]
-        self.model = random_model.write(scratch / "model", random_model.llama(arguments.layers))
+        hidden = arguments.hidden
+        shapes = random_model.llama(arguments.layers, hidden, mlp=hidden * 7 // 2, kv=hidden // 4)
+        self.model = random_model.write(scratch / "model", shapes)
 
     def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> None:
         runs = []
@@ -130,6 +132,7 @@ PARTS = ("first", "race", "peer", "schemes", "search", "cold", "scaling")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32 if shutil.which("nvidia-smi") else 4, help="0.5 GB each")
+    parser.add_argument("--hidden", type=int, default=4096, help="the hidden size; the other sides follow it")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")

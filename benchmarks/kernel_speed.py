@@ -14,12 +14,12 @@ from fp8q import ops
 
 SHAPES = [(4096, 4096), (14336, 4096), (8192, 28672)]
 DECODE_SHAPES = [(1, 7168), (16, 7168), (128, 7168)]
-DTYPES = 2**29  # in the inputs of one replay: far more than the L2 cache holds
+VALUES = 2**29  # in the inputs of one replay: far more than the L2 cache holds
 REPLAYS = 25
 
 
 def in_torch(x: Tensor, block_rows: int | None, block_cols: int | None, pow2: bool = False) -> tuple[Tensor, Tensor]:
-    """The FP8 recipe as one would write it for torch.compile. None is a whole side."""
+    """FP8 quantization as one would write it for torch.compile. None is a whole side."""
     blocks = x.unflatten(1, (-1, block_cols or x.shape[1])).unflatten(0, (-1, block_rows or x.shape[0])).float()
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-30) / 448
     if pow2:
@@ -100,7 +100,7 @@ def print_header(title: str, *cells: str) -> None:
 
 
 def report_bandwidth() -> None:
-    inputs = [make_inputs(shape, DTYPES // (shape[0] * shape[1])) for shape in SHAPES]
+    inputs = [make_inputs(shape, VALUES // (shape[0] * shape[1])) for shape in SHAPES]
 
     def rates(function: Callable[..., Any], sets: Sequence[Any] = inputs, bytes_each: int = 3) -> list[float]:
         return [bytes_each * calls[0][0].numel() / graph_seconds(function, calls) / 1e9 for calls in sets]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import fp8q
 from fp8q._cli.commands import cli
 from fp8q._formats.registry import FORMATS
+from fp8q._schemes import SCHEMES
 from tests.models import contents, llama, noise, run, save
 
 
@@ -89,9 +91,11 @@ def test_only_what_is_needed_is_imported(source, arguments, unwanted):
     assert done.returncode == 0 and "click" in imported and not imported & unwanted
 
 
-def test_help_has_examples_and_names_every_format():
+def test_help_has_examples_and_names_every_format_and_scheme():
     assert all(f"fp8q {name} " in command.epilog for name, command in cli.commands.items())
-    assert all(name in run("quantize", "--help").stdout.replace("\n", "").replace(" ", "") for name in FORMATS)
+    helps = {option.name: getattr(option, "help", "") for option in cli.commands["quantize"].params}
+    assert set(re.findall(r"[\w-]+", helps["format"])) >= set(FORMATS)
+    assert set(re.findall(r"[\w-]+", helps["scheme"])) >= set(SCHEMES)
     assert run("--version").stdout == f"fp8q {fp8q.__version__}\n"
 
 

@@ -1,6 +1,6 @@
 """What the commands return. `--json` prints these same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DEQUANTIZED = "dequantized"  # the reason given for a tensor that `dequantize` restored
 
@@ -37,6 +37,8 @@ class Conversion:
     seconds: float
     notices: list[str]
     tensors: list[TensorReport]
+    copied: list[str] = field(default_factory=list)  # the side files
+    left_behind: dict[str, str] = field(default_factory=dict)  # the source's other files and folders, with the reasons
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,26 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fp8q._checkpoint import inventory, json_text
+from fp8q._checkpoint import inventory, json_text, side_files
 from fp8q._checkpoint.background import map_requests
 from fp8q._checkpoint.config import Config
-from fp8q._checkpoint.folder import MANIFEST, Folder, LocalFolder, check_inside, locate
+from fp8q._checkpoint.folder import LINKED, MANIFEST, UNREADABLE, Folder, LocalFolder, check_inside, locate
 from fp8q._checkpoint.header import Shard, Tensor, read_shard
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._text import counted, listed
 
 Location = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)  # what follows ORG/NAME is a subfolder
+
+# What is left behind for these reasons gets a notice, since the model may need it.
+_NOTICES = {
+    side_files.OTHER_WEIGHTS: "Not copied, as other forms of the weights: {}.",
+    LINKED: "Not copied, as links to folders that hold no part of a model: {}. Copy any that the model needs.",
+    UNREADABLE: "Not copied, as folders that cannot be read: {}. Copy any that the model needs.",
+}
 
 
 @dataclass
@@ -27,7 +34,8 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # in file order
     config: Config
     index: str | None
-    extras: list[str]  # the other files, which an output gets copies of
+    extras: list[str]  # the side files, which an output gets copies of
+    left_behind: dict[str, str]  # the other files and folders, each with the reason
     notices: list[str]
 
     @property
@@ -60,10 +68,10 @@ def open_origin(output: Folder, origin: dict[str, str]) -> Folder:
     return open_folder(Path(os.path.normpath(output.path("").resolve() / origin["path"])))
 
 
-def _open_hub(repo_id: str, revision: str | None) -> Folder:
+def _open_hub(hub_id: str, revision: str | None) -> Folder:
     from fp8q._checkpoint.hub import HubFolder  # huggingface_hub is slow to import
 
-    return HubFolder(repo_id, revision)
+    return HubFolder(hub_id, revision)
 
 
 def read_document(folder: Folder, name: str, limit: int) -> dict[str, Any]:
@@ -72,9 +80,9 @@ def read_document(folder: Folder, name: str, limit: int) -> dict[str, Any]:
 
 
 def read_checkpoint(folder: Folder) -> Checkpoint:
-    index = inventory.find_index(folder)
-    weight_map = _read_index(folder, index) if index else {}
-    names = sorted(set(weight_map.values())) or inventory.find_shards(folder)
+    has_config = inventory.CONFIG in folder.sizes
+    config = Config(read_document(folder, inventory.CONFIG, json_text.MAX_CONFIG_BYTES) if has_config else None)
+    names, index, weight_map, notices = _find_weights(folder, config)
     if missing := [name for name in names if name not in folder.sizes]:
         raise CheckpointError(f"{folder.label}: shard {listed(missing)} is missing. Download or copy it again.")
     read = partial(read_shard, folder)
@@ -83,17 +91,64 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     if absent := [name for name, file in weight_map.items() if name not in tensors or tensors[name].file != file]:
         raise CheckpointError(
             f"{locate(folder, str(index))}: it names tensor {listed(absent)}, which {weight_map[absent[0]]} does not "
-            "hold. Download or copy the index and that shard again."
+            "hold. Download or copy the index and that shard again, or remove the index if an earlier save left it."
         )
-    has_config = inventory.CONFIG in folder.sizes
-    config = Config(read_document(folder, inventory.CONFIG, json_text.MAX_CONFIG_BYTES) if has_config else None)
-    extras, left = inventory.sort_out(folder, {*names, str(index), inventory.CONFIG})
-    notices = [f"Not copied, as other forms of the weights: {listed(left, 5)}."] if left else []
-    if folder.unfollowed:
-        notices.append(f"Not copied, as links to folders: {listed(folder.unfollowed)}. Copy any that the model needs.")
     if weight_map and (unlisted := [name for name in tensors if name not in weight_map]):
         notices.append(f"The index omits {counted(len(unlisted), 'tensor')}, kept all the same: {listed(unlisted)}.")
-    return Checkpoint(folder, shards, tensors, config, index, extras, notices)
+
+    size = sum(shard.size for shard in shards)
+    extras, left_behind = side_files.sort_out(folder, {*names, str(index), inventory.CONFIG}, size)
+    for reason, notice in _NOTICES.items():
+        if left := [name for name in left_behind if left_behind[name] == reason]:
+            notices.append(notice.format(listed(left, 5)))
+    return Checkpoint(folder, shards, tensors, config, index, extras, left_behind, notices)
+
+
+class _WeightFiles(NamedTuple):
+    shards: list[str]
+    index: str | None
+    weight_map: dict[str, str]
+    notices: list[str]
+
+
+def _find_weights(folder: Folder, config: Config) -> _WeightFiles:
+    """The files that transformers would load, or diffusers for one of its models."""
+    named = _named_weights(folder, config)
+    if named and named.endswith(".safetensors"):
+        return _WeightFiles([named], None, {}, [])
+    index = named or inventory.find_index(folder)
+    if index is None:
+        return _WeightFiles(inventory.find_shards(folder), None, {}, [])
+    weight_map = _read_index(folder, index)
+    shards = sorted(set(weight_map.values()))
+
+    # A model that is saved again, as one file or as shards, leaves some of the earlier save's files behind.
+    single = index.removesuffix(inventory.INDEX_SUFFIX)
+    if not named and single in folder.sizes and single not in shards:
+        if not any(name in folder.sizes for name in shards):
+            return _WeightFiles([single], None, {}, [f"{index} names only files that are gone, so {single} is read."])
+        if single == inventory.TRANSFORMERS_WEIGHTS:
+            notice = (
+                f"{folder.label} holds both {single} and the shards of {index}. fp8q reads the one file, as "
+                "transformers does, but vLLM reads the shards. Remove whichever is out of date."
+            )
+            return _WeightFiles([single], None, {}, [notice])
+    return _WeightFiles(shards, index, weight_map, [])
+
+
+def _named_weights(folder: Folder, config: Config) -> str | None:
+    """The file or index that the config tells transformers to load."""
+    value = config.document.get("transformers_weights")
+    if not isinstance(value, str):
+        return None
+    where = locate(folder, inventory.CONFIG)
+    name = check_inside(value, where)
+    if name not in folder.sizes or not name.endswith((".safetensors", ".safetensors" + inventory.INDEX_SUFFIX)):
+        raise CheckpointError(
+            f"{where}: its transformers_weights names {name}, which is not among the folder's safetensors files. "
+            "Download or copy that file again, or remove the field."
+        )
+    return name
 
 
 def _read_index(folder: Folder, index: str) -> dict[str, str]:

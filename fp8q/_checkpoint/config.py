@@ -1,4 +1,4 @@
-"""Questions to `config.json`. It comes from strangers, so a value of the wrong type counts as absent."""
+"""The fields of `config.json` that fp8q uses. A value of the wrong type counts as absent."""
 
 from collections.abc import Iterator
 from functools import cached_property

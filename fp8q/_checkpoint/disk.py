@@ -1,11 +1,24 @@
-"""Syncing, and what to say when a disk fails or is full."""
+"""Paths, syncing, and what to say when a disk fails or is full."""
 
 import errno
 import os
 from pathlib import Path
 
-from fp8q._errors import OutputError
+from fp8q._errors import OutputError, UsageError
 from fp8q._text import format_size
+
+
+def absolute(path: Path) -> Path:
+    """The path from the root. As for the system, `link/..` is the parent of the link's target."""
+    try:
+        path = path.absolute()
+    except FileNotFoundError:
+        raise UsageError(
+            f"{path}: the current folder has been deleted. Change to another, or give a full path."
+        ) from None
+    if path.name == "..":
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent), path.name) if ".." in path.parts else path
 
 
 def unwritable(what: object, error: OSError) -> OutputError:

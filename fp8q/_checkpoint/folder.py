@@ -2,16 +2,31 @@
 
 import errno
 import os
+import re
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Protocol
 
+import xxhash
+
+from fp8q._checkpoint.disk import absolute
 from fp8q._errors import CheckpointError
 
 MANIFEST = "fp8q-manifest.json"
+
+# Why a subfolder's files are not listed.
+HIDDEN = "hidden"
+EARLIER_OUTPUT = "an fp8q output"
+LINKED = "a link to a folder"
+UNREADABLE = "unreadable"
+
+# A link to a folder is followed only if it holds one of these. Others often lead to data sets or a home folder.
+_MODEL_PART = re.compile(r"(\w+_)?config\.json|tokenizer\..*|.*\.(safetensors|jinja)")
+_SAMPLE_BYTES = 4096
 
 
 class Paths(Protocol):
@@ -24,6 +39,7 @@ class Folder(Paths, Protocol):
 
     label: str  # how the user named it
     remote: bool
+    notices: list[str]  # about how it was opened. They have been logged already.
 
     @property
     def root(self) -> Path:
@@ -34,8 +50,8 @@ class Folder(Paths, Protocol):
         """Every file, sorted by name."""
 
     @property
-    def unfollowed(self) -> list[str]:
-        """Links to folders, whose files are not listed."""
+    def unlisted(self) -> dict[str, str]:
+        """The subfolders whose files are not in `sizes`, each with a closing slash and the reason."""
 
     def read(self, name: str, start: int, size: int) -> bytes:
         """Up to `size` bytes of a file, without fetching the rest of it."""
@@ -44,7 +60,7 @@ class Folder(Paths, Protocol):
         """While this is open, these files are brought to this machine in the background, in order."""
 
     def stamp(self, name: str) -> str:
-        """Text that tells the file, as it was when `sizes` listed it, from any other version of it."""
+        """Text that tells the file, as `sizes` listed it, from any other file and any other version of it."""
 
     def has_changed(self, name: str) -> bool:
         """Since it was listed."""
@@ -62,24 +78,30 @@ class LocalFolder:
 
     def __init__(self, location: Path) -> None:
         self.label = str(location)
-        self.location = Path(os.path.abspath(location))
+        self.notices: list[str] = []
+        self.location = absolute(location)
         self.single = not self.location.is_dir()
         self.root = self.location.parent if self.single else self.location
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return {name: status.st_size for name, status in self._listing.items() if not stat.S_ISDIR(status.st_mode)}
+        return {name: status.st_size for name, status in sorted(self._listing.files.items())}
 
     @property
-    def unfollowed(self) -> list[str]:
-        return [name for name in self._listing if name not in self.sizes]
+    def unlisted(self) -> dict[str, str]:
+        return self._listing.unlisted
 
     @cached_property
-    def _listing(self) -> dict[str, os.stat_result]:
+    def _listing(self) -> "_Listing":
+        listing = _Listing()
         try:
-            return dict(sorted(_listed(self.location) if self.single else _walk(self.root, "")))
+            if self.single:
+                listing.add_file(self.location, self.location.name)
+            else:
+                listing.add_folder(self.root, "", [self.root.resolve()])
         except OSError as error:
             raise unreadable(error.filename, error) from None
+        return listing
 
     def path(self, name: str) -> Path:
         return self.root / name
@@ -96,10 +118,14 @@ class LocalFolder:
         return nullcontext()
 
     def stamp(self, name: str) -> str:
-        return _stamp(self._listing[name])
+        """One `touch` gives two models the same times, and disk images repeat inode numbers, so bytes count too."""
+        status = self._listing.files[name]
+        sample = xxhash.xxh3_64_hexdigest(self.read(name, status.st_size // 2, _SAMPLE_BYTES))
+        return f"{_version(status)} {status.st_ino} {sample}"
 
     def has_changed(self, name: str) -> bool:
-        return not self.path(name).exists() or _stamp(self.path(name).stat()) != self.stamp(name)
+        path = self.path(name)
+        return not path.exists() or _version(path.stat()) != _version(self._listing.files[name])
 
     def origin(self, output: Path) -> dict[str, str]:
         # A file keeps its own name, since a link's target in a Hub cache has none that means anything.
@@ -111,27 +137,48 @@ class LocalFolder:
         return self.location.parent / f"{name}-{suffix}"
 
 
-def _stamp(status: os.stat_result) -> str:
+def _version(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # unlike mtime, ctime cannot be set back
 
 
-def _listed(path: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """Pipes and devices are passed over. A dangling link is listed, so that reading it fails by name."""
-    status = path.stat() if path.exists() else path.lstat()
-    if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-        yield prefix + path.name, status
+@dataclass
+class _Listing:
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    unlisted: dict[str, str] = field(default_factory=dict)
+
+    def add_file(self, path: Path, name: str) -> None:
+        """Pipes and devices are passed over. A dangling link is listed, so that reading it fails by name."""
+        with suppress(FileNotFoundError):  # another program's temporary file
+            status = path.stat() if os.path.exists(path) else path.lstat()
+            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                self.files[name] = status
+
+    def add_folder(self, folder: Path, prefix: str, entered: list[Path]) -> None:
+        """`entered` holds the real paths of this folder and those that led to it."""
+        for path in folder.iterdir():
+            name = prefix + path.name
+            if not os.path.isdir(path):
+                self.add_file(path, name)
+            elif reason := _why_unlisted(path, entered):
+                self.unlisted[f"{name}/"] = reason
+            else:
+                self.add_folder(path, f"{name}/", [*entered, path.resolve()])
 
 
-def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
-    for path in folder.iterdir():
-        if not path.is_dir():
-            yield from _listed(path, prefix)
-        elif is_housekeeping(path.name) or (path / MANIFEST).exists():
-            continue
-        elif path.is_symlink():
-            yield prefix + path.name, path.stat()
-        else:
-            yield from _walk(path, f"{prefix}{path.name}/")
+def _why_unlisted(folder: Path, entered: list[Path]) -> str | None:
+    if is_housekeeping(folder.name):
+        return HIDDEN
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return UNREADABLE
+    if (folder / MANIFEST).exists():
+        return EARLIER_OUTPUT
+    if folder.is_symlink():
+        target = folder.resolve()
+        loops = any(place.is_relative_to(target) for place in entered)
+        unwanted = target.name.startswith((".", "checkpoint-"))
+        if loops or unwanted or not any(map(_MODEL_PART.fullmatch, os.listdir(target))):
+            return LINKED
+    return None
 
 
 def is_housekeeping(folder_name: str) -> bool:
@@ -155,4 +202,4 @@ def check_inside(name: object, where: str) -> str:
     path = PureWindowsPath(name)  # it knows both separators, and drives
     if path.root or ".." in path.parts:
         raise CheckpointError(f"{where}: it names {name}, which leaves the folder. Do not trust this checkpoint.")
-    return name.removeprefix("./")
+    return str(PurePosixPath(name))

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import constants
 
 from fp8q._checkpoint.background import in_background, map_requests, result
-from fp8q._checkpoint.disk import check_space, unwritable
-from fp8q._checkpoint.folder import MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
+from fp8q._checkpoint.disk import absolute, check_space, unwritable
+from fp8q._checkpoint.folder import EARLIER_OUTPUT, HIDDEN, MANIFEST, LocalFolder, check_inside, is_housekeeping, locate
 from fp8q._checkpoint.hub_client import COMMIT, HubClient, Listed, RateLimitError
 from fp8q._errors import CheckpointError, UnreachableError
 
@@ -21,17 +21,21 @@ _DOWNLOADS_AT_ONCE = 2  # more would share the bandwidth, and delay the shard th
 class HubFolder:
     remote = True
 
-    def __init__(self, repo_id: str, revision: str | None = None) -> None:
-        self.label = repo_id
+    def __init__(self, hub_id: str, revision: str | None = None) -> None:
+        """`hub_id` is NAME, ORG/NAME or ORG/NAME/SUBFOLDER."""
+        parts = hub_id.split("/")
+        self.label = hub_id
+        self.notices: list[str] = []
+        self.unlisted: dict[str, str] = {}
+        self._prefix = "".join(f"{part}/" for part in parts[2:])
         self._revision = check_inside(revision or constants.DEFAULT_REVISION, "The revision")
-        self._client = HubClient(repo_id)
-        self._cache = _cache_folder(repo_id)
+        self._client = HubClient("/".join(parts[:2]))
+        self._cache = _cache_folder(self._client.repo_id)
         self._downloads: dict[str, Future[Path]] = {}
-        self.unfollowed: list[str] = []
         self._documents: set[str] = set()  # files that were read whole, which an offline run will need too
         self._listed: dict[str, Listed] = {}
         try:
-            self._commit, listed = self._client.listing(self._revision)
+            self._list_online()
         except RateLimitError:
             raise
         except UnreachableError:
@@ -39,11 +43,22 @@ class HubFolder:
             if not (self._commit and any(self.root.glob("*.safetensors"))):
                 raise
             self.sizes = LocalFolder(self.root).sizes
-            logging.getLogger("fp8q").warning("Offline: using the cached files of %s at %.12s.", repo_id, self._commit)
-        else:
-            self._listed = {check_inside(name, repo_id): file for name, file in listed.items()}
-            names = _model_files(list(self._listed))
-            self.sizes = dict(zip(names, map_requests(self._size, names), strict=True))
+            self.notices.append(f"Offline: using the cached files of {hub_id} at {self._commit[:12]}.")
+            logging.getLogger("fp8q").warning("%s", self.notices[0])
+
+    def _list_online(self) -> None:
+        self._commit, listed = self._client.listing(self._revision)
+        for name, file in listed.items():
+            if (path := check_inside(name, self.label)).startswith(self._prefix):
+                self._listed[path.removeprefix(self._prefix)] = file
+        if self._prefix and not self._listed:
+            raise CheckpointError(
+                f"{self.label}: no such file or folder, and {self._client.repo_id} on the Hub has no folder "
+                f"{self._prefix}. Check the name."
+            )
+        self.unlisted = _unlisted_folders(self._listed)
+        names = sorted(name for name in self._listed if not name.startswith(tuple(self.unlisted)))
+        self.sizes = dict(zip(names, map_requests(self._size, names), strict=True))
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_downloads": {}, "_documents": set()}
@@ -52,11 +67,11 @@ class HubFolder:
         """On another machine, the sender's cache is used only if the two share it."""
         vars(self).update(state)
         if not self._cache.is_dir():
-            self._cache = _cache_folder(self.label)
+            self._cache = _cache_folder(self._client.repo_id)
 
     @property
     def root(self) -> Path:
-        return self._cache / "snapshots" / self._commit
+        return self._cache / "snapshots" / self._commit / self._prefix
 
     def path(self, name: str) -> Path:
         if download := self._downloads.get(name):
@@ -69,7 +84,7 @@ class HubFolder:
             self._documents.add(name)
         if self._is_cached(name):
             return LocalFolder(self._download(name)).read(PurePosixPath(name).name, start, size)
-        return self._client.read(self._commit, name, start, end) if start < end else b""
+        return self._client.read(self._commit, self._prefix + name, start, end) if start < end else b""
 
     @contextmanager
     def fetching(self, names: Sequence[str]) -> Iterator[None]:
@@ -87,7 +102,7 @@ class HubFolder:
         self._remember_revision()
 
     def stamp(self, name: str) -> str:
-        return self._commit
+        return f"{self._commit} {self._prefix}"
 
     def has_changed(self, name: str) -> bool:
         return False
@@ -96,7 +111,8 @@ class HubFolder:
         return {"hub_id": self.label, "commit": self._commit}
 
     def default_output(self, suffix: str) -> Path:
-        return Path.cwd() / f"{self.label.rpartition('/')[2]}-{suffix}"
+        name = self.label.split("/", 1)[-1].replace("/", "-")
+        return absolute(Path(f"{name}-{suffix}"))
 
     def _is_cached(self, name: str) -> bool:
         return (self.root / name).is_file()
@@ -104,12 +120,14 @@ class HubFolder:
     def _size(self, name: str) -> int:
         if (listed := self._listed[name].size) is not None:
             return listed
-        return (self.root / name).stat().st_size if self._is_cached(name) else self._client.size(self._commit, name)
+        if self._is_cached(name):
+            return (self.root / name).stat().st_size
+        return self._client.size(self._commit, self._prefix + name)
 
     def _download(self, name: str) -> Path:
         path = self.root / name
         if not self._is_cached(name):
-            path = self._client.download(self._commit, name, self._cache.parent)
+            path = self._client.download(self._commit, self._prefix + name, self._cache.parent)
             # huggingface_hub 2 neither resumes nor removes what a killed download of this file left.
             with suppress(OSError):
                 for leftover in (self._cache / "blobs").glob(f"{path.readlink().name}.*.incomplete"):
@@ -154,7 +172,12 @@ def _cache_folder(repo_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / "--".join(["models", *repo_id.split("/")])
 
 
-def _model_files(names: list[str]) -> list[str]:
-    """The files that a LocalFolder would list in a copy of the repository."""
-    outputs = tuple(name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}"))
-    return sorted({n for n in names if not n.startswith(outputs) and not any(map(is_housekeeping, n.split("/")[:-1]))})
+def _unlisted_folders(names: Iterable[str]) -> dict[str, str]:
+    """The subfolders that a LocalFolder would pass over in a copy of the repository."""
+    unlisted = {}
+    for path in map(PurePosixPath, names):
+        folders = path.parents[:-1]
+        unlisted |= {f"{folder}/": HIDDEN for folder in folders if is_housekeeping(folder.name)}
+        if folders and path.name == MANIFEST:
+            unlisted[f"{path.parent}/"] = EARLIER_OUTPUT
+    return unlisted

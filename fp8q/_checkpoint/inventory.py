@@ -1,33 +1,28 @@
-"""Which of a folder's files are the weights, which travel with them, and which stay behind."""
+"""Which of a folder's files are the weights."""
 
 import re
 from collections.abc import Collection
 
-from fp8q._checkpoint.folder import MANIFEST, Folder
+from fp8q._checkpoint.folder import Folder
+from fp8q._checkpoint.side_files import TENSOR_FILE
 from fp8q._errors import CheckpointError
 from fp8q._text import listed
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
+TRANSFORMERS_WEIGHTS = "model.safetensors"
 
-_USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_USUAL_NAMES = (TRANSFORMERS_WEIGHTS, "diffusion_pytorch_model.safetensors")
 _NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(.*\.safetensors)")
-_INDEX = re.compile(r"[^/]+\.safetensors\.index(\.\w+)?\.json")
-_FOREIGN_WEIGHTS = re.compile(
-    r".*\.(bin|pt|pth|ckpt|pkl|gguf|ggml|onnx|onnx[._]data(_\d+)?|h5|msgpack|ot|tflite|nemo|mlmodel)"
-    r"(\.index(\.\w+)?\.json)?",
-    re.IGNORECASE,
-)
-# Safetensors in these places repeat the model. In any other subfolder they are a part that it needs, such as a codec.
-_SECOND_COPY = re.compile(r"((original|metal|onnx|checkpoint-\d+)/.*|[^/]*)\.safetensors(\.index(\.\w+)?\.json)?")
+_INDEX = re.compile(r"[^/.][^/]*\.safetensors\.index(\.\w+)?\.json")
 
 
 def find_index(folder: Folder) -> str | None:
     for name in _USUAL_NAMES:
         if name + INDEX_SUFFIX in folder.sizes:
             return name + INDEX_SUFFIX
-    if any(name in folder.sizes for name in _USUAL_NAMES):
-        return None
+        if name in folder.sizes:
+            return None
     return next(filter(_INDEX.fullmatch, folder.sizes), None)
 
 
@@ -52,7 +47,7 @@ def _explain_absence(names: Collection[str]) -> str:
     if "model_index.json" in names:
         parts.sort(key=lambda part: part not in ("transformer", "unet"))
         return f"a whole diffusers pipeline. Pass one component's folder: {listed(parts, 6) or 'transformer'}."
-    if foreign := [name for name in names if _FOREIGN_WEIGHTS.fullmatch(name)]:
+    if foreign := [name for name in names if TENSOR_FILE.fullmatch(name) and ".safetensors" not in name]:
         return (
             f"found {listed(foreign)} but no .safetensors weights, the only kind that fp8q opens. "
             "Fetch the model's safetensors files, or save it again with save_pretrained()."
@@ -60,16 +55,6 @@ def _explain_absence(names: Collection[str]) -> str:
     if parts:
         return f"no .safetensors file at its top level. Pass one of its folders: {listed(parts, 6)}."
     return f"{'no .safetensors file in it' if names else 'it is empty'}. Pass a model's folder of safetensors weights."
-
-
-def sort_out(folder: Folder, read: Collection[str]) -> tuple[list[str], list[str]]:
-    """Of the files not in `read`: those to copy, and the other copies of the weights."""
-    extras: list[str] = []
-    weights: list[str] = []
-    for name in folder.sizes:
-        if name not in read and name != MANIFEST and not name.startswith((".git", "._", ".DS_Store")):
-            (weights if _FOREIGN_WEIGHTS.fullmatch(name) or _SECOND_COPY.fullmatch(name) else extras).append(name)
-    return extras, weights
 
 
 def index_name(shard: str) -> str:

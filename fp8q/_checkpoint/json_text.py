@@ -44,13 +44,13 @@ def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
 
 
 def parse_document(raw: bytes, where: str) -> dict[str, Any]:
-    """A config, an index or a manifest."""
+    """A config or an index."""
     document = parse(raw, where)
     check_depth(document, where)
     return document
 
 
-def check_depth(document: dict[str, Any], where: str) -> None:
+def check_depth(document: dict[str, Any] | list[Any], where: str) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         children = (child for node in level for child in (node.values() if type(node) is dict else node))

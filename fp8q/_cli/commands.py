@@ -47,7 +47,8 @@ _running = _together(
 )
 _writing = _together(
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
-    click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output."),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Do not copy matching side files. Repeatable."),
+    click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output: all of its files but .git*."),
     click.option("--no-fsync", "fsync", flag_value=False, default=True, help="Do not wait for the disk."),
     _revision,
 )

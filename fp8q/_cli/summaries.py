@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fp8q._results import DEQUANTIZED, Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
-from fp8q._text import counted, decibels, format_size
+from fp8q._text import counted, decibels, format_size, listed
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
+_MOST_FILES_PLANNED, _MOST_FILES_WRITTEN = 40, 12
 _OTHERS = "(others)"
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
@@ -23,6 +24,7 @@ def conversion(result: Conversion) -> Iterator[str]:
     yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
     if result.format:
         yield _field("serving", _serving(result.engines, result.tensor_parallel))
+    yield from _side_files(result)
     if result.dry_run:
         return
     if result.format:
@@ -81,6 +83,18 @@ def evaluation(result: Evaluation) -> Iterator[str]:
     yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.perplexity:.3f} ({change:+.2%})")
     yield _field("device", result.device)
     yield _field("time", f"{result.seconds:.1f} s")
+
+
+def _side_files(result: Conversion) -> Iterator[str]:
+    """A line for the files that are copied, and one for each reason to leave some behind."""
+    most = _MOST_FILES_PLANNED if result.dry_run else _MOST_FILES_WRITTEN
+    if result.copied:
+        yield _field("copied", listed(sorted(result.copied, key=lambda name: name.count("/")), most))
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for name, reason in result.left_behind.items():
+        by_reason[reason].append(name)
+    for number, (reason, names) in enumerate(by_reason.items()):
+        yield _field("" if number else "not copied", f"{listed(names, most)} ({reason})")
 
 
 def _field(label: str, text: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.disk import absolute
 from fp8q._checkpoint.folder import MANIFEST, locate
 from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
@@ -56,7 +57,7 @@ def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
 
 def convert(request: Request, runner: Runner) -> Conversion:
     plan, dry_run = request.plan, request.options.get("dry_run", False)
-    output = Path(os.path.realpath(request.output))
+    output = Path(os.path.realpath(absolute(request.output)))
     check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))
     if dry_run:
         written, reports, notices = Written(), _reports(plan, {}), announce(plan.notices)
@@ -75,8 +76,10 @@ def convert(request: Request, runner: Runner) -> Conversion:
         devices=dict(written.devices),
         resumed_bytes=written.resumed,
         seconds=time.monotonic() - request.started,
-        notices=notices,
+        notices=plan.source.folder.notices + notices,
         tensors=reports,
+        copied=plan.source.extras,
+        left_behind=dict(sorted(plan.source.left_behind.items())),
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._checkpoint.checkpoint import Location
+from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import WriteOptions, check_names, find_float
 from fp8q._formats.reading import read_model
@@ -20,13 +21,13 @@ def dequantize(
     """Write a quantized checkpoint's weights as plain floats, with a clean config.
 
     `dtype` is "bfloat16", "float16" or "float32", or the torch dtype; by default, the model's own.
-    The options: dry_run, overwrite, fsync, max_memory, revision, device and progress.
+    The options: exclude, dry_run, overwrite, fsync, max_memory, revision, device and progress.
     """
     started = time.monotonic()
     check_names(options, WriteOptions)
     float_type = find_float(dtype)
     runner = start_runner(options)
-    model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
+    model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     plan = plan_dequantization(model, float_type)
     recorded = {"dtype": float_type and float_type.torch_name, "source_format": model.format_name}
     return convert(Request(plan, Path(os.path.expanduser(output)), recorded, options, started), runner)

@@ -34,7 +34,7 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
         tensor_parallel=tensor_parallel.sizes(model.quantized, config),
         engines=engines.readers(format, engines.obstacles(format, decisions, config)) if format else [],
         problems=[printable(fault) for fault in find_faults(model, decisions)],
-        notices=announce(checkpoint.notices),
+        notices=checkpoint.folder.notices + announce(checkpoint.notices),
         tensors=tensors,
     )
 

@@ -22,6 +22,7 @@ class RunOptions(TypedDict, total=False):
 
 class WriteOptions(RunOptions, total=False):
     revision: str | None
+    exclude: Iterable[str]  # globs of side files
     overwrite: bool  # False
     fsync: bool  # True
     dry_run: bool  # False

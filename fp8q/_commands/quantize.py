@@ -6,8 +6,9 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
+from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.importance import Importance, read_importance
+from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, check_names
 from fp8q._formats.reading import read_model
@@ -24,13 +25,13 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
     The options are those of the command line: scheme, group_size, format, skip, rules, scales, importance, dry_run,
-    overwrite, fsync, max_memory, revision, ray, device and progress.
+    exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
     """
     started = time.monotonic()
     check_names(options, QuantizeOptions)
     choices = parse_choices(options)
     runner = start_runner(options, options.get("ray"))
-    model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
+    model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     choices = for_quantized_source(model, choices)
     plan = plan_quantization(model, choices)
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None

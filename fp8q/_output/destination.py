@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fp8q._checkpoint.checkpoint import Location
-from fp8q._checkpoint.disk import unwritable
+from fp8q._checkpoint.disk import absolute, unwritable
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._errors import OutputError
 
@@ -14,7 +14,7 @@ from fp8q._errors import OutputError
 class Destination:
     def __init__(self, location: Location) -> None:
         self.label = os.fspath(location)
-        self.path = Path(os.path.realpath(os.path.expanduser(location)))
+        self.path = Path(os.path.realpath(absolute(Path(os.path.expanduser(location)))))
         if self.label.endswith(os.sep) or (os.path.exists(self.path) and not os.path.isfile(self.path)):
             raise OutputError(f"{self.label}: it is a folder or a device. Give the name of a file to write.")
         if not os.path.isdir(self.path.parent):

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import msgspec
 
 from fp8q._checkpoint import json_text
-from fp8q._checkpoint.checkpoint import read_document
 from fp8q._checkpoint.folder import MANIFEST, Folder, check_inside, locate
 from fp8q._errors import CheckpointError
 from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES, PIECE_BYTES
@@ -69,9 +68,11 @@ class _Document(msgspec.Struct):
 
 def read_manifest(folder: Folder) -> Manifest:
     where = locate(folder, MANIFEST)
-    if not folder.sizes[MANIFEST]:
+    size = folder.sizes[MANIFEST]
+    if not size:
         raise _damaged(where, "it is empty")
-    fields = read_document(folder, MANIFEST, json_text.MAX_MANIFEST_BYTES)
+    json_text.check_size(size, json_text.MAX_MANIFEST_BYTES, where)
+    fields = json_text.parse(folder.read(MANIFEST, 0, size), where)
     version = fields.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise CheckpointError(f"{where}: format version {version} is newer than this fp8q reads. Upgrade fp8q.")
@@ -79,6 +80,7 @@ def read_manifest(folder: Folder) -> Manifest:
         document = msgspec.convert(fields, _Document)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _damaged(where, str(error)) from None
+    json_text.check_depth([document.options, document.calibration or {}], where)  # the only fields of any shape
     manifest = Manifest(
         format=document.format,
         options=document.options,

@@ -78,7 +78,7 @@ class Staging:
         self.output, self._overwrite = output, overwrite
         inside, beside = output / _SUFFIX, output.with_name(f".{output.name}{_SUFFIX}")
         # Renaming the current folder would strand the user's shell, but a run that is under way comes first.
-        current = output == Path.cwd() and not beside.exists()
+        current = output.is_dir() and output.samefile(".") and not beside.exists()
         self._in_place = inside.is_dir() or (output.is_dir() and (current or not _renameable(output)))
         self.root = inside if self._in_place else beside
         self.staged = StagedFiles(self.root / "parts", durable)

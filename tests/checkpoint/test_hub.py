@@ -64,6 +64,19 @@ def test_a_hub_id_gives_the_bytes_of_its_folder(hub, model, tmp_path, plain):
     assert not {"pytorch_model.bin", "onnx/model.onnx"} & set(hub.sent)
 
 
+@pytest.mark.parametrize("plain", [False, True], ids=["hub", "simple mirror"])
+def test_a_subfolder_of_a_hub_model_is_a_source(hub, model, tmp_path, monkeypatch, plain):
+    hub.plain = plain
+    shutil.copytree(model, tmp_path / "pipeline/transformer")
+    hub.publish(tmp_path / "pipeline", extra={"model_index.json": b"{}"})
+    with pytest.raises(fp8q.CheckpointError, match="has no folder unet/"):
+        fp8q.quantize(f"{MODEL}/unet")
+    fp8q.quantize(f"{MODEL}/transformer")
+    assert_made_from(tmp_path / "tiny-transformer-fp8-row", model)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fp8q.verify("tiny-transformer-fp8-row").ok
+
+
 def test_the_cache_is_shared_with_huggingface_hub(hub):
     hf_hub_download(MODEL, SHARDS[0], endpoint=hub.url)
     hub.sent.clear()
@@ -156,7 +169,7 @@ def test_what_fp8q_downloaded_serves_offline(hub, tmp_path, monkeypatch, how):
         hub.stop()
     hub.status = 503 if how == "failing" else 400
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "HF_HUB_OFFLINE")
-    fp8q.quantize(MODEL, "offline")
+    assert fp8q.quantize(MODEL, "offline").notices[0].startswith("Offline: ")
     assert contents(tmp_path / "offline") == contents(tmp_path / "online")
     assert fp8q.verify("online").ok
 

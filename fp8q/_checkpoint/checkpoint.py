@@ -46,6 +46,11 @@ class Checkpoint:
     def files(self) -> list[str]:
         return [shard.name for shard in self.shards] + self.extras
 
+    def leave_behind(self, reasons: dict[str, str]) -> None:
+        """Take these side files off the list of those to copy."""
+        self.extras = [name for name in self.extras if name not in reasons]
+        self.left_behind |= reasons
+
 
 def open_folder(location: Location, revision: str | None = None) -> Folder:
     """A path that exists wins over a Hub id."""

@@ -2,6 +2,9 @@
 
 import errno
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fp8q._errors import OutputError, UsageError
@@ -32,6 +35,39 @@ def check_space(what: object, needed: int, free: int, alternative: str) -> None:
             f"{what}: not enough space: it needs {needed:,} bytes ({format_size(needed)}) and "
             f"{free:,} bytes ({format_size(free)}) are free. Free some space, or {alternative}."
         )
+
+
+def check_file_system(probe: Path, output: Path) -> None:
+    """Try in the folder `probe` what writing an output takes. Mounted object stores often lack some of it."""
+    file = probe / "a" / "file"
+    shutil.rmtree(probe, ignore_errors=True)
+    try:
+        file.parent.mkdir(parents=True)
+        with _needing("write a file out of order", output):
+            with open(file, "ab") as created:
+                os.ftruncate(created.fileno(), 2)
+            with open(file, "r+b") as reopened:
+                os.pwritev(reopened.fileno(), [b"b"], 1)
+                os.pwritev(reopened.fileno(), [b"a"], 0)
+        with _needing("rename a file", output):
+            os.rename(file, file.with_name("renamed"))
+        with _needing("rename a folder", output):
+            os.rename(file.parent, probe / "b")
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
+
+
+@contextmanager
+def _needing(ability: str, output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+        raise OutputError(
+            f"{output}: its file system cannot {ability} ({error.strerror}), which fp8q needs. "
+            "Choose an -o on a local disk, and copy the result there afterwards."
+        ) from None
 
 
 def sync(path: Path) -> None:

@@ -57,6 +57,7 @@ _WHOLE_MODEL = re.compile(
     r"|consolidated.*|mp_rank_.*|.*-\d+-of-\d+.*|.*\.index(\.\w+)?\.json",
     re.IGNORECASE,
 )
+_FOR_LOADERS = re.compile(r".*\.(json|py|jinja|model|tiktoken|md)|.*(vocab|merges|token).*", re.IGNORECASE)
 _EXPORT_FOLDERS = ("original", "metal", "onnx", "openvino", "coreml")
 _LEAST_SHARE = 0.4  # of the model's size: a 16-bit copy of an fp32 model has half
 
@@ -83,6 +84,11 @@ def reason_by_name(name: str) -> str | None:
         if re.fullmatch(rule.files, file) or any(re.fullmatch(rule.folders, part) for part in folders if part):
             return rule.reason
     return None
+
+
+def may_be_needed(name: str) -> bool:
+    """Whether this is a kind of file that loaders or the Hub read."""
+    return bool(_FOR_LOADERS.fullmatch(name) or TENSOR_FILE.fullmatch(name))
 
 
 def _repeats_the_model(folder: Folder, name: str, model_bytes: int) -> bool:

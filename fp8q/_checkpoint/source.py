@@ -40,10 +40,8 @@ def open_source(location: Location, revision: str | None = None, exclude: Iterab
     refuse_adapter_tensors(checkpoint)
     _refuse_second_config(checkpoint)
 
-    for name in checkpoint.extras:
-        if reason := EXCLUDED if name in excluded else _reason_on_disk(folder, name):
-            checkpoint.left_behind[name] = reason
-    checkpoint.extras = [name for name in checkpoint.extras if name not in checkpoint.left_behind]
+    checkpoint.leave_behind({name: EXCLUDED for name in checkpoint.extras if name in excluded})
+    checkpoint.leave_behind({name: reason for name in checkpoint.extras if (reason := _reason_on_disk(folder, name))})
 
     for glob, names in matches.items():
         if names.isdisjoint(checkpoint.left_behind) and not any(_matches(name, glob) for name in folder.unlisted):

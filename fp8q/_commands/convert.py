@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from fp8q._checkpoint import side_files
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.disk import absolute
 from fp8q._checkpoint.folder import MANIFEST, locate
@@ -24,7 +25,8 @@ from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.job import WeightResult
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry, Manifest
-from fp8q._output.staging import Staging, check_apart
+from fp8q._output.replacing import about_losses, check_apart
+from fp8q._output.staging import Staging
 from fp8q._planning.plan import Plan, Step
 from fp8q._results import Conversion, TensorReport
 from fp8q._text import counted, listed
@@ -85,12 +87,13 @@ def convert(request: Request, runner: Runner) -> Conversion:
 
 def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
     plan, options = request.plan, request.options
-    staging = Staging(output, options.get("overwrite", False), options.get("fsync", True))
+    stamps = {name: plan.source.folder.stamp(name) for name in plan.source.extras}
+    staging = Staging(output, options.get("overwrite", False), options.get("fsync", True), stamps)
     writer = Writer(plan, staging.staged, request.importance)
     runner.prepare(writer)
     with staging.locked():
         earlier = staging.begin(_fingerprint(request), plan.sizes)
-        notices = announce([*plan.notices, *([earlier] if earlier else [])])
+        notices = announce([*plan.notices, *earlier, *about_losses(output)])
         label = "Quantizing" if plan.format else "Dequantizing"
         try:
             with progress_bar(label, writer.progress_bytes(writer.files), options.get("progress", False)) as advance:
@@ -101,11 +104,12 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
         if changed := next(_changed_inputs(request), None):
             staging.discard()
             raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
+        notices += announce(_drop_changed_side_files(plan.source))
         reports = _reports(plan, written.weights)
         for name, content in plan.documents.items():
             staging.write(name, content)
         staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
-        staging.publish([*writer.files, *plan.documents, MANIFEST])
+        staging.publish([*plan.sizes, MANIFEST])
     return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
 
 
@@ -127,7 +131,21 @@ def _about_poor_results(plan: Plan, reports: list[TensorReport]) -> Iterator[str
 
 
 def _source_files(source: Checkpoint) -> list[str]:
-    return source.files + [name for name in (source.index, CONFIG) if name and name in source.folder.sizes]
+    """The files that decide the output's tensors."""
+    documents = [name for name in (source.index, CONFIG) if name and name in source.folder.sizes]
+    return [shard.name for shard in source.shards] + documents
+
+
+def _drop_changed_side_files(source: Checkpoint) -> list[str]:
+    """Leave behind what changed while it was copied, unless the model may need it. Returns a notice of that."""
+    changed = [name for name in source.extras if source.folder.has_changed(name)]
+    if needed := next(filter(side_files.may_be_needed, changed), None):
+        raise CheckpointError(
+            f"{locate(source.folder, needed)}: it changed during the run. The work so far is kept. Run the same "
+            f"command again, with --exclude {shlex.quote(needed)} if the file keeps changing."
+        )
+    source.leave_behind(dict.fromkeys(changed, side_files.LOG))
+    return [f"Not copied, as files that changed during the run: {listed(changed, 5)}."] if changed else []
 
 
 def _changed_inputs(request: Request) -> Iterator[str]:
@@ -138,6 +156,7 @@ def _changed_inputs(request: Request) -> Iterator[str]:
 
 
 def _fingerprint(request: Request) -> str:
+    """A digest of all that decides the tensors. Staged work is reused only under the same one."""
     plan = request.plan
     stamps = {name: plan.source.folder.stamp(name) for name in _source_files(plan.source)}
     digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, stamps]).encode())
@@ -154,7 +173,7 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         options=request.recorded,
         source=plan.source.folder.origin(output),
         sizes=plan.sizes,
-        files=[files[name] for name in sorted(files)],
+        files=[files[name] for name in sorted(plan.sizes)],
         tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
     )
 

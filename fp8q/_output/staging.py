@@ -2,123 +2,111 @@
 
 The staging folder lies beside OUTPUT, or inside it where OUTPUT cannot be renamed. It holds:
 
-    lock          held while a run is alive
-    fingerprint   of the source and options that the parts were made from
+    lock, run-*   held while a run is alive, and that run's marker
+    fingerprint   of the source and options that the work was made from
+    layers/       finished calibration layers, which are kept and discarded with the parts, and never published
     parts/        files being written, and their journals, under names that no loader takes
     new/          the finished files under their real names, on their way to becoming OUTPUT
-    arriving/     what `new` is called while its files move into an OUTPUT that cannot be renamed
+    arriving/     what `new` is called while its files move into an OUTPUT that is not renamed
     arrivals      the names in it, so that exactly those can be taken back
     old/          the output being replaced
 """
 
-import errno
-import fcntl
 import json
 import os
 import re
 import shutil
 import stat
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from fp8q._checkpoint.disk import check_space, sync, unwritable
+from fp8q._checkpoint.disk import check_file_system, check_space, sync, unwritable
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._checkpoint.inventory import CONFIG, INDEX_SUFFIX
 from fp8q._errors import OutputError
-
-_SUFFIX = ".fp8q-staging"
+from fp8q._output.lock import Lock
+from fp8q._output.replacing import GIT_FILES, STAGING_SUFFIX, check_replaceable, entries
 
 
 @dataclass(frozen=True)
 class StagedFiles:
-    """The output's files while they are being written."""
+    """The output's files while they are being written. A run that has lost its lock is given no path."""
 
     folder: Path
     durable: bool  # whether writes are synced to the disk
+    lock: Lock
+    stamps: Mapping[str, str]  # of the side files' originals, so that one that has changed gets a new journal
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(name))}.part"
+        return self._hashed(name, ".part")
 
     def journal(self, name: str) -> Path:
-        return self.path(name).with_suffix(".journal")
+        return self._hashed(name + self.stamps.get(name, ""), ".journal")
 
-
-def check_apart(output: Path, sources: Iterable[Path]) -> None:
-    """Refuse an output whose replacement would take any of the source with it, by whatever link or mount."""
-    if not output.exists():
-        return
-    paths = [path for source in sources for path in (source, Path(os.path.realpath(source)))]
-    places = {place for path in paths for place in (path, *path.parents)}
-    if any(place.exists() and place.samefile(output) for place in places):
-        raise OutputError(f"{output} is the source, or contains it: writing there would destroy it. Choose another -o.")
-
-
-def check_replaceable(output: Path, overwrite: bool) -> None:
-    if os.path.lexists(output) and not output.is_dir():
-        raise OutputError(f"{output} exists and is not a folder. Choose another -o; --overwrite replaces no file.")
-    if not _entries(output):
-        return
-    if not _has_manifest(output):
-        raise OutputError(
-            f"{output} is not empty, and is not an fp8q output, the only kind of folder that --overwrite replaces. "
-            "Choose another -o, or empty it yourself."
-        )
-    if not overwrite:
-        raise OutputError(
-            f"{output} already holds an fp8q output. Pass --overwrite to replace it, or choose another -o."
-        )
+    def _hashed(self, text: str, suffix: str) -> Path:
+        self.lock.check()
+        return self.folder / (xxhash.xxh3_128_hexdigest(os.fsencode(text)) + suffix)
 
 
 class Staging:
-    def __init__(self, output: Path, overwrite: bool, durable: bool) -> None:
+    def __init__(self, output: Path, overwrite: bool, durable: bool, stamps: Mapping[str, str] | None = None) -> None:
         self.output, self._overwrite = output, overwrite
-        inside, beside = output / _SUFFIX, output.with_name(f".{output.name}{_SUFFIX}")
-        # Renaming the current folder would strand the user's shell, but a run that is under way comes first.
-        current = output.is_dir() and output.samefile(".") and not beside.exists()
-        self._in_place = inside.is_dir() or (output.is_dir() and (current or not _renameable(output)))
+        inside, beside = output / STAGING_SUFFIX, output.with_name(f".{output.name}{STAGING_SUFFIX}")
+        self._in_place = _stages_inside(output, inside, beside)
         self.root = inside if self._in_place else beside
-        self.staged = StagedFiles(self.root / "parts", durable)
+        self.layers = self.root / "layers"
+        self._lock = Lock(self.root, output)
+        self.staged = StagedFiles(self.root / "parts", durable, self._lock, stamps or {})
         self._new, self._arriving, self._old = self.root / "new", self.root / "arriving", self.root / "old"
+        self._fingerprint, self._arrivals = self.root / "fingerprint", self.root / "arrivals"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the output against other runs. Unfinished work stays behind afterwards, and nothing else does."""
         try:
-            with self._lock():
-                self._recover()
+            with self._lock.held():
                 try:
+                    self._recover()
                     check_replaceable(self.output, self._overwrite)
                     yield
+                except (OSError, OutputError):
+                    self._lock.check()  # a deleted staging folder is the better explanation
+                    raise
                 finally:
-                    if not any(map(_entries, (self.staged.folder, self._new, self._arriving, self._old))):
-                        shutil.rmtree(self.root, ignore_errors=True)
+                    self._tidy()
         except OSError as error:
             raise unwritable(self.output, error) from None
 
-    def begin(self, fingerprint: str, sizes: dict[str, int]) -> str | None:
+    def begin(self, fingerprint: str, sizes: dict[str, int]) -> list[str]:
         """Get ready to write files of these sizes. Returns a notice if there was earlier work."""
-        record, notice = self.root / "fingerprint", None
-        same = record.exists() and record.read_bytes() == fingerprint.encode()
-        if _entries(self.staged.folder) and same:
-            notice = "Resuming an interrupted run. Its work is reused where its checksums still hold."
-        elif _entries(self.staged.folder):
-            notice = "Starting afresh: the source or the options have changed since the interrupted run."
-            self.discard()
+        check_file_system(self.root / "probe", self.output)
+        same = self._fingerprint.exists() and self._fingerprint.read_bytes() == fingerprint.encode()
+        notices = []
+        if entries(self.staged.folder) or entries(self.layers):
+            if same:
+                notices.append("Resuming an interrupted run. Its work is reused where its checksums still hold.")
+            else:
+                notices.append("Starting afresh: the source or the options have changed since the interrupted run.")
+                self.discard()
         self.staged.folder.mkdir(exist_ok=True)
         held = sum(path.stat().st_blocks * 512 for path in self.staged.folder.iterdir())
         needed, free = sum(sizes.values()) - held, shutil.disk_usage(self.root).free
         check_space(self.output, needed, free, "choose another -o")
         if not same:
-            self._write(record, fingerprint.encode())
-        return notice
+            self._write(self._fingerprint, fingerprint.encode())
+        return notices
 
     def discard(self) -> None:
-        if self.staged.folder.exists():
-            shutil.rmtree(self.staged.folder)
+        """Delete the work. The fingerprint goes first, so that work that is half deleted is never resumed."""
+        self._lock.check()
+        self._fingerprint.unlink(missing_ok=True)
+        for folder in (self.layers, self.staged.folder):
+            if folder.exists():
+                shutil.rmtree(folder)
 
     def write(self, name: str, content: bytes) -> None:
         self._write(self.staged.path(name), content)
@@ -129,15 +117,19 @@ class Staging:
         self._sync(path)
 
     def publish(self, names: Iterable[str]) -> None:
-        """Turn the parts, all written and synced, into OUTPUT."""
+        """Turn these parts, all written and synced, into OUTPUT."""
         for name in sorted(names, key=_loadability):
+            part = self.staged.path(name)
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
-            os.rename(self.staged.path(name), self._new / name)
+            os.rename(part, self._new / name)
+        for unwanted in self.staged.folder.glob("*.part"):
+            unwanted.unlink()
         self._sync(*(Path(folder) for folder, _, _ in os.walk(self._new)))
         check_replaceable(self.output, self._overwrite)  # hours may have passed
-        if self._in_place:
+        self._lock.check()
+        if self._keeps_folder:
             self._move(self.output, self._old, arriving=False)
-            self._write(self.root / "arrivals", json.dumps(_entries(self._new)).encode())
+            self._write(self._arrivals, json.dumps(entries(self._new)).encode())
             os.rename(self._new, self._arriving)
             self._sync(self.root)
             self._move(self._arriving, self.output, arriving=True)
@@ -145,56 +137,64 @@ class Staging:
         else:
             if self.output.exists():
                 shutil.copymode(self.output, self._new)
-            if _entries(self.output):
+            if entries(self.output):
                 os.rename(self.output, self._old)
             os.rename(self._new, self.output)
             self._sync(self.output.parent)
+        self.discard()
         self._recover()
+
+    @property
+    def _keeps_folder(self) -> bool:
+        """Whether files move into OUTPUT one by one. A Git repository is never moved, so no crash can strand it."""
+        return self._in_place or any(os.path.lexists(self.output / name) for name in GIT_FILES)
 
     def _recover(self) -> None:
         """Bring an interrupted `publish` back to its start, or tidy up after one that got through."""
-        if _entries(self._arriving):
-            arrivals = json.loads((self.root / "arrivals").read_bytes())
+        if entries(self._arriving):
+            arrivals = json.loads(self._arrivals.read_bytes())
             self._move(self.output, self._arriving, arriving=False, only=arrivals)
             os.rename(self._arriving, self._new)
-        if self._old.exists() and not self._new.exists():
+        if self._new.exists():
+            self._restore_old()
+            self._take_back_new()
+        elif self._old.exists():
             self.discard()
             shutil.rmtree(self._old)
-        elif self._old.exists() and self._in_place:
+        elif entries(self.staged.folder) and not any(self.staged.folder.glob("*.part")):
+            self.discard()  # journals whose files have been published
+
+    def _restore_old(self) -> None:
+        if self._old.exists() and self._keeps_folder:
             self._move(self._old, self.output, arriving=True)
             self._old.rmdir()
-        elif self._old.exists() and not _entries(self.output):
+        elif self._old.exists() and not entries(self.output):
             os.rename(self._old, self.output)
-        if self._new.exists():
-            for path in sorted(self._new.rglob("*"), key=lambda path: -_loadability(path.name)):
-                if path.is_file():
-                    os.rename(path, self.staged.path(path.relative_to(self._new).as_posix()))
-            shutil.rmtree(self._new)
-        if not any(self.staged.folder.glob("*.part")):
-            self.discard()
+
+    def _take_back_new(self) -> None:
+        for path in sorted(self._new.rglob("*"), key=lambda path: -_loadability(path.name)):
+            if path.is_file():
+                os.rename(path, self.staged.path(path.relative_to(self._new).as_posix()))
+        shutil.rmtree(self._new)
+
+    def _tidy(self) -> None:
+        """Where no work is left, leave nothing but the lock, which then removes the folder."""
+        folders = (self.layers, self.staged.folder, self._new, self._arriving, self._old)
+        if self._lock.is_held and not any(map(entries, folders)):
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+            for file in (self._fingerprint, self._arrivals):
+                with suppress(OSError):
+                    file.unlink()
 
     def _move(self, source: Path, target: Path, arriving: bool, only: Container[str] | None = None) -> None:
         """Move a model file by file, so that it loads only while it is whole."""
         target.mkdir(exist_ok=True)
-        names = [name for name in _entries(source) if only is None or name in only]
+        names = [name for name in entries(source) if only is None or name in only]
         for name in sorted(names, key=_loadability, reverse=not arriving):
             self._sync(source, target)
             os.rename(source / name, target / name)
         self._sync(source, target)
-
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        path = self.root / "lock"
-        with open(path, "ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = os.path.samestat(os.fstat(file.fileno()), path.stat())  # a finishing run removes it
-            except OSError as error:
-                held = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # a file system without locks
-            if not held:
-                raise OutputError(f"{self.output}: another fp8q is already running on it. Wait, or choose another -o.")
-            yield
 
     def _write(self, path: Path, content: bytes) -> None:
         path.write_bytes(content)
@@ -205,20 +205,19 @@ class Staging:
             sync(path)
 
 
-def _has_manifest(folder: Path) -> bool:
-    if not (folder / MANIFEST).is_file():
-        return False
-    with open(folder / MANIFEST, "rb") as file:
-        return b'"fp8q_version"' in file.read(2**24)
-
-
-def _entries(folder: Path) -> list[str]:
-    return [name for name in os.listdir(folder) if name not in (_SUFFIX, "lost+found")] if folder.is_dir() else []
-
-
 def _loadability(name: str) -> int:
     """The order in which files arrive: the manifest claims the folder, and what a loader opens first comes last."""
     return (name != MANIFEST) + name.endswith(".safetensors") + 2 * name.endswith(INDEX_SUFFIX) + 3 * (name == CONFIG)
+
+
+def _stages_inside(output: Path, inside: Path, beside: Path) -> bool:
+    try:
+        if inside.is_dir():
+            return True
+        # Renaming the current folder would strand the user's shell, but a run that is under way comes first.
+        return output.is_dir() and ((output.samefile(".") and not beside.exists()) or not _renameable(output))
+    except OSError:  # another run is replacing it, and the lock will say so
+        return False
 
 
 def _renameable(folder: Path) -> bool:

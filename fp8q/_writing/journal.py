@@ -25,7 +25,7 @@ _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts 
 
 @dataclass
 class Resumable:
-    """An engine's runs, each with a journal for every staged file."""
+    """An executor's runs, each with a journal for every staged file."""
 
     executor: Executor
     staged: StagedFiles
@@ -82,7 +82,7 @@ class Journal:
         return sum(job.spec.progress(first) for job, _ in claimed for first in job.done)
 
     def _read(self) -> dict[tuple[str, str], dict[int, PieceResult]]:
-        """By the weight's name and the routine's label, then by the piece's first row."""
+        """By the weight's name and its spec's label, then by the piece's first row."""
         claims: dict[tuple[str, str], dict[int, PieceResult]] = {}
         for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
@@ -109,10 +109,10 @@ def _seal(text: bytes) -> bytes:
 
 
 def _reading_back(spec: JobSpec) -> JobSpec:
-    """One that only checksums what this one wrote."""
+    """A spec that only checksums what `spec` wrote."""
     return replace(spec, action=Checksum(), source=None, given=None)
 
 
 def _others(job: Job, pieces: dict[int, PieceResult]) -> dict[int, PieceResult]:
-    """Every other piece, marked as done."""
+    """The job's pieces that are not in `pieces`, marked as done so that reading back skips them."""
     return {first: PieceResult(0, (), ErrorStats()) for first in job.spec.pieces if first not in pieces}

@@ -72,9 +72,12 @@ def visible(output):
 
 
 @pytest.mark.parametrize("error", [Killed, OSError(errno.ENOSPC, "No space left on device")], ids=["killed", "full"])
-@pytest.mark.parametrize("mounted", [False, True], ids=["renamed", "mounted"])
-@pytest.mark.parametrize("replacing", [False, True], ids=["fresh", "overwrite"])
-def test_a_fault_at_any_call_leaves_an_allowed_state_and_resumes(tmp_path, monkeypatch, error, mounted, replacing):
+@pytest.mark.parametrize(
+    ("place", "replacing"),
+    [("renamed", False), ("renamed", True), ("mounted", False), ("mounted", True), ("git", True)],
+)
+def test_a_fault_at_any_call_leaves_an_allowed_state_and_resumes(tmp_path, monkeypatch, error, place, replacing):
+    mounted, git = place == "mounted", {".git/HEAD": b"main"} if place == "git" else {}
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(staging, "_renameable", lambda folder: not mounted)
     source, output = save(tmp_path / "model", llama(1, 128, 128), shards=2), tmp_path / "out"
@@ -89,15 +92,19 @@ def test_a_fault_at_any_call_leaves_an_allowed_state_and_resumes(tmp_path, monke
             shutil.copytree(tmp_path / "old", output)
         elif mounted:
             output.mkdir()
+        if git:
+            (output / ".git").mkdir()
+            (output / ".git/HEAD").write_bytes(b"main")
         with failing(after, error) as failed:
             fp8q.quantize(source, output, scheme="fp8-tensor", overwrite=replacing)
         state = visible(output)
-        assert state in ({}, old, new) or (mounted and "config.json" not in state), after
+        assert state in ({}, old, new) or (place != "renamed" and "config.json" not in state), after
+        assert git.items() <= contents(output).items(), after
         if not failed:
             break
         fp8q.quantize(source, output, scheme="fp8-tensor", overwrite=replacing or state == new)
-        assert contents(output) == new, after
-        assert set(os.listdir(tmp_path)) == listing and not list(output.glob(".*"))
+        assert contents(output) == new | git, after
+        assert set(os.listdir(tmp_path)) == listing and not list(output.glob(".fp8q*"))
     assert after > 40 and contents(source) == before
 
 
@@ -107,7 +114,7 @@ def one_tensor(tmp_path):
 
 
 def interrupt(source, output, **options):
-    with failing(18, Killed, [(os, "pwritev")]) as failed:
+    with failing(20, Killed, [(os, "pwritev")]) as failed:
         fp8q.quantize(source, output, **options)
     assert failed and not output.exists()
     staged = output.with_name(f".{output.name}.fp8q-staging")
@@ -237,7 +244,7 @@ def test_a_file_added_to_a_half_published_folder_is_not_lost(source, tmp_path, m
     monkeypatch.setattr(staging, "_renameable", lambda folder: False)
     output = tmp_path / "out"
     output.mkdir()
-    with failing(8, Killed, [(os, "rename")]):
+    with failing(10, Killed, [(os, "rename")]):
         fp8q.quantize(source, output)
     assert 0 < len(visible(output)) < 5
     (output / "notes.txt").write_text("mine")

@@ -30,7 +30,8 @@ from fp8q._output.staging import Staging
 from fp8q._planning.plan import Plan, Step
 from fp8q._results import Conversion, TensorReport
 from fp8q._text import counted, listed
-from fp8q._verification.figures import figures, least_sqnr_db, report
+from fp8q._verification.figures import figures, report
+from fp8q._verification.limits import least_sqnr_db
 from fp8q._version import VERSION
 from fp8q._weights import Quantized
 from fp8q._writing.runner import LocalRunner, Runner
@@ -121,11 +122,16 @@ def _reports(plan: Plan, outcomes: dict[str, WeightResult]) -> list[TensorReport
 
 
 def _about_poor_results(plan: Plan, reports: list[TensorReport]) -> Iterator[str]:
-    measured = zip((step.target for step in plan.steps), (tensor.sqnr_db for tensor in reports), strict=True)
-    poor = [w.name for w, db in measured if db is not None and isinstance(w, Quantized) and db < least_sqnr_db(w)]
+    poor = [
+        tensor.name
+        for step, tensor in zip(plan.steps, reports, strict=True)
+        if isinstance(step.target, Quantized)
+        and tensor.sqnr_db is not None
+        and tensor.sqnr_db < least_sqnr_db(step.target, step.method.name)
+    ]
     if poor:
         yield (
-            f"Warning: {counted(len(poor), 'tensor')} lost more than `fp8q verify` allows: {listed(poor)}. "
+            f"Warning: {counted(len(poor), 'tensor')} lost far more accuracy than is usual: {listed(poor)}. "
             f"Quantize again with --skip {shlex.quote(poor[0])}, or with a --rule for a finer scheme."
         )
 

@@ -12,7 +12,6 @@ from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import RunOptions, check_names, start_executor
 from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.reading import Model, read_model
-from fp8q._kernels.interface import ErrorStats
 from fp8q._output.destination import Destination
 from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
@@ -53,14 +52,14 @@ def verify(
     original = None if checksums_only and manifest else read_source(folder, manifest, source)
     page = _page_destination(html, folder, manifest, original) if html else None
     model, problems = _read_output(folder, manifest)
-    integrity, comparison = Integrity(folder, manifest), Comparison(original, model)
+    integrity, comparison = Integrity(folder, manifest), Comparison(original, model, manifest)
     total = comparison.size or integrity.size
     with progress_bar("Verifying", total, options.get("progress", False)) as advance, folder.fetching(integrity.files):
         comparison.measure(executor, advance)
         damaged = integrity.check(executor, comparison.extents, None if comparison.size else advance)
-    problems = integrity.problems + problems + comparison.judge(min_sqnr, manifest, damaged)
-    quantized, kept = comparison.reports(manifest)
-    sqnr_db, worst = figures(ErrorStats.total(comparison.error_stats)) if quantized else (None, None)
+    problems = integrity.problems + problems + comparison.judge(min_sqnr, damaged)
+    quantized, kept = comparison.reports()
+    sqnr_db, max_abs_error = figures(comparison.total) if quantized else (None, None)
     result = Verification(
         ok=not problems,
         problems=[printable(problem) for problem in problems],
@@ -69,11 +68,11 @@ def verify(
         format=model.format_name if model else None,
         checksums=integrity.checked,
         sqnr_db=sqnr_db,
-        max_abs_error=worst,
+        max_abs_error=max_abs_error,
         input_bytes=original.checkpoint.size if original else 0,
         output_bytes=model.checkpoint.size if model else 0,
         seconds=time.monotonic() - started,
-        notices=announce([*comparison.notices, *executor.devices.notices]),
+        notices=announce([*integrity.notices, *comparison.notices, *executor.devices.notices]),
         tensors=quantized,
         kept=kept,
     )

@@ -21,10 +21,10 @@ Floats = NDArray[np.float32]
 SCALE_FLOOR = 2.0**-128 + 2.0**-149
 # A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
 SEARCH_MARGIN = 1 - 2.0**-12
-# Rounding leaves a large code close to its value, so one that is not betrays a wrong scale, however few it touches.
-# A code is a mismatch if |code| >= qmax * MISMATCH_FROM and |w − ŵ| > MISMATCH_BY * max(|w|, |ŵ|), unless it is the
+# Rounding leaves a code close to its value, so one that is not betrays a wrong scale or code, however few it touches.
+# A code is a mismatch if |w − ŵ| exceeds both MISMATCH_FROM * |scale| and MISMATCH_BY * max(|w|, |ŵ|), unless it is the
 # largest code and w was merely clipped (|w| > |ŵ| > 0).
-MISMATCH_FROM, MISMATCH_BY = 0.25, 0.35
+MISMATCH_FROM, MISMATCH_BY = 0.75, 0.35
 
 
 class Dense(NamedTuple):

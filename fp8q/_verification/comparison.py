@@ -1,154 +1,127 @@
 """An output's weights against its source's, as both are on disk."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable
 from functools import partial
 from math import inf
 
-from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import FLOATS
-from fp8q._executor.actions import CompareBytes, MeasureError
+from fp8q._executor.actions import CompareBytes
 from fp8q._executor.executor import Advance, Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
 from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Extent, Manifest
-from fp8q._planning.experts import restack
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
-from fp8q._verification.figures import least_sqnr_db, report
-from fp8q._weights import Quantized, Weight, stored_tensors
-
-# Tools that go through a model class drop buffers that it rebuilds, and may write out a tied head.
-_HARMLESS = re.compile(r"(\.inv_freq|\.position_ids|^lm_head\.weight)$")
+from fp8q._verification.figures import report
+from fp8q._verification.independence import judge_independence
+from fp8q._verification.limits import recorded_method
+from fp8q._verification.measuring import Examine, FindingsLog
+from fp8q._verification.pairing import Pairing, pair_weights
+from fp8q._verification.verdicts import Judge
+from fp8q._weights import Quantized, stored_tensors
 
 
 class Comparison:
-    """With no source or no readable output, it compares nothing."""
+    """Call `measure`, then `judge` and `reports`. With no source or no readable output, it compares nothing."""
 
-    def __init__(self, source: Model | None, output: Model | None) -> None:
-        self._source, self._output = source, output
-        self._originals = restack(source.weights, source.checkpoint.config) if source and output else []
-        self._pairs: list[tuple[Weight, Weight]] = []
-        self._outcomes: dict[str, WeightResult] = {}
-        self._problems: list[str] = []
-        self.notices: list[str] = []
-        if source and output:
-            self._pair(source, output)
+    def __init__(self, source: Model | None, output: Model | None, manifest: Manifest | None) -> None:
+        self._source, self._output, self._manifest = source, output, manifest
+        self._pairing = pair_weights(source, output) if source and output else Pairing()
+        self._pairs = self._pairing.pairs
+        # A requantized model may be compared with the unquantized one, of which its manifest says nothing.
+        made_from_source = source and manifest and manifest.options.get("source_format") == source.format_name
+        self._entries = {entry.name: entry for entry in manifest.tensors} if manifest and made_from_source else {}
+        self._log = FindingsLog({name for name, entry in self._entries.items() if recorded_method(entry)})
+        self._results: dict[str, WeightResult] = {}
+        self.notices = self._pairing.notices
         self.size = sum(original.size for original, _ in self._pairs)
 
     @property
     def extents(self) -> set[Extent]:
-        return {extent for outcome in self._outcomes.values() for extent in outcome.extents}
+        """The output's bytes that were read, with their checksums."""
+        return {extent for result in self._results.values() for extent in result.extents}
 
     @property
-    def error_stats(self) -> Iterator[ErrorStats]:
-        return (self._outcomes[weight.name].stats for _, weight in self._pairs if isinstance(weight, Quantized))
+    def total(self) -> ErrorStats:
+        """The error of all the quantized weights."""
+        quantized = (weight for _, weight in self._pairs if isinstance(weight, Quantized))
+        return ErrorStats.total(self._results[weight.name].stats for weight in quantized)
 
     def measure(self, executor: Executor, advance: Advance) -> None:
+        if self._source is None:
+            return
         by_file = defaultdict(list)
-        for original, weight in sorted(self._pairs, key=lambda pair: stored_tensors(pair[0])[0].offset):
-            by_file[original.file].append(Pair(original, weight))
+        for pair in sorted(self._pairs, key=lambda pair: stored_tensors(pair.source)[0].offset):
+            by_file[pair.source.file].append(pair)
         if any(isinstance(weight, Quantized) for pair in self._pairs for weight in pair):
             executor.devices.start()
-        with self._source.checkpoint.folder.fetching(sorted(by_file)) if self._source else nullcontext():
+        with self._source.checkpoint.folder.fetching(sorted(by_file)):
             for wave in waves(sorted(by_file)):
                 queues = [make_jobs(by_file[name], self._specs) for name in wave]
                 executor.run(queues, advance)
                 for queue in queues:
-                    self._outcomes.update(take_results(queue))
+                    self._results.update(take_results(queue))
 
-    def judge(self, min_sqnr: float | None, manifest: Manifest | None, damaged: set[str]) -> list[str]:
-        changed = self._changed_in_source(manifest)
-        problems = [] if changed else list(self._problems)
-        if changed:
+    def judge(self, min_sqnr: float | None, damaged: set[str]) -> list[str]:
+        """Return the problems, and add to `notices`. `damaged` names the tensors that failed their checksums."""
+        if not (self._source and self._output):
+            return []
+        problems, notices = judge_independence(self._source, self._output, self._manifest, self._pairs, self.total)
+        if problems:
+            return problems
+        if changed := self._changed_in_source():
             problems.append(
                 f"The source has changed since this output was made from it, in {counted(len(changed), 'tensor')}: "
                 f"{listed(changed)}. Those were not judged; pass the original with --source."
             )
+        else:
+            problems += self._pairing.problems
+        judge = Judge(min_sqnr)
         for _, weight in self._pairs:
-            stats = self._outcomes[weight.name].stats
-            if weight.name in changed:
+            name, stats = weight.name, self._results[weight.name].stats
+            if name in changed:
                 continue
             if isinstance(weight, Quantized):
-                problems += _judge(weight, stats, min_sqnr)
-            elif stats.mismatches and weight.name not in damaged:
-                problems.append(f"{weight.name} is not quantized, yet differs from the source's.")
+                if problem := judge.problem(weight, stats, self._log.findings(name), self._entries.get(name)):
+                    problems.append(problem)
+            elif stats.mismatches and name not in damaged:
+                problems.append(f"{name} is not quantized, yet differs from the source's.")
+        self.notices += [*notices, *judge.notices()]
         return problems
 
-    def reports(self, manifest: Manifest | None) -> tuple[list[TensorReport], list[TensorReport]]:
-        """The quantized weights, worst first, and the kept ones."""
-        reasons = {entry.name: entry.reason for entry in manifest.tensors} if manifest else {}
-        every = [report(a, b, reasons.get(a.name), self._outcomes[b.name].stats) for a, b in self._pairs]
-        quantized = sorted((r for r in every if r.scheme), key=lambda r: inf if r.sqnr_db is None else r.sqnr_db)
-        return quantized, [r for r in every if not r.scheme]
+    def reports(self) -> tuple[list[TensorReport], list[TensorReport]]:
+        """The quantized weights, lowest SQNR first, and the kept ones."""
+        reasons = {entry.name: entry.reason for entry in self._manifest.tensors} if self._manifest else {}
+        quantized: list[TensorReport] = []
+        kept: list[TensorReport] = []
+        for original, weight in self._pairs:
+            tensor = report(original, weight, reasons.get(original.name), self._results[weight.name].stats)
+            (quantized if tensor.scheme else kept).append(tensor)
+        quantized.sort(key=lambda tensor: inf if tensor.sqnr_db is None else tensor.sqnr_db)
+        return quantized, kept
 
-    def _pair(self, source: Model, output: Model) -> None:
-        originals = {weight.name: weight for weight in self._originals}
-        weights = output.weights
-        if any(weight.name not in originals for weight in weights):
-            weights = restack(weights, output.checkpoint.config, originals)
-        for weight in weights:
-            if (original := originals.pop(weight.name, None)) is None:
-                self._unpaired(weight.name, "is in the output, but not in the source")
-                continue
-            weight = output.format.unpadded(weight, original) if output.format else weight
-            plain = isinstance(weight, Tensor) and isinstance(original, Tensor)
-            comparable = weight.dtype == original.dtype if plain else {weight.dtype, original.dtype} <= set(FLOATS)
-            if comparable and weight.shape == original.shape:
-                self._pairs.append((original, weight))
-            else:
-                self._problems.append(
-                    f"{weight.name} is {weight.dtype} {list(weight.shape)}, "
-                    f"but {original.dtype} {list(original.shape)} in the source."
-                )
-        faulty = {name.rpartition(".")[0] for name in output.faults}
-        for name in (name for name in originals if name.rpartition(".")[0] not in faulty):
-            self._unpaired(name, "is in the source, but missing from the output")
-        if not (source.quantized or output.quantized or output.faults):
-            self._problems.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
-
-    def _unpaired(self, name: str, how: str) -> None:
-        tied = self._source and self._source.checkpoint.config.document.get("tie_word_embeddings")
-        harmless = _HARMLESS.search(name) and (tied or name != "lm_head.weight")
-        (self.notices if harmless else self._problems).append(f"{name} {how}.")
-
-    def _specs(self, step: Pair) -> Iterable[JobSpec]:
+    def _specs(self, pair: Pair) -> Iterable[JobSpec]:
         assert self._source and self._output
-        origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, step.target
+        origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, pair.target
         if isinstance(weight, Quantized):
-            return coded_specs(origin, step.source, paths, weight, partial(MeasureError, weight.encoding))
-        return plain_specs(origin, step.source, paths, weight, CompareBytes())
+            action = partial(Examine, weight.encoding, log=self._log)
+            return coded_specs(origin, pair.source, paths, weight, action)
+        return plain_specs(origin, pair.source, paths, weight, CompareBytes())
 
-    def _changed_in_source(self, manifest: Manifest | None) -> dict[str, None]:
-        if not (manifest and self._source and self._output):
+    def _changed_in_source(self) -> dict[str, None]:
+        """The names of the source's weights that are not as the manifest recorded them, in order."""
+        if not self._entries:
             return {}
-        # A model that was requantized may be compared with the unquantized one, which it was not made from.
-        if manifest.options.get("source_format") != self._source.format_name:
-            return {}
-        now = {w.name: (w.dtype, w.shape) for w in self._originals}
-        then = {entry.name: (entry.dtype, entry.shape) for entry in manifest.tensors}
+        now = {weight.name: (weight.dtype, weight.shape) for weight in self._pairing.originals}
+        then = {name: (entry.dtype, entry.shape) for name, entry in self._entries.items()}
         changed = [name for name in now | then if now.get(name) != then.get(name)]
-        for entry in manifest.tensors:
+        for name, entry in self._entries.items():
+            result = self._results.get(name)
+            if result is None or result.source_checksum == entry.source_checksum:
+                continue
             # The source's pieces follow the output's layout, so its checksum says nothing if that is not as recorded.
-            if (outcome := self._outcomes.get(entry.name)) and outcome.source_checksum != entry.source_checksum:
-                changed += [entry.name] * ({e.layout for e in outcome.extents} <= {e.layout for e in entry.stored})
+            if {extent.layout for extent in result.extents} <= {extent.layout for extent in entry.stored}:
+                changed.append(name)
         return dict.fromkeys(changed)
-
-
-def _judge(weight: Quantized, stats: ErrorStats, min_sqnr: float | None) -> list[str]:
-    usual = least_sqnr_db(weight)
-    least = usual if min_sqnr is None else min_sqnr
-    if not stats.finite:
-        return [f"{weight.name} holds NaN or Inf, once dequantized or in the source."]
-    if stats.sqnr_db is not None and stats.sqnr_db < least:
-        return [f"{weight.name} has an SQNR of {stats.sqnr_db:.2f} dB, below the least allowed, {least:g} dB."]
-    if stats.mismatches and least >= usual:
-        return [
-            f"{weight.name} has {counted(stats.mismatches, 'value')} further off than rounding can explain: "
-            "a scale or a code is wrong."
-        ]
-    return []

@@ -5,19 +5,13 @@ from math import isfinite
 from fp8q._dtypes import F32
 from fp8q._kernels.interface import ErrorStats
 from fp8q._results import TensorReport
-from fp8q._weights import Quantized, Weight, scheme_name
+from fp8q._weights import Weight, scheme_name
 
 LOWEST_SQNR_DB = -999.0  # stands for an error that is NaN or infinite
-_MIN_SQNR_DB = {8: 20.0, 4: 12.0}  # by the bits in a code
-
-
-def least_sqnr_db(weight: Quantized) -> float:
-    """What any healthy tensor reaches."""
-    return _MIN_SQNR_DB[weight.encoding.scheme.codes.bits]
 
 
 def figures(stats: ErrorStats) -> tuple[float | None, float]:
-    """The SQNR in decibels, and the largest error."""
+    """The SQNR in decibels and the largest absolute error, with finite stand-ins for NaN and Inf."""
     sqnr_db = stats.sqnr_db
     finite = stats.finite and isfinite(stats.max_abs_error)
     return sqnr_db and max(sqnr_db, LOWEST_SQNR_DB), stats.max_abs_error if finite else F32.qmax

@@ -12,8 +12,13 @@ from fp8q._executor.job import Job, take_results
 from fp8q._executor.specs import checksum_specs
 from fp8q._output.manifest import Extent, Manifest
 
+# No loader reads the model card, and people are expected to write their own.
+_MODEL_CARDS = ("readme.md", "model_card.md", "modelcard.md")
+
 
 class Integrity:
+    """Call `check`, then read `problems`, `notices` and `checked`. With no manifest it checks nothing."""
+
     def __init__(self, folder: Folder, manifest: Manifest | None) -> None:
         self._folder = folder
         self._listed = manifest.sizes if manifest else {}
@@ -21,10 +26,11 @@ class Integrity:
         self.files = [name for name, size in self._listed.items() if folder.sizes.get(name) == size]
         self.size = sum(self._listed[name] for name in self.files)
         self.problems: list[str] = []
+        self.notices: list[str] = []
         self.checked = 0
 
     def check(self, executor: Executor, measured: Collection[Extent], advance: Advance | None) -> set[str]:
-        """Returns the damaged tensors' stored names. `measured` has been read already, and need not be again."""
+        """Return the stored names of what is damaged. Extents in `measured` were read already, and found sound."""
         self._check_listing()
         whole = set(self.files)
         unread: dict[str, list[Extent]] = defaultdict(list)
@@ -37,11 +43,12 @@ class Integrity:
             queues = [self._jobs(extents) for extents in wave]
             executor.run(queues, advance)
             for extents, queue in zip(wave, queues, strict=True):
-                found = reversed([outcome.extents[0].checksum for _, outcome in take_results(queue)])
-                damaged += [
-                    extent for extent, checksum in zip(extents, found, strict=True) if checksum != extent.checksum
-                ]
-        self.problems += [f"{self._describe(extent)} is damaged or edited: its checksum differs." for extent in damaged]
+                results = reversed(list(take_results(queue)))
+                for extent, (_, result) in zip(extents, results, strict=True):
+                    if result.extents[0].checksum != extent.checksum:
+                        damaged.append(extent)
+        for extent in damaged:
+            self._note_change(extent.file, f"{self._describe(extent)} is damaged or edited: its checksum differs.")
         return {extent.name for extent in damaged}
 
     def _jobs(self, extents: list[Extent]) -> list[Job]:
@@ -57,10 +64,17 @@ class Integrity:
             if name not in found:
                 self.problems.append(f"{name} is missing. Download or copy it again.")
             elif found[name] != size:
-                self.problems.append(f"{name} is damaged or edited: it has {found[name]:,} bytes, not {size:,}.")
+                self._note_change(name, f"{name} is damaged or edited: it has {found[name]:,} bytes, not {size:,}.")
         for name in found if self._listed else ():
-            if name not in self._listed and "/" not in name and name[0] != "." and ".safetensors" in name:
+            loadable = ".safetensors" in name and "/" not in name and not name.startswith(".")
+            if loadable and name not in self._listed:
                 self.problems.append(f"{name} is not part of this output, and a loader may pick it up. Remove it.")
+
+    def _note_change(self, file: str, problem: str) -> None:
+        if file.lower() in _MODEL_CARDS:
+            self.notices.append(f"The model card, {file}, has been edited. That does not affect the model.")
+        else:
+            self.problems.append(problem)
 
     def _describe(self, extent: Extent) -> str:
         if extent.offset:

@@ -240,11 +240,14 @@ def test_one_shard_of_a_set_can_be_the_source(source, tmp_path):
     assert len(result.tensors) == 11 and fp8q.verify(result.output).ok
 
 
-def test_a_result_that_verify_would_fail_is_announced(tmp_path):
+def test_a_poor_result_is_announced_by_quantize_and_by_verify(tmp_path):
     weight = noise(64, 8192)
     weight[:, 7] = 5
     result = fp8q.quantize(save(tmp_path / "model", {NAME: weight}), scheme="int8-row")
-    assert f"--skip {NAME}" in result.notices[-1] and not fp8q.verify(result.output).ok
+    assert f"--skip {NAME}" in result.notices[-1]
+    checked = fp8q.verify(result.output)
+    assert checked.ok and NAME in checked.notices[0]
+    assert not fp8q.verify(result.output, min_sqnr=20).ok
 
 
 def test_a_tensor_that_is_read_twice_is_counted_once(source):

@@ -6,14 +6,14 @@ import shutil
 import pytest
 import torch
 import xxhash
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import fp8q
 from fp8q._schemes import SCHEMES
 from tests import reference
 from tests.models import llama, noise, save
+from tests.verification.editing import MANIFEST, disown, edit_json, edit_tensors
 
-MANIFEST = "fp8q-manifest.json"
 NAME = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -30,28 +30,6 @@ def flip(path, at, bit=0):
         byte = file.read(1)[0]
         file.seek(at)
         file.write(bytes([byte ^ 1 << bit]))
-
-
-def edit_json(path, change):
-    document = json.loads(path.read_text())
-    change(document)
-    path.write_text(json.dumps(document))
-
-
-def edit_tensors(folder, name, change):
-    path = next(path for path in folder.glob("*.safetensors") if name in load_file(path))
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    change(tensors)
-    with open(path, "rb") as file:
-        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
-    save_file(tensors, path, metadata)
-
-
-def disown(folder):
-    """Make it look like another tool's output."""
-    (folder / MANIFEST).unlink()
-    for path in folder.glob("*.index.json"):
-        path.unlink()
 
 
 def test_figures_are_measured_and_not_taken_from_the_manifest(output):
@@ -104,7 +82,7 @@ def test_a_deleted_or_cut_file_is_named(output, name, spoil):
     assert name in fp8q.verify(output).problems[0]
 
 
-def test_a_stray_shard_is_named_and_a_readme_is_not(output):
+def test_an_added_shard_is_named_and_a_readme_is_not(output):
     (output / "README.md").write_text("A model card, added later.")
     assert fp8q.verify(output).ok
     save_file({}, output / "model.safetensors")
@@ -200,3 +178,54 @@ def test_the_manifest_holds_no_absolute_path_and_moves_with_its_source(output, t
     assert str(tmp_path) not in (output / MANIFEST).read_text()
     moved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("moved") / "both")
     assert fp8q.verify(moved / "out").source == str(moved / "model")
+
+
+@pytest.mark.parametrize("card", ["# The FP8 version of my model", "# Card"], ids=["longer", "same size"])
+def test_an_edited_model_card_is_only_a_notice(source, tmp_path, card):
+    (source / "README.md").write_text("# card")
+    fp8q.quantize(source, tmp_path / "out", fsync=False)
+    (tmp_path / "out/README.md").write_text(card)
+    for checksums_only in (False, True):
+        result = fp8q.verify(tmp_path / "out", checksums_only=checksums_only)
+        assert result.ok and "README.md" in result.notices[0]
+
+
+@pytest.mark.parametrize("manifest", [True, False], ids=["manifest", "no manifest"])
+@pytest.mark.parametrize("kind", ["itself", "link", "copy", "bfloat16", "float32"])
+def test_nothing_vouches_for_itself(output, tmp_path, kind, manifest):
+    other = output if kind == "itself" else tmp_path / "other"
+    if kind == "link":
+        other.symlink_to(output)
+    elif kind == "copy":
+        shutil.copytree(output, other)
+    elif kind != "itself":
+        fp8q.dequantize(output, other, dtype=kind, fsync=False)
+    if not manifest:
+        disown(output)
+    [problem] = fp8q.verify(output, other).problems
+    assert "--source" in problem
+
+
+def test_a_source_that_another_tool_dequantized_gets_a_notice(output, tmp_path):
+    other = save(tmp_path / "other", fp8q.load(output))
+    disown(output)
+    result = fp8q.verify(output, other)
+    assert result.ok and "already quantized" in result.notices[0]
+
+
+def test_a_quantized_source_vouches_for_what_was_made_from_it(source, output, tmp_path):
+    fp8q.dequantize(output, tmp_path / "dense", fsync=False)
+    fp8q.quantize(output, tmp_path / "again", scheme="int8-row", fsync=False)
+    assert fp8q.verify(tmp_path / "dense").ok and fp8q.verify(tmp_path / "again").ok
+    assert fp8q.verify(tmp_path / "again", source).ok
+    disown(tmp_path / "again")
+    assert fp8q.verify(tmp_path / "again", output).ok
+
+
+def test_a_parameter_named_like_a_cache_scale_is_compared(tmp_path):
+    name = "model.layers.0.self_attn.k_scale"
+    source = save(tmp_path / "model", llama(1) | {name: noise(1)})
+    fp8q.quantize(source, tmp_path / "out", fsync=False)
+    disown(tmp_path / "out")
+    result = fp8q.verify(tmp_path / "out", source)
+    assert result.ok and name in [tensor.name for tensor in result.kept]

@@ -20,12 +20,13 @@ def _codes(codes: Bytes, at: int, stop: int, info: DTypeInfo, swap: bool) -> Vec
 
 
 @inline
-def _mismatches(original: Vector, code: Vector, restored: Vector, info: DTypeInfo) -> Vector:
-    """1.0 in each lane that holds a stray."""
-    size, held = absolute(original), absolute(restored)
-    far = absolute(original - restored) > maximum(size, held) * MISMATCH_BY
-    kept = (absolute(code) < info.qmax) | (size < held) | (held == 0)
-    return where(far & kept & (absolute(code) >= info.qmax * MISMATCH_FROM), 1.0, full(0.0))
+def _mismatches(original: Vector, code: Vector, scale: float, info: DTypeInfo) -> Vector:
+    """1.0 in each lane whose code is a mismatch."""
+    restored = code * scale
+    size, held, error = absolute(original), absolute(restored), absolute(original - restored)
+    far = (error > maximum(size, held) * MISMATCH_BY) & (error > abs(scale) * MISMATCH_FROM)
+    unclipped = (absolute(code) < info.qmax) | (size < held) | (held == 0)
+    return where(far & unclipped, 1.0, full(0.0))
 
 
 @specialised
@@ -62,7 +63,7 @@ def compare_kernel(dtype: DType, coded_as: DType, block_cols: int, swap: bool) -
                     original = decode(load(originals, at, stop, value_info.bits), value_info)
                     code = _codes(coded, at, stop, code_info, swap)
                     sums = add_errors(sums, original, code * scale, unit)
-                    counts = counts + _mismatches(original, code, code * scale, code_info)
+                    counts = counts + _mismatches(original, code, scale, code_info)
             add_to(error_stats[matrix], sums, unit)
             error_stats[matrix, 3] += total(counts)
 

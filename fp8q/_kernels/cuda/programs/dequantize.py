@@ -23,11 +23,12 @@ _MISMATCH_FROM, _MISMATCH_BY = tl.constexpr(MISMATCH_FROM), tl.constexpr(MISMATC
 
 
 @triton.jit
-def _count_mismatches(original: tl.tensor, code_size: tl.tensor, restored: tl.tensor, qmax: float) -> tl.tensor:
-    size, held = tl.abs(original), tl.abs(restored)
-    far = tl.abs(original - restored) > tl.maximum(size, held) * _MISMATCH_BY
-    clipped = (code_size >= qmax) & (size >= held) & (held != 0)
-    return tl.sum((far & ~clipped & (code_size >= qmax * _MISMATCH_FROM)).to(tl.int32))
+def _count_mismatches(original: tl.tensor, code: tl.tensor, scale: tl.tensor, qmax: float) -> tl.tensor:
+    restored = code * scale
+    size, held, error = tl.abs(original), tl.abs(restored), tl.abs(original - restored)
+    far = (error > tl.maximum(size, held) * _MISMATCH_BY) & (error > tl.abs(scale) * _MISMATCH_FROM)
+    clipped = (tl.abs(code) >= qmax) & (size >= held) & (held != 0)
+    return tl.sum((far & ~clipped).to(tl.int32))
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def dequantize(
         if spec.measure:
             original = load_values(values, cells, shape, spec).to(tl.float32)
             errors = add_errors(errors, original, tl.where(inside, restored, 0.0))
-            mismatches += _count_mismatches(original, tl.abs(code), restored, config.codes.qmax)
+            mismatches += _count_mismatches(original, code, scale, config.codes.qmax)
         else:
             restored = tl.where(is_finite(restored), tl.clamp(restored, -spec.values.qmax, spec.values.qmax), restored)
             tl.store(values + value_offsets(cells, shape, spec), restored, inside)

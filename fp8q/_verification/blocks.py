@@ -1,0 +1,187 @@
+"""Finding zeroed, misplaced and wrongly scaled rows and blocks, however the codes were chosen.
+
+Error feedback (GPTQ) moves single weights by several steps, and can leave a row with more error than signal. But it
+adds noise, and does not multiply or erase the weights. So these tests regress the output on the source. A block here
+is the part of one row that shares a scale.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8q._dtypes import DType
+from fp8q._kernels.interface import MISMATCH_FROM, Floats
+
+Mask = NDArray[np.bool_]
+
+_LEAST_ERROR = 0.12  # as a share of the signal's energy. No test can fail a row or block with less.
+_ZEROED_BELOW = 1e-4  # the output's share of the source's energy
+_LEAST_GAIN = 1.6  # a scale is wrong if the output is this many times too large or too small,
+_LEAST_R_SQUARED = 0.9  # and that factor explains this much of it,
+_LEAST_CONTRAST = 5.0  # and the block has this many times the error of the row's better blocks
+_LEAST_SLOPE = 0.5  # a row with a lower slope is not its source's,
+_STANDARD_ERRORS = 5.0  # if that is this far from chance
+_TOOL_PRECISION = 2.0**-7  # some tools divide by the scale in bf16
+
+
+class Blocks(NamedTuple):
+    """The same weights in the source and in the output. The last axis is the one that a test runs along."""
+
+    source: Floats
+    output: Floats
+    scales: Floats  # magnitudes, which broadcast against the weights
+
+    def where(self, mask: Mask) -> "Blocks":
+        """The chosen rows or blocks, each flattened: [chosen, weights]."""
+        chosen = np.broadcast_arrays(self.source[mask], self.output[mask], self.scales[mask])
+        return Blocks(*(array.reshape(len(array), -1) for array in chosen))
+
+    def without(self, mask: Mask) -> "Blocks":
+        return Blocks(np.where(mask, 0, self.source), np.where(mask, 0, self.output), self.scales)
+
+    def errors(self) -> Floats:
+        return np.abs(self.source - self.output)
+
+    def clipped(self, codes: DType) -> Mask:
+        """The weights that are beyond the largest code, as a search may leave them on purpose."""
+        size = np.abs(self.output)
+        return (size >= self.scales * codes.qmax) & (np.abs(self.source) > size)
+
+    def sums(self) -> "Sums":
+        pairs = (self.source, self.source), (self.source, self.output), (self.output, self.output)
+        return Sums(*(np.einsum("...k,...k->...", a, b) for a, b in pairs))
+
+
+class Sums(NamedTuple):
+    """What a regression of ŵ on w through the origin needs."""
+
+    source: Floats  # Σw²
+    cross: Floats  # Σwŵ
+    output: Floats  # Σŵ²
+
+    @property
+    def error(self) -> Floats:
+        return self.source - 2 * self.cross + self.output
+
+    @property
+    def slope(self) -> Floats:
+        return self.cross / self.source
+
+    @property
+    def r_squared(self) -> Floats:
+        return self.slope * (self.cross / self.output)
+
+    @property
+    def wrong_gain(self) -> Mask:
+        gain = np.sqrt(self.output / self.source)
+        return (gain > _LEAST_GAIN) | (gain < 1 / _LEAST_GAIN) | (self.cross < 0)
+
+
+class Fault(NamedTuple):
+    unit: str  # "row" or "block"
+    kind: str  # completes "... has 2 rows"
+
+
+ZEROED, WRONG_SCALE, UNRELATED = "of zeros in place of weights", "with a wrong scale", "unrelated to the source's"
+
+
+class Place(NamedTuple):
+    matrix: int
+    row: int
+    column: int
+
+
+@dataclass
+class Findings:
+    """What the tests found in one weight. The sum does not depend on the order of its parts."""
+
+    counts: Counter[Fault] = field(default_factory=Counter)
+    first: dict[Fault, Place] = field(default_factory=dict)
+    examined: int = 0  # weights
+    moved: int = 0  # weights whose code is not the nearest one, if they were counted
+    unscaled: int = 0  # weights other than zero under a scale of zero
+    unscaled_amax: float = 0.0
+
+    def add(self, other: "Findings") -> None:
+        self.counts += other.counts
+        for fault, place in other.first.items():
+            self.first[fault] = min(place, self.first.get(fault, place))
+        self.examined += other.examined
+        self.moved += other.moved
+        self.unscaled += other.unscaled
+        self.unscaled_amax = max(self.unscaled_amax, other.unscaled_amax)
+
+
+@np.errstate(all="ignore")  # a test whose sums are zero or not finite gives NaN, and so finds nothing
+def examine(blocks: Blocks, codes: DType, start: Place, count_moved: bool) -> Findings:
+    """Run every test on some rows, given as [rows, blocks, weights]. `start` is the place of the first."""
+    found = Findings(examined=blocks.source.size)
+    # A scale may underflow where weights are negligible, which only the whole tensor can tell.
+    if (unscaled := blocks.scales == 0).any():
+        lost = np.abs(blocks.source[unscaled[..., 0]])
+        found.unscaled, found.unscaled_amax = int(np.count_nonzero(lost)), float(lost.max())
+        blocks = blocks.without(unscaled)
+    if count_moved:
+        found.moved = _count_moved(blocks, codes)
+
+    sums = blocks.sums()
+    row_sums = Sums(*(each.sum(1) for each in sums))
+    faulty_rows = np.zeros(len(blocks.source), bool)
+    if (suspects := row_sums.error > _LEAST_ERROR * row_sums.source).any():
+        for kind, failed in _test_rows(blocks.where(suspects), codes).items():
+            rows = np.flatnonzero(suspects)[failed & ~faulty_rows[suspects]]
+            _note(found, Fault("row", kind), start, rows, np.zeros_like(rows))
+            faulty_rows[rows] = True
+
+    quartile = (sums.error.shape[1] - 1) // 4
+    usual_error = np.partition(sums.error, quartile, axis=1)[:, quartile, None]
+    suspects = (sums.error > _LEAST_ERROR * sums.source) & (sums.error > _LEAST_CONTRAST * usual_error)
+    suspects[faulty_rows] = False
+    if suspects.any():
+        rows, numbers = np.nonzero(suspects)
+        for kind, failed in _test_blocks(blocks.where(suspects), codes).items():
+            _note(found, Fault("block", kind), start, rows[failed], numbers[failed] * blocks.source.shape[2])
+    return found
+
+
+def _test_blocks(blocks: Blocks, codes: DType) -> dict[str, Mask]:
+    unclipped = blocks.without(blocks.clipped(codes))
+    errors = unclipped.errors()
+    beyond_rounding = np.count_nonzero(errors > MISMATCH_FROM * blocks.scales, axis=1) >= 2
+    sums = blocks.sums()
+    zeroed = sums.output < _ZEROED_BELOW * sums.source
+    # One weight that feedback moved far must not pass for a wrong scale, so the gain has to hold without it too.
+    fit = unclipped.sums()
+    rest = unclipped.without(np.arange(errors.shape[1]) == errors.argmax(1, keepdims=True)).sums()
+    wrong_scale = fit.wrong_gain & rest.wrong_gain & (fit.r_squared > _LEAST_R_SQUARED)
+    return {ZEROED: beyond_rounding & zeroed, WRONG_SCALE: beyond_rounding & wrong_scale & ~zeroed}
+
+
+def _test_rows(rows: Blocks, codes: DType) -> dict[str, Mask]:
+    """A row takes the tests of a block, and is long enough to show that it does not follow its source at all."""
+    unclipped = rows.without(rows.clipped(codes))
+    beyond_rounding = np.count_nonzero(unclipped.errors() > MISMATCH_FROM * rows.scales, axis=1) >= 2
+    fit = unclipped.sums()
+    residual = np.maximum(fit.output - fit.slope * fit.cross, 0)
+    standard_error = np.sqrt(residual / fit.source / rows.source.shape[1])
+    flat = np.maximum(fit.slope, rows.sums().slope) < _LEAST_SLOPE
+    significant = 1 - fit.slope > _STANDARD_ERRORS * standard_error
+    return _test_blocks(rows, codes) | {UNRELATED: beyond_rounding & flat & significant}
+
+
+def _count_moved(blocks: Blocks, codes: DType) -> int:
+    """How many weights are over half a step from their code, without having been clipped."""
+    least_step = 2.0 ** (1 - codes.bias - codes.mantissa_bits) if codes.exponent_bits else 1.0
+    size = np.abs(blocks.output)
+    step = np.maximum(size * 2.0**-codes.mantissa_bits, blocks.scales * least_step)
+    moved = blocks.errors() > step / 2 + size * _TOOL_PRECISION
+    return int(np.count_nonzero(moved & ~blocks.clipped(codes)))
+
+
+def _note(found: Findings, fault: Fault, start: Place, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> None:
+    if len(rows):
+        found.counts[fault] = len(rows)
+        found.first[fault] = Place(start.matrix, start.row + int(rows[0]), int(columns[0]))

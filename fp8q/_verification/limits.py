@@ -1,0 +1,34 @@
+"""How close to its source a weight has to be, by the method that made it."""
+
+from typing import NamedTuple
+
+from fp8q._output.manifest import Entry
+from fp8q._weights import Quantized
+
+
+class Limits(NamedTuple):
+    min_sqnr_db: dict[int, float]  # by the bits in a code
+    nearest_codes: bool  # each weight was given the code nearest to it
+
+
+_ROUNDED = Limits(min_sqnr_db={8: 20.0, 4: 12.0}, nearest_codes=True)
+_BY_METHOD = {
+    "round": _ROUNDED,
+    "gptq": Limits(min_sqnr_db={8: 14.0, 4: 6.0}, nearest_codes=False),
+    "repack": Limits(min_sqnr_db={8: 100.0, 4: 100.0}, nearest_codes=True),  # exact, but for fp32's own rounding
+}
+
+
+def recorded_method(entry: Entry | None) -> str | None:
+    """None where there is no manifest, or one that names a method from a later release."""
+    method = entry and (entry.method or "round")
+    return method if method in _BY_METHOD else None
+
+
+def limits_for(method: str | None) -> Limits:
+    """A method that is not recorded, or not known, is held to the limits of plain rounding."""
+    return _BY_METHOD.get(method or "", _ROUNDED)
+
+
+def least_sqnr_db(weight: Quantized, method: str | None = None) -> float:
+    return limits_for(method).min_sqnr_db[weight.encoding.scheme.codes.bits]

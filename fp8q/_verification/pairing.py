@@ -1,0 +1,66 @@
+"""Matching an output's weights with its source's, by name, shape and dtype."""
+
+import re
+from dataclasses import dataclass, field
+
+from fp8q._checkpoint.header import Tensor
+from fp8q._dtypes import FLOATS
+from fp8q._executor.specs import Pair
+from fp8q._formats.reading import Model
+from fp8q._planning.experts import restack
+from fp8q._weights import Weight
+
+# Tools that go through a model class drop the buffers that it rebuilds, and may write out a tied head.
+_REBUILT = re.compile(r"\.(inv_freq|position_ids)$")
+_HEAD = "lm_head.weight"
+
+
+@dataclass
+class Pairing:
+    originals: list[Weight] = field(default_factory=list)  # all of the source's weights
+    pairs: list[Pair] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def pair_weights(source: Model, output: Model) -> Pairing:
+    pairing = Pairing(restack(source.weights, source.checkpoint.config))
+    unpaired = {weight.name: weight for weight in pairing.originals}
+    tied = source.checkpoint.config.document.get("tie_word_embeddings")
+
+    def note_lone(name: str, how: str) -> None:
+        harmless = _REBUILT.search(name) or (tied and name == _HEAD)
+        (pairing.notices if harmless else pairing.problems).append(f"{name} {how}.")
+
+    # What looks like an activation scale is a parameter of the model's own if the source has it too.
+    weights = output.weights + [output.checkpoint.tensors[name] for name in output.auxiliary if name in unpaired]
+    if any(weight.name not in unpaired for weight in weights):
+        weights = restack(weights, output.checkpoint.config, unpaired)
+    for weight in weights:
+        original = unpaired.pop(weight.name, None)
+        if original is None:
+            note_lone(weight.name, "is in the output, but not in the source")
+            continue
+        weight = output.format.unpadded(weight, original) if output.format else weight
+        if _comparable(original, weight):
+            pairing.pairs.append(Pair(original, weight))
+        else:
+            pairing.problems.append(
+                f"{weight.name} is {weight.dtype} {list(weight.shape)}, "
+                f"but {original.dtype} {list(original.shape)} in the source."
+            )
+    faulty_modules = {name.rpartition(".")[0] for name in output.faults}
+    for name in unpaired:
+        if name.rpartition(".")[0] not in faulty_modules:
+            note_lone(name, "is in the source, but missing from the output")
+    if not (source.quantized or output.quantized or output.faults):
+        pairing.problems.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
+    return pairing
+
+
+def _comparable(original: Weight, weight: Weight) -> bool:
+    if weight.shape != original.shape:
+        return False
+    if isinstance(weight, Tensor) and isinstance(original, Tensor):
+        return weight.dtype == original.dtype
+    return weight.dtype in FLOATS and original.dtype in FLOATS

@@ -1,0 +1,84 @@
+"""From the measurements of quantized weights to problems and notices."""
+
+from collections.abc import Iterator
+from math import prod, sqrt
+
+from fp8q._kernels.interface import ErrorStats
+from fp8q._output.manifest import Entry
+from fp8q._text import counted, listed
+from fp8q._verification.blocks import Findings, Place
+from fp8q._verification.limits import least_sqnr_db, limits_for, recorded_method
+from fp8q._weights import Quantized
+
+_NEGLIGIBLE = 2.0**-8  # of a tensor's root mean square: weights that a scale may underflow for
+_LEAST_NEAR_MISSES = 0.02  # error feedback leaves more than this share of the weights just beside their nearest code
+_RECORDED_WITHIN_DB = 0.02  # the manifest rounds to two decimals
+
+
+class Judge:
+    """Judges one weight at a time. `min_sqnr` replaces the least SQNR, and changes no other check."""
+
+    def __init__(self, min_sqnr: float | None) -> None:
+        self._min_sqnr = min_sqnr
+        self._calibrated: list[str] = []
+        self._poor: list[str] = []
+
+    def problem(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
+        """The first thing that is wrong with a weight. `entry` is the manifest's, if it was made from this source."""
+        if not stats.finite:
+            return f"{weight.name} holds NaN or Inf, once dequantized or in the source."
+        fault = self._low_sqnr(weight, stats, entry) or _damage(weight, stats, found)
+        fault = fault or self._mismatches(weight, stats, found, entry)
+        return fault and f"{weight.name} has {fault}."
+
+    def notices(self) -> Iterator[str]:
+        if self._calibrated:
+            yield (
+                f"In {counted(len(self._calibrated), 'tensor')} many codes are not the nearest ones, as after GPTQ. "
+                "No manifest gives the method, so rows and blocks were checked there, but not single values: "
+                f"{listed(self._calibrated)}."
+            )
+        if self._poor:
+            yield (
+                f"Warning: {counted(len(self._poor), 'tensor')} lost far more accuracy than is usual, as `fp8q "
+                f"quantize` reported: {listed(self._poor)}. Pass --min-sqnr to make that a failure."
+            )
+
+    def _low_sqnr(self, weight: Quantized, stats: ErrorStats, entry: Entry | None) -> str | None:
+        least = least_sqnr_db(weight, recorded_method(entry)) if self._min_sqnr is None else self._min_sqnr
+        if stats.sqnr_db is None or stats.sqnr_db >= least:
+            return None
+        recorded = entry.sqnr_db if entry and self._min_sqnr is None else None
+        if recorded is not None and abs(recorded - stats.sqnr_db) < _RECORDED_WITHIN_DB:
+            self._poor.append(weight.name)  # the scheme suits it badly. Wrong codes would fail the other checks.
+            return None
+        return f"an SQNR of {stats.sqnr_db:.2f} dB, below the least allowed, {least:g} dB"
+
+    def _mismatches(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
+        method = recorded_method(entry)
+        mismatches = stats.mismatches - found.unscaled
+        if mismatches <= 0 or not limits_for(method).nearest_codes:
+            return None
+        # Damage throws values far, while error feedback moves most of them by one step.
+        near_misses = found.moved - mismatches
+        if method is None and near_misses > max(_LEAST_NEAR_MISSES * found.examined, mismatches / 2):
+            self._calibrated.append(weight.name)
+            return None
+        return f"{counted(mismatches, 'value')} further off than rounding can explain: a scale or a code is wrong"
+
+
+def _damage(weight: Quantized, stats: ErrorStats, found: Findings) -> str | None:
+    faults = [
+        f"{counted(count, fault.unit)} {fault.kind}, from {_describe(weight, found.first[fault])}"
+        for fault, count in sorted(found.counts.items())
+    ]
+    if found.unscaled_amax > _NEGLIGIBLE * sqrt(stats.signal / prod(weight.shape)):
+        faults.append(f"{counted(found.unscaled, 'weight')} under a scale of zero")
+    return ", and ".join(faults) or None
+
+
+def _describe(weight: Quantized, place: Place) -> str:
+    """Rows and columns are those of the stored codes."""
+    expert = f"expert {place.matrix}, " if len(weight.shape) > 2 else ""
+    column = f", column {place.column}" if place.column else ""
+    return f"{expert}row {place.row}{column}"

@@ -50,6 +50,7 @@ class Scheme(NamedTuple):
     search_range: SearchRange = NO_SEARCH
     swizzled: bool = False  # scales are stored in 128×4 tiles
     transposed: bool = False  # the scheme applies to, and stores, the weight's transpose
+    narrow_scales: bool = False  # its float scales are stored in the model's dtype
 
     @property
     def weighted_search_range(self) -> SearchRange:
@@ -87,13 +88,12 @@ INT8_ROW = Scheme("int8-row", INT8, (1, WHOLE), F32, _CLIP)
 INT8_COL_T = Scheme("int8-col-t", INT8, (1, WHOLE), F32, _CLIP, transposed=True)
 NVFP4 = Scheme("nvfp4", E2M1, (1, 16), E4M3, _NEARBY_E4M3)
 MXFP4 = Scheme("mxfp4", E2M1, (1, 32), E8M0, _HALVE)
-INT4_GROUP = Scheme("int4", INT4, (1, 128), F32, _CLIP_INT4)
+INT4_GROUP = Scheme("int4", INT4, (1, 128), F32, _CLIP_INT4, narrow_scales=True)
 INT4_GROUP_SIZES = (128, 64, 32)  # those that serving engines have kernels for
 
-SCHEMES = {
-    scheme.name: scheme
-    for scheme in (FP8_ROW, FP8_BLOCK, FP8_TENSOR, FP8_GROUP, MXFP8, MXFP8_SWIZZLED, INT8_ROW, INT8_COL_T, NVFP4, MXFP4)
-}
+_FLOAT8 = (FP8_ROW, FP8_BLOCK, FP8_TENSOR, FP8_GROUP, MXFP8, MXFP8_SWIZZLED)
+SCHEMES = {scheme.name: scheme for scheme in (*_FLOAT8, INT8_ROW, INT8_COL_T, NVFP4, MXFP4, INT4_GROUP)}
+GROUPED = (FP8_GROUP.name, INT4_GROUP.name)  # the schemes whose group size can be chosen
 
 
 def canonical(name: str) -> str:
@@ -105,6 +105,6 @@ def find_scheme(name: str, group_size: int | None = None) -> Scheme:
     scheme = SCHEMES.get(canonical(name))
     if scheme is None:
         raise UsageError(f"There is no scheme {name!r}. Choose one of: {', '.join(SCHEMES)}.")
-    if group_size and scheme in (FP8_GROUP, INT4_GROUP):
+    if group_size and scheme.name in GROUPED:
         return scheme._replace(block=(1, group_size))
     return scheme

@@ -101,7 +101,7 @@ def _show(result: R, summary: Callable[[R], Iterable[str]], as_json: bool, quiet
 )
 @click.version_option(fp8q.__version__, message="fp8q %(version)s")
 def cli() -> None:
-    """Quantize safetensors checkpoints to FP8, MXFP8, int8 or FP4, and verify the result."""
+    """Quantize safetensors checkpoints to FP8, MXFP8, int8, FP4 or int4, and verify the result."""
     if not (log := logging.getLogger("fp8q")).handlers:
         log.addHandler(handler := logging.StreamHandler())
         handler.setFormatter(logging.Formatter("fp8q: %(message)s"))
@@ -115,7 +115,7 @@ def cli() -> None:
 @click.argument("source", type=_PATH)
 @click.option("-o", "--output", type=_PATH, help="The folder to write. [default: SOURCE-SCHEME]")
 @click.option("-s", "--scheme", help=f"{', '.join(SCHEMES)}. [default: fp8-row]", **_offering(*SCHEMES))
-@click.option("--group-size", type=int, metavar="N", help="Columns that share a scale in fp8-group. [default: 128]")
+@click.option("--group-size", type=int, metavar="N", help="Columns to a scale in int4 and fp8-group. [default: 128]")
 @click.option("--format", default="auto", show_default=True, help=f"{', '.join(_FORMATS)}.", **_offering(*_FORMATS))
 @click.option("--skip", multiple=True, metavar="GLOB", help="Keep matching tensors as they are. Repeatable.")
 @click.option("--rule", "rules", multiple=True, metavar="GLOB=SCHEME", help="Another scheme for these. Repeatable.")

@@ -3,9 +3,9 @@
 from math import prod
 
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8, DType
+from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT4, INT8, DType
 from fp8q._formats.format import Fault, scales_shape
-from fp8q._schemes import SCHEMES, WHOLE, Scheme
+from fp8q._schemes import INT4_GROUP, SCHEMES, WHOLE, Scheme, find_scheme
 from fp8q._weights import Encoding, Module, Quantized
 
 _SCALE_DTYPES = {F32: tuple(FLOATS), E8M0: ("U8", E8M0.name), E4M3: (E4M3.name, "U8")}
@@ -16,7 +16,9 @@ def describe(codes: DType, block: tuple[int, int], scales: DType) -> Scheme:
     """The scheme that another tool used, which need not be one that fp8q writes."""
     if known := _BY_PARTS.get((codes, block, scales)):
         return known
-    family = {INT8: "int8", E4M3: "fp8"}.get(codes, "fp4" if codes.bits == 4 else codes.torch_name)
+    if codes == INT4 and block[0] == 1 and block[1] != WHOLE:
+        return find_scheme(INT4_GROUP.name, block[1])
+    family = {INT4: "int4", INT8: "int8", E4M3: "fp8"}.get(codes, "fp4" if codes.bits == 4 else codes.torch_name)
     granularity = {(WHOLE, WHOLE): "tensor", (1, WHOLE): "row"}.get(block, "group" if block[0] == 1 else "block")
     return Scheme(f"{family}-{granularity}", codes, block, scales)
 
@@ -28,7 +30,7 @@ def is_fp8(tensor: Tensor) -> bool:
 def companion(tensors: dict[str, Tensor], codes: Tensor, *names: str) -> Tensor:
     found = next((tensors[name] for name in names if name in tensors), None)
     if found is None:
-        raise Fault(f"{codes.name} holds {codes.dtype} codes, but its scale {names[0]} is missing")
+        raise Fault(f"{codes.name} holds {codes.dtype} codes, but {names[0]} is missing")
     return found
 
 

@@ -1,11 +1,12 @@
 """The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
 
+import struct
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT8
+from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT4, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
@@ -13,7 +14,7 @@ from fp8q._formats.model_types import loader_rules
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, with_suffix_patterns
 from fp8q._schemes import FP8_ROW, WHOLE, Scheme
-from fp8q._weights import Encoding, Module, Quantized, Role, module_name
+from fp8q._weights import Encoding, Module, Packing, Quantized, Role, module_name
 
 
 class _Group(NamedTuple):
@@ -37,8 +38,11 @@ _GROUPS = {
     "int8-row": _Group("int-quantized", {"strategy": "channel"}, {"strategy": "token"}),
     "nvfp4": _Group("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16}, None),
     "mxfp4": _Group("mxfp4-pack-quantized", _MX, None),
+    "int4": _Group("pack-quantized", {"strategy": "group"}, None),
 }
-_CODE_TYPES = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1}
+_PACKINGS = {INT4: Packing("I32", offset=8)}
+_SHAPE = struct.Struct("<2q")  # the rows and columns of a module whose codes are packed in words
+_CODE_TYPES = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1, ("int", 4): INT4}
 _EVERY_LINEAR = "Linear"
 _REORDERED = ("group", "dynamic", "true")  # spellings of the `actorder` under which a group's columns are scattered
 
@@ -51,6 +55,9 @@ class CompressedTensors(Format):
     scales_in_model_dtype = True
     converts_head = True
 
+    def encoding(self, scheme: Scheme) -> Encoding:
+        return _encoding(scheme)
+
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme = encoding.scheme
         codes = weight_name + ("_packed" if encoding.codes_per_word > 1 else "")
@@ -61,7 +68,13 @@ class CompressedTensors(Format):
         }
         if scheme.has_global_scale:
             tensors["global_scale"] = Tensor(f"{weight_name}_global_scale", "F32", (1,))
+        if encoding.packing.word:
+            tensors["shape"] = Tensor(f"{weight_name}_shape", "I64", (2,))
         return Module(module_name(weight_name), tensors)
+
+    def constant(self, role: Role, weight: Quantized) -> bytes:
+        part = next(weight.parts())
+        return _SHAPE.pack(part.rows, part.columns)
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         first, *rest = layout.quantized
@@ -85,6 +98,10 @@ class CompressedTensors(Format):
         return _Reader(checkpoint, declared) if declared.get("quant_method") == self.name else None
 
 
+def _encoding(scheme: Scheme) -> Encoding:
+    return Encoding(scheme, _PACKINGS.get(scheme.codes, Packing()))
+
+
 def _targets(scheme: Scheme, layout: Layout) -> list[str]:
     # transformers gives the routed experts the scheme of any group with "experts" in a pattern, even "shared_experts".
     targets = with_suffix_patterns(layout.quantized[scheme], layout.quantized_but(scheme) + layout.dense)
@@ -93,7 +110,10 @@ def _targets(scheme: Scheme, layout: Layout) -> list[str]:
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     storage, weights, activations = _GROUPS[scheme.name]
-    number = {"num_bits": scheme.codes.bits, "type": "int" if scheme.codes == INT8 else "float", "symmetric": True}
+    kind, bits = next(key for key, codes in _CODE_TYPES.items() if codes == scheme.codes)
+    number = {"num_bits": bits, "type": kind, "symmetric": True}
+    if weights["strategy"] == "group":
+        weights = weights | {"group_size": scheme.block[1]}
     return {
         "targets": targets,
         "format": storage,
@@ -105,6 +125,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 class _Reader(Reader):
     def __init__(self, checkpoint: Checkpoint, declared: dict[str, Any]) -> None:
         super().__init__(checkpoint)
+        self._folder = checkpoint.folder
         groups = declared.get("config_groups")
         groups = [g for g in groups.values() if type(g) is dict and g.get("weights")] if type(groups) is dict else []
         sparse = declared.get("sparsity_config")
@@ -164,7 +185,22 @@ class _Reader(Reader):
             tensors["global_scale"] = companion(self.tensors, codes, f"{name}_global_scale")
         if scales.dtype == E8M0.name:
             raise Fault(f"{scales.name} is {scales.dtype}, which this format's loaders misread: it must be U8")
-        return assemble(name, self.dtype, Encoding(scheme), Module(module, tensors))
+        encoding, columns = _encoding(scheme), None
+        if encoding.packing.word:
+            tensors["shape"] = companion(self.tensors, codes, f"{name}_shape")
+            columns = self._columns(tensors["shape"], codes)
+        return assemble(name, self.dtype, encoding, Module(module, tensors), columns)
+
+    def _columns(self, shape: Tensor, codes: Tensor) -> int | None:
+        """The width that loaders crop the words to. It is not fetched from the Hub, which takes a request for each."""
+        if (shape.dtype, shape.shape) != ("I64", (2,)):
+            raise Fault(f"{shape.name} is {shape.dtype} {list(shape.shape)}, not I64 [2]")
+        if self._folder.remote:
+            return None
+        rows, columns = _SHAPE.unpack(self._folder.read(shape.file, shape.offset, shape.size))
+        if (rows,) != codes.shape[:-1] or columns < 1:
+            raise Fault(f"{shape.name} gives the shape {[rows, columns]}, which is not that of {codes.name}")
+        return columns
 
 
 def _declared_scheme(weights: Any, storage: Any) -> Scheme:
@@ -183,7 +219,7 @@ def _declared_scheme(weights: Any, storage: Any) -> Scheme:
             raise ValueError("an unknown strategy")
     kind, bits = str(weights.get("type")), weights.get("num_bits")
     codes = _CODE_TYPES.get((kind, bits)) if type(bits) is int else None
-    if codes is None or storage == "pack-quantized" or (codes == E2M1 and block[1] % 2):
+    if codes is None or (storage == "pack-quantized") != (codes in _PACKINGS) or (codes.bits == 4 and block[1] % 2):
         raise ValueError(f"{storage} {kind}{bits} weights")
     if weights.get("symmetric") is False or str(weights.get("actorder")).lower() in _REORDERED:
         raise ValueError("zero points or reordered groups")

@@ -11,7 +11,17 @@ from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
 from fp8q._planning.selection import layer_pattern
-from fp8q._schemes import FP8_GROUP, FP8_ROW, NO_SEARCH, Scheme, SearchRange, canonical, find_scheme
+from fp8q._schemes import (
+    FP8_ROW,
+    GROUPED,
+    INT4_GROUP,
+    INT4_GROUP_SIZES,
+    NO_SEARCH,
+    Scheme,
+    SearchRange,
+    canonical,
+    find_scheme,
+)
 from fp8q._weights import module_name
 
 SCALE_CHOICES = ("absmax", "pow2", "search")
@@ -42,7 +52,7 @@ class Choices:
     def as_json(self) -> dict[str, Any]:
         return {
             "scheme": self.scheme.name,
-            "group_size": next((scheme.block[1] for scheme in self.schemes if scheme.name == FP8_GROUP.name), None),
+            "group_size": next((scheme.block[1] for scheme in self.schemes if scheme.name in GROUPED), None),
             "skip": list(self.skip),
             "rules": [f"{glob}={scheme.name}" for glob, scheme in self.rules],
             "scales": self.scales,
@@ -68,8 +78,10 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
     if choices.weighted and choices.scales != "search":
         raise UsageError(f"--importance weights the scale search, so it cannot go with --scales {choices.scales}.")
-    if size is not None and all(scheme.name != FP8_GROUP.name for scheme in choices.schemes):
-        raise UsageError(f"--group-size applies only to fp8-group, not {choices.scheme.name}. Add -s fp8-group.")
+    if size is not None and all(scheme.name not in GROUPED for scheme in choices.schemes):
+        raise UsageError(f"--group-size applies only to fp8-group and int4, not to {choices.scheme.name}. Add -s.")
+    if size not in (None, *INT4_GROUP_SIZES) and any(scheme.name == INT4_GROUP.name for scheme in choices.schemes):
+        raise UsageError(f"--group-size {size}: engines run int4 only in groups of 32, 64 or 128. Use one of those.")
     if choices.scales == "pow2" and any(scheme.has_global_scale for scheme in choices.schemes):
         raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
     return choices

@@ -1,8 +1,9 @@
 """Each weight's scheme, or why it is kept: the built-in rules, then the user's, then what the format can hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from math import gcd
 
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
@@ -13,7 +14,7 @@ from fp8q._planning.choices import Choices, matching
 from fp8q._planning.experts import expert_layer, find_split, find_stacks, stack_layer
 from fp8q._planning.selection import Keep, Selector, layer_pattern
 from fp8q._planning.sets import fused_name
-from fp8q._schemes import Scheme
+from fp8q._schemes import INT4_GROUP, INT4_GROUP_SIZES, Scheme, find_scheme
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
 
@@ -123,6 +124,7 @@ def decide(decisions: list[Decision], config: Config, choices: Choices, format: 
             f"Engines load each fused set, and each layer's experts, as one. So {counted(len(drawn), 'tensor')} "
             f"followed a sibling: {listed(member.weight.name for member in drawn)}."
         )
+    notices += _shrink_groups(sets.values(), format)
     misfits = [member for members in sets.values() for member in _fit(members, config, format)]
     for reason, count in Counter(f"{member.reason}" for member in misfits if member.reason != STACKED).items():
         names = dict.fromkeys(layer_pattern(member.weight.name) for member in misfits if member.reason == reason)
@@ -188,6 +190,24 @@ def _unify(members: list[Decision]) -> list[Decision]:
             leader.scheme, None if leader.scheme else f"fused with a kept tensor ({leader.reason})", leader.rank
         )
     return drawn
+
+
+def _shrink_groups(sets: Iterable[list[Decision]], format: Format) -> Iterator[str]:
+    """Give each int4 set the largest group, up to the one asked for, that divides its inputs. Yields the notices."""
+    shrunk: dict[int, list[str]] = defaultdict(list)
+    for members in sets:
+        scheme = members[0].scheme
+        if scheme is None or scheme.name != INT4_GROUP.name:
+            continue
+        asked, inputs = scheme.block[1], gcd(*(member.sides[1] for member in members))
+        candidates = (find_scheme(scheme.name, size) for size in INT4_GROUP_SIZES if size <= asked)
+        fitting = next((other for other in candidates if inputs % format.multiples(other)[1] == 0), scheme)
+        if fitting != scheme:
+            _settle_all(members, fitting, f"groups of {fitting.block[1]}, since {asked} does not divide its inputs")
+            shrunk[fitting.block[1]] += [member.weight.name for member in members]
+    for size, names in shrunk.items():
+        patterns = listed(dict.fromkeys(map(layer_pattern, names)))
+        yield f"Groups of {size} are the largest that divide the inputs of {counted(len(names), 'tensor')}: {patterns}."
 
 
 def _fit(members: list[Decision], config: Config, format: Format) -> list[Decision]:

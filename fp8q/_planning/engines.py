@@ -26,6 +26,7 @@ _UNABLE: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
     ("compressed-tensors", "mxfp8"): ((SGLANG, TENSORRT), (TRANSFORMERS,)),
     ("compressed-tensors", "nvfp4"): ((TENSORRT,), (TRANSFORMERS,)),
     ("compressed-tensors", "mxfp4"): ((), ()),
+    ("compressed-tensors", "int4"): ((TENSORRT,), (TENSORRT,)),
     ("compressed-tensors", "fp8-group"): ((VLLM, SGLANG, TENSORRT), (TRANSFORMERS,)),
     ("fp8", "fp8-block"): ((), ()),
     ("fp8", "fp8-tensor"): ((TRANSFORMERS,), ()),

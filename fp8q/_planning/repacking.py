@@ -48,7 +48,7 @@ def for_quantized_source(model: Model, choices: Choices) -> Choices:
         # No scheme was asked for, so rounding again would be a surprise. The format's own refusal names the way on.
         lost = next(scheme for scheme in counts if scheme not in kept)
         return replace(choices, scheme=SCHEMES.get(lost.name, choices.scheme))
-    if choices.scheme_given and choices.scheme not in kept.values():
+    if choices.scheme_given and choices.scheme.name not in {scheme.name for scheme in kept.values()}:
         return choices
     leading = choices.scheme if choices.scheme_given else next(iter(kept.values()))
     if not format.mixes_schemes:

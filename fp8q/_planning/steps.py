@@ -32,8 +32,9 @@ def make_steps(
     decisions: list[Decision], format: Format, config: Config, choices: Choices, may_repack: bool
 ) -> Iterator[Step]:
     """A large model has a hundred thousand weights of a few kinds, so each kind is worked out once."""
-    types = _scale_types(decisions, config) if format.scales_in_model_dtype else ScaleTypes(F32, F32)
-    maker = _StepMaker(format, config, choices, types, may_repack)
+    # transformers casts such a format's scales to the model's dtype, but 5.17 forgets to for a module that it renames.
+    cast_on_disk = format.scales_in_model_dtype and _renames_linears(decisions, config)
+    maker = _StepMaker(format, config, choices, _model_dtype(decisions, config), cast_on_disk, may_repack)
     examples: dict[Hashable, Step] = {}
     for decision in decisions:
         weight, scheme = decision.weight, decision.scheme
@@ -47,13 +48,14 @@ def make_steps(
             yield examples.setdefault(kind, maker.step(decision, scheme))
 
 
-def _scale_types(decisions: list[Decision], config: Config) -> ScaleTypes:
-    """transformers casts scales to the model's dtype, but 5.17 forgets to for a module that it renames."""
-    chosen = [decision for decision in decisions if decision.scheme]
-    held_as = config.dtype or FLOATS[Counter(d.weight.dtype for d in chosen).most_common(1)[0][0]]
+def _model_dtype(decisions: list[Decision], config: Config) -> DType:
+    return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
+
+
+def _renames_linears(decisions: list[Decision], config: Config) -> bool:
+    """Whether transformers renames any of the quantized modules as it loads them."""
     names = loader_rules(config).names
-    renamed = any(len(names(module_name(d.weight.name))) > 1 for d in chosen if not d.routed)
-    return ScaleTypes(held_as, held_as if renamed else F32)
+    return any(len(names(module_name(d.weight.name))) > 1 for d in decisions if d.scheme and not d.routed)
 
 
 def _like(example: Step, weight: Weight) -> Step:
@@ -76,7 +78,8 @@ class _StepMaker:
     format: Format
     config: Config
     choices: Choices
-    types: ScaleTypes
+    model_dtype: DType
+    cast_on_disk: bool
     may_repack: bool
 
     def step(self, decision: Decision, scheme: Scheme) -> Step:
@@ -98,11 +101,21 @@ class _StepMaker:
             target.modules = [format.module(weight.name, target.encoding, (*weight.shape[:-2], rows, columns))]
         if scheme.scales == F32:
             for module in target.modules:
-                module.tensors["scales"] = replace(module.scales, dtype=self.types.stored_as.name)
+                module.tensors["scales"] = replace(
+                    module.scales, dtype=self._scale_types(scheme, weight).stored_as.name
+                )
         return target
 
+    def _scale_types(self, scheme: Scheme, weight: Weight) -> ScaleTypes:
+        if self.format.scales_in_model_dtype:
+            narrow = scheme.narrow_scales or self.cast_on_disk
+            return ScaleTypes(held_as=self.model_dtype, stored_as=self.model_dtype if narrow else F32)
+        dtype = FLOATS[weight.dtype] if scheme.narrow_scales else F32
+        return ScaleTypes(held_as=dtype, stored_as=dtype)
+
     def _kernel_config(self, scheme: Scheme, weight: Weight) -> KernelConfig:
-        has_float_scales, held_as = scheme.scales == F32, self.types.held_as
+        has_float_scales = scheme.scales == F32
+        held_as = self._scale_types(scheme, weight).held_as
         return KernelConfig(
             codes=scheme.codes,
             block=scheme.block,

@@ -41,6 +41,7 @@ def methods(folder):
         ("int8-row", CT, "comfyui"),
         ("nvfp4", CT, "native"),
         ("mxfp4", "native", CT),
+        ("int4", "native", CT),
     ],
 )
 @pytest.mark.parametrize("named", [False, True], ids=["no scheme", "same scheme"])

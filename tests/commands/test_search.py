@@ -11,7 +11,7 @@ from tests.language_models import build, publish, write_text
 from tests.models import stored
 from tests.reference import blocks
 
-SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "mxfp8", "int8-row", "nvfp4", "mxfp4"]
+SEARCHED = ["fp8-row", "fp8-block", "fp8-group", "mxfp8", "int8-row", "nvfp4", "mxfp4", "int4"]
 NAME = "model.layers.0.mlp.down_proj.weight"
 
 

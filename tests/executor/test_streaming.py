@@ -33,11 +33,13 @@ SIDES = st.integers(1, 300)
 def expected(weight, scheme):
     """The codes and scales as `native` stores them, and the values that they stand for."""
     matrix = weight.T if scheme.transposed else weight
-    config = KernelConfig(scheme.codes, scheme.block, scheme.scales, ceiling=DTYPES[weight.dtype].ceiling)
-    peak = matrix.float().abs().max()
-    context = Context(peak.item(), divisor=(reference.f32(2688) / peak).item() if scheme.has_global_scale else 1)
+    held_as = DTYPES[weight.dtype] if scheme.narrow_scales else F32
+    config = KernelConfig(scheme.codes, scheme.block, scheme.scales, False, held_as, DTYPES[weight.dtype].ceiling)
+    amax = matrix.float().abs().max()
+    context = Context(amax.item(), divisor=(reference.f32(2688) / amax).item() if scheme.has_global_scale else 1)
     codes, scales = reference.quantize(matrix, config, context)
     values = reference.dequantize(codes, scales, config, matrix.shape[1], context)
+    scales = scales.to(weight.dtype) if scheme.narrow_scales else scales
     return codes, reference.swizzle(scales) if scheme.swizzled else scales, values.T if scheme.transposed else values
 
 
@@ -47,12 +49,12 @@ def expected(weight, scheme):
     specs=st.lists(st.tuples(SIDES, SIDES, st.sampled_from(list(DTYPES))), min_size=1, max_size=4),
     copies=st.integers(1, 3),
     shards=st.integers(1, 6),
-    arena=st.integers(1, 300_000),
+    buffer=st.integers(1, 300_000),
     piece=st.integers(1, 50_000),
     cores=st.integers(1, 5),
 )
 def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(
-    name, specs, copies, shards, arena, piece, cores
+    name, specs, copies, shards, buffer, piece, cores
 ):
     specs = specs * copies  # like tensors share kernel calls
     tensors = {f"layers.{n}.fc.weight": noise(*shape, seed=n, dtype=dtype) for n, (*shape, dtype) in enumerate(specs)}
@@ -60,7 +62,7 @@ def test_any_shapes_shards_chunks_and_workers_give_the_references_bytes(
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(checksum, "_PIECE_WEIGHTS", piece),
-        mock.patch.multiple(executor, _MAX_BUFFER=arena, _MIN_BUFFER=arena // 2 + 1, usable_cores=lambda: cores),
+        mock.patch.multiple(executor, _MAX_BUFFER=buffer, _MIN_BUFFER=buffer // 2 + 1, usable_cores=lambda: cores),
     ):
         source = save(Path(scratch, "model"), tensors, None, min(shards, len(tensors)))
         result = fp8q.quantize(source, scheme=name, group_size=size, rules={"*": name}, fsync=False)
@@ -85,9 +87,9 @@ def test_the_memory_limit_bounds_the_buffers_and_changes_no_byte(tmp_path, schem
     tracemalloc.start()
     fp8q.quantize(source, tmp_path / "tight", scheme=scheme, fsync=False, max_memory="4MB")
     assert fp8q.verify(tmp_path / "tight", max_memory="4MB").ok
-    peak = tracemalloc.get_traced_memory()[1]
+    amax = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 5.5e6
+    assert amax < 5.5e6
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 
 
@@ -143,7 +145,7 @@ def test_a_nan_among_like_tensors_is_blamed_on_its_own(tmp_path, scheme):
 
 
 def test_each_further_tensor_takes_little_memory(tmp_path):
-    def peak(count):
+    def amax(count):
         tensors = {f"model.layers.{n}.mlp.fc.weight": noise(64, 64, seed=n) for n in range(count)}
         source = save(tmp_path / str(count), tensors)
         tracemalloc.start()
@@ -152,8 +154,8 @@ def test_each_further_tensor_takes_little_memory(tmp_path):
         tracemalloc.stop()
         return most
 
-    peak(1)  # compiles
-    assert peak(2200) - peak(200) < 2000 * 2500
+    amax(1)  # compiles
+    assert amax(2200) - amax(200) < 2000 * 2500
 
 
 @pytest.mark.parametrize(

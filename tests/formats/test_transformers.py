@@ -60,6 +60,8 @@ def test_every_family_reloads_with_no_flags(tmp_path, family):
         ("deepseek_v3", {"scheme": "fp8-block"}),
         *(("t5", {"scheme": name}) for name in ("fp8-block", "int8-row", "mxfp8", "nvfp4")),
         ("falcon", {"scheme": "nvfp4"}),
+        *((family, {"scheme": "int4", "scales": "search"}) for family in ("llama", "qwen3_moe")),
+        ("llama", {"scheme": "int4", "group_size": 32, "rules": ["*.down_proj=fp8-row"]}),
         ("mamba", {"scheme": "mxfp4"}),
         ("gpt_neox", {"rules": ["embed_out=int8-row"]}),
         ("vit", {"skip": ["*.0.attention.attention.*"], "rules": ["*.1.intermediate.*=int8-row"]}),

@@ -20,7 +20,7 @@ def quiet_transformers(command: str) -> Iterator[None]:
         with TRANSFORMERS_LOCK:
             for module in _REQUIRED:
                 import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise UsageError(
             f"`fp8q {command}` needs the eval extra ({error}). "
             "To install fp8q[eval], run `pip install '.[eval]'` in its checkout."

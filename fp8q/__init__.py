@@ -50,7 +50,7 @@ else:
         with _only_own_errors():
             if name in ("ops", "compat"):
                 return _import_module(f"fp8q.{name}")
-            from fp8q._commands.arguments import public
+            from fp8q._commands.public import public
 
             function = getattr(_import_module(f"fp8q._commands.{name}"), name)
         return globals().setdefault(name, public(function))

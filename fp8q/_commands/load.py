@@ -25,8 +25,6 @@ def load(
         raise DeviceError(f"torch cannot use the device {device} ({error}). Pass another.") from None
     model = read_model(read_checkpoint(open_folder(path)))
     try:
-        with torch.device("cpu"):  # the buffers belong on the host, whatever the caller's default device is
-            tensors = dequantized_tensors(model, float_type, Executor("cpu"))
-            return {name: tensor.to(device) for name, tensor in tensors}
+        return {name: tensor.to(device) for name, tensor in dequantized_tensors(model, float_type, Executor("cpu"))}
     except torch.OutOfMemoryError:
         raise DeviceError(f"{path} does not fit in the free memory of {device}. Load it on the CPU.") from None

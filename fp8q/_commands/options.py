@@ -1,6 +1,6 @@
 """The keyword options of the public functions. Each has a flag of the same name.
 
-`arguments.py` checks what a caller passes against these annotations. The comments give the defaults.
+`public.py` checks what a caller passes against these annotations. The comments give the defaults.
 """
 
 from collections.abc import Iterable, Mapping

@@ -103,6 +103,17 @@ def test_load_ignores_the_default_device(source):
     assert {name: raw(t) for name, t in loaded.items()} == {name: raw(t) for name, t in fp8q.load(output).items()}
 
 
+def test_evaluate_ignores_the_default_device(language_model, text, tmp_path):
+    output = fp8q.quantize(language_model, tmp_path / "out").output
+    expected = fp8q.evaluate(output, text=text).kl
+    torch.set_default_device("meta")
+    try:
+        assert fp8q.evaluate(output, text=text).kl == expected
+        assert torch.empty(1).is_meta
+    finally:
+        torch.set_default_device(None)
+
+
 def test_calls_from_several_threads_give_the_bytes_of_a_lone_call(source, tmp_path):
     def job(name):
         output = fp8q.quantize(source, tmp_path / str(name), progress=True).output

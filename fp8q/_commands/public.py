@@ -8,8 +8,9 @@ import inspect
 import operator
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
@@ -23,11 +24,21 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        with only_own_errors():
+        with only_own_errors(), _cpu_as_default_device():
             return function(**_check_call(function, arguments, keywords))
 
     checked.__module__ = "fp8q"  # where pickle looks for it
     return checked
+
+
+def _cpu_as_default_device() -> AbstractContextManager[object]:
+    """fp8q's tensors are on the host unless it names a device, even inside the caller's `with torch.device("meta")`."""
+    if not sys.modules.get("torch"):
+        return nullcontext()
+    import torch
+
+    # Inside a device's context every torch call is slower, so it is entered only if needed.
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _check_call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

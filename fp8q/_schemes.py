@@ -39,7 +39,8 @@ _WEIGHTED = {
     _CLIP_INT4: SearchRange(-22, 9, 32),
     _NEARBY_E4M3: SearchRange(-8, 11, 8),
 }
-_IN_FEEDBACK = {_HALVE: SearchRange(-2, 1, 1)}
+# The GPTQ solver runs a power of two of candidates side by side, and 32 E4M3 scales did no better than 16.
+_IN_FEEDBACK = {_HALVE: SearchRange(-2, 0, 1), _NEARBY_E4M3: SearchRange(-6, 9, 8)}
 
 
 class Scheme(NamedTuple):

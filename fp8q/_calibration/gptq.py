@@ -40,6 +40,11 @@ class Rounded(NamedTuple):
     outcomes: list[Outcome]  # for each matrix
 
 
+def damping_for(tokens: Tensor | int, columns: int) -> Tensor:
+    """The damping for Hessians made from this many tokens. An expert that saw few has correlations of mostly noise."""
+    return DAMPING + columns / torch.as_tensor(tokens).clamp_min(columns / 4)
+
+
 @torch.no_grad()
 def round_with_feedback(
     weight: Tensor,
@@ -59,7 +64,7 @@ def round_with_feedback(
     drift: [B, N, K], the sum or mean (as for `hessian`) of (y - x @ weight.T)ᵀ x, where x is the input that the
         Hessian was made from and y is the output wanted. The solver then aims at weight + drift @ H⁻¹, the
         least-squares fit to y. Multiply `drift` by a half to go half of the way.
-    damping: the share of each diagonal entry that is added to it; a number, or one for each matrix.
+    damping: the share of each diagonal entry that is added to it, for all or for each matrix. See `damping_for`.
 
     No Hessian or drift raises an error: `outcomes` tells which matrices needed more damping or got the plain search.
     """

@@ -7,7 +7,7 @@ import torch
 
 from fp8q._calibration import gptq, gptq_kernels
 from fp8q._calibration.cholesky import Outcome
-from fp8q._calibration.gptq import GlobalScale, round_with_feedback
+from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
 from fp8q._dtypes import BF16, E4M3, F16, F32
 from fp8q._kernels.interface import Context, KernelConfig
 from fp8q._schemes import INT4_GROUP, SCHEMES, SearchRange
@@ -125,6 +125,18 @@ def test_beats_the_plain_search_on_unseen_inputs(device, name):
     context = contexts_for(weight, config)[0]._replace(amax=weight.abs().max().item())
     searched = plain(weight[0], config, context)
     assert output_error(result.values, weight, unseen) < 0.5 * output_error(searched, weight, unseen)
+
+
+def test_few_tokens_get_more_damping_which_does_better_on_unseen_inputs():
+    weight, _ = layer(1, 64, 256)
+    inputs = torch.randn(1, 2048, 256, generator=torch.Generator().manual_seed(0))  # any correlation is chance
+    seen, unseen = inputs[:, :128], inputs[:, 128:]
+    errors = [
+        output_error(solve("cpu", weight, seen.mT @ seen, CONFIGS["nvfp4"], damping=damping).values, weight, unseen)
+        for damping in (damping_for(128, 256), gptq.DAMPING)
+    ]
+    assert errors[0] < 0.8 * errors[1]
+    assert damping_for(torch.tensor([0, 256, 10**9]), 256).tolist() == pytest.approx([4.2, 1.2, 0.2], rel=1e-5)
 
 
 @COMPILED

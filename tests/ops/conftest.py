@@ -15,6 +15,6 @@ def device(request, monkeypatch):
     def run(launch, *tensors):
         interpret(launch, cuda._pointers(launch, tensors))
 
-    monkeypatch.setattr(cuda, "_run", run)
+    monkeypatch.setattr(cuda, "run", run)
     monkeypatch.setattr(library, "_backend", lambda is_cuda: cuda)
     return "cpu"

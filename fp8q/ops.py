@@ -3,6 +3,8 @@
 Each `quantize_*` returns (codes, scales) such that x is about codes * scale, and has a `dequantize_*` inverse.
 All of them work under torch.compile and in CUDA graphs, use the current stream, and never wait for the GPU.
 A block that holds NaN or Inf gets a NaN scale and codes of zero. A wrong argument raises `fp8q.UsageError`.
+
+The bytes can differ from a compressed-tensors checkpoint's, whose float scales are rounded to the model's dtype.
 """
 
 from fp8q._ops.dequantize import (

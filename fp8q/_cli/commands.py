@@ -37,19 +37,37 @@ def _offering(*names: str) -> dict[str, Any]:
 
 _revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
 _source = click.option(
-    "--source", type=_PATH, metavar="SOURCE", help="The unquantized model or its Hub id. [default: the manifest's]"
+    "--source",
+    type=_PATH,
+    metavar="SOURCE",
+    help="The unquantized model or its Hub id. [default: the one that fp8q recorded]",
 )
 _device = click.option(
-    "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N.", **_offering("auto", "cpu", "cuda")
+    "--device",
+    default="auto",
+    help="cpu, cuda, cuda:N, or auto (the default) for a GPU if there is one.",
+    **_offering("auto", "cpu", "cuda"),
 )
 _running = _together(
-    _device, click.option("--max-memory", metavar="SIZE", help="Limit on the buffers, such as 256MB. [default: 512MiB]")
+    _device,
+    click.option("--max-memory", metavar="SIZE", help="Memory for tensor data, such as 256MB. [default: 512MiB]"),
 )
 _writing = _together(
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
-    click.option("--exclude", multiple=True, metavar="GLOB", help="Do not copy matching side files. Repeatable."),
+    click.option(
+        "--exclude",
+        multiple=True,
+        metavar="GLOB",
+        help="Do not copy the files that match, such as '*.png'. Repeatable.",
+    ),
     click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output: all of its files but .git*."),
-    click.option("--no-fsync", "fsync", flag_value=False, default=True, help="Do not wait for the disk."),
+    click.option(
+        "--no-fsync",
+        "fsync",
+        flag_value=False,
+        default=True,
+        help="Finish before the data is safely on disk. Faster, but a power cut can lose it.",
+    ),
     _revision,
 )
 _sequence_length = click.option(
@@ -66,7 +84,9 @@ _reading_text = _together(
     click.option("--max-tokens", type=int, metavar="N", help="Stop after this many tokens. [default: the whole text]"),
     _sequence_length,
     _device,
-    click.option("--max-memory", metavar="SIZE", help="For a layer and activations. [default: 75% of what is free]"),
+    click.option(
+        "--max-memory", metavar="SIZE", help="Memory for one layer and its activations. [default: 75% of what is free]"
+    ),
 )
 _printing = _together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON document."),
@@ -114,13 +134,47 @@ def cli() -> None:
 )
 @click.argument("source", type=_PATH)
 @click.option("-o", "--output", type=_PATH, help="The folder to write. [default: SOURCE-SCHEME]")
-@click.option("-s", "--scheme", help=f"{', '.join(SCHEMES)}. [default: fp8-row]", **_offering(*SCHEMES))
-@click.option("--group-size", type=int, metavar="N", help="Columns to a scale in int4 and fp8-group. [default: 128]")
-@click.option("--format", default="auto", show_default=True, help=f"{', '.join(_FORMATS)}.", **_offering(*_FORMATS))
-@click.option("--skip", multiple=True, metavar="GLOB", help="Keep matching tensors as they are. Repeatable.")
-@click.option("--rule", "rules", multiple=True, metavar="GLOB=SCHEME", help="Another scheme for these. Repeatable.")
-@click.option("--scales", help="absmax (the default), pow2 or search.", **_offering("absmax", "pow2", "search"))
-@click.option("--importance", type=_PATH, help="A file from `fp8q calibrate`, to weight the search.")
+@click.option(
+    "-s",
+    "--scheme",
+    help=f"The number type, and which weights share a scale: {', '.join(SCHEMES)}. [default: fp8-row]",
+    **_offering(*SCHEMES),
+)
+@click.option(
+    "--group-size", type=int, metavar="N", help="Columns that share a scale in int4 and fp8-group. [default: 128]"
+)
+@click.option(
+    "--format",
+    default="auto",
+    show_default=True,
+    help=f"The layout on disk, which decides what can load it: {', '.join(_FORMATS)}.",
+    **_offering(*_FORMATS),
+)
+@click.option(
+    "--skip",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave the tensors that match unquantized, such as '*.down_proj'. Repeatable.",
+)
+@click.option(
+    "--rule",
+    "rules",
+    multiple=True,
+    metavar="GLOB=SCHEME",
+    help="Give the tensors that match another scheme. Repeatable.",
+)
+@click.option(
+    "--scales",
+    help="How to choose scales: absmax (the default) fits the largest value, pow2 rounds that up to a power of two, "
+    "and search finds the least error.",
+    **_offering("absmax", "pow2", "search"),
+)
+@click.option(
+    "--importance",
+    type=_PATH,
+    help="A file from `fp8q calibrate`. Searches for scales that favour the weights that matter most.",
+    metavar="FILE",
+)
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
 @_together(_writing, _running, _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
@@ -133,7 +187,13 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
 )
 @click.argument("output", type=_PATH, default=".")
 @_source
-@click.option("--min-sqnr", type=float, metavar="DB", help="Least SQNR of any tensor. [default: 20, or 12 for FP4]")
+@click.option(
+    "--min-sqnr",
+    type=float,
+    metavar="DB",
+    help="Fail if a tensor's SQNR (signal-to-quantization-noise ratio, higher is better) is below this. "
+    " [default: 20, or 12 for FP4]",
+)
 @click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
 @_together(_running, _printing)
@@ -162,7 +222,7 @@ def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
 @click.argument("source", type=_PATH)
 @_together(_revision, _printing)
 def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Describe a checkpoint, and the faults that its headers show."""
+    """Describe a checkpoint and its faults, from its headers alone."""
     _show(fp8q.inspect(**options), summaries.inspection, as_json, quiet)
 
 
@@ -174,9 +234,10 @@ def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
 @click.option("-o", "--output", type=_PATH, metavar="FILE", required=True, help="The importance file to write.")
 @_together(_reading_text, _revision, _printing)
 def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Measure on a text which inputs matter, for --importance.
+    """Write an importance file for `quantize --importance`.
 
-    Some thousands of tokens are enough, and more for a model with many experts. Needs the eval extra.
+    Runs the model on a text, and records how large each layer's inputs are. A few thousand tokens are enough, but a
+    model with many experts needs more. Needs fp8q[eval].
     """
     _show(fp8q.calibrate(**options, progress=not quiet), summaries.calibration, as_json, quiet)
 
@@ -188,6 +249,6 @@ def evaluate(as_json: bool, quiet: bool, **options: Any) -> None:
     """Compare a quantized model's predictions with its source's.
 
     Gives KL divergence, top-1 agreement and both perplexities on a text. The weights are dequantized, and activations
-    are not quantized. Needs the eval extra.
+    are not quantized. Needs fp8q[eval].
     """
     _show(fp8q.evaluate(**options, progress=not quiet), summaries.evaluation, as_json, quiet)

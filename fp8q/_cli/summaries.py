@@ -5,11 +5,19 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from fp8q._dtypes import E2M1, E4M3, INT4, INT8, DType
 from fp8q._results import DEQUANTIZED, Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._schemes import SCHEMES
 from fp8q._text import counted, decibels, format_size, listed
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
 _MOST_FILES_PLANNED, _MOST_FILES_WRITTEN = 40, 12
+_USUAL_SQNR: dict[DType | None, str] = {
+    E4M3: "for FP8, about 31 dB",
+    INT8: "for int8, about 40 dB",
+    E2M1: "for FP4, about 20 dB",
+    INT4: "for int4, about 19 dB",
+}
 _OTHERS = "(others)"
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
@@ -28,12 +36,11 @@ def conversion(result: Conversion) -> Iterator[str]:
     if result.dry_run:
         return
     if result.format:
-        worst = min((t for t in result.tensors if t.sqnr_db is not None), key=lambda t: t.sqnr_db or 0, default=None)
-        lowest = f"; lowest {decibels(worst.sqnr_db)} in {worst.name}" if worst else ""
-        yield _field("error", f"SQNR {decibels(result.sqnr_db)}{lowest}")
-    shares = [f"{device} ({format_size(size)})" for device, size in sorted(result.devices.items())]
-    resumed = [f"resumed ({format_size(result.resumed_bytes)})"] if result.resumed_bytes else []
-    yield _field("device", ", ".join(shares + resumed))
+        yield from _error(result)
+    if result.devices:
+        yield _field("device", _devices(result.devices))
+    if result.resumed_bytes:
+        yield _field("resumed", f"an earlier run had done {format_size(result.resumed_bytes)} of the source")
     yield _field("time", f"{result.seconds:.1f} s, {format_size(result.input_bytes / result.seconds)}/s")
     for number, command in enumerate(_load_commands(result)):
         yield _field("" if number else "load", command)
@@ -47,6 +54,7 @@ def verification(result: Verification) -> Iterator[str]:
         yield _field("tensors", _counts(result.tensors + result.kept))
     if result.tensors:
         yield _field("error", f"SQNR {decibels(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
+        yield _field("", _explain_sqnr(result.tensors))
     for number, tensor in enumerate(result.tensors[:_MOST_WORST]):
         figures = f"{decibels(tensor.sqnr_db)}, max error {tensor.max_abs_error:<9.3g}"
         yield _field("" if number else "worst", f"{figures} {tensor.name}")
@@ -63,7 +71,9 @@ def inspection(result: Inspection) -> Iterator[str]:
         "size", f"{format_size(result.bytes)}, {result.weights:,} weights, {result.bits_per_weight:.2f} bits per weight"
     )
     yield _field("serving", _serving(result.engines, result.tensor_parallel))
-    yield from _problems(result.problems) if result.problems else [_field("faults", "none that headers show")]
+    if not result.problems:
+        yield _field("problems", "none in the headers; `fp8q verify` also checks the values")
+    yield from _problems(result.problems)
 
 
 def calibration(result: Calibration) -> Iterator[str]:
@@ -71,18 +81,49 @@ def calibration(result: Calibration) -> Iterator[str]:
     yield _field("tensors", f"{len(result.covered):,} measured on {counted(result.tokens, 'token')}")
     yield _field("device", result.device)
     yield _field("time", f"{result.seconds:.1f} s")
-    yield _field("use", shlex.join(["fp8q", "quantize", result.source, "--importance", result.output]))
+    yield _field("next", shlex.join(["fp8q", "quantize", result.source, "--importance", result.output]))
 
 
 def evaluation(result: Evaluation) -> Iterator[str]:
     yield f"{result.output} ({result.format or 'unquantized'}), on {counted(result.tokens, 'token')}"
     yield _field("source", result.source)
-    yield _field("KL", f"{result.kl:.4g} nats a token; activations are not quantized in this measure")
-    yield _field("top-1", f"{result.top1_agreement:.2%} agree")
+    yield _field("KL", f"{result.kl:.4g} nats a token from the source's predictions; lower is better")
+    yield _field("top-1", f"both models pick the same next token {result.top1_agreement:.2%} of the time")
     change = result.perplexity / result.source_perplexity - 1
     yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.perplexity:.3f} ({change:+.2%})")
+    yield _field("note", "activations are not quantized here, but engines round them for most 8-bit schemes;")
+    yield _field("", "that adds error, and can put int8-row behind fp8-row")
     yield _field("device", result.device)
     yield _field("time", f"{result.seconds:.1f} s")
+
+
+def _error(result: Conversion) -> Iterator[str]:
+    measured = [tensor for tensor in result.tensors if tensor.sqnr_db is not None]
+    if not measured:
+        yield _field("error", "none: every value is exactly the source's")
+        return
+    worst = min(measured, key=lambda tensor: tensor.sqnr_db or 0)
+    yield _field("error", f"SQNR {decibels(result.sqnr_db)}; lowest {decibels(worst.sqnr_db)} in {worst.name}")
+    yield _field("", _explain_sqnr(measured))
+
+
+def _explain_sqnr(tensors: Sequence[TensorReport]) -> str:
+    """What the figure means and, if all the codes are of one type, what to expect of it."""
+    meaning = "SQNR is the weights' signal-to-noise ratio, and higher is better"
+    code_types = {
+        SCHEMES[tensor.scheme].codes if tensor.scheme in SCHEMES else None for tensor in tensors if tensor.scheme
+    }
+    if len(code_types) == 1 and (usual := _USUAL_SQNR.get(code_types.pop())):
+        return f"{meaning}; {usual} is usual"
+    return meaning
+
+
+def _devices(done: dict[str, int]) -> str:
+    """Where the work ran. Shares are given only if several devices took part."""
+    if len(done) == 1:
+        return next(iter(done))
+    total = max(1, sum(done.values()))
+    return ", ".join(f"{device} did {size / total:.0%}" for device, size in sorted(done.items()))
 
 
 def _side_files(result: Conversion) -> Iterator[str]:
@@ -106,7 +147,9 @@ def _counts(tensors: Sequence[TensorReport]) -> str:
     restored = sum(tensor.reason == DEQUANTIZED for tensor in tensors)
     kept = schemes.pop(None, 0) - restored
     done = [f"{count:,} quantized as {scheme}" for scheme, count in schemes.most_common()]
-    return ", ".join([*done, *([f"{restored:,} dequantized"] if restored else []), f"{kept:,} kept"])
+    if restored:
+        done.append(f"{restored:,} dequantized")
+    return ", ".join([*done, f"{kept:,} kept"])
 
 
 def _serving(engines: list[str], sizes: list[int]) -> str:
@@ -137,7 +180,7 @@ def _load_commands(result: Conversion) -> Iterator[str]:
     yield from [commands[engine] for engine in engines if engine] or [f"fp8q.load({path!r})"]
 
 
-def _fate(tensor: TensorReport) -> str:
+def _treatment(tensor: TensorReport) -> str:
     if tensor.reason == DEQUANTIZED:
         return DEQUANTIZED
     return f"{tensor.scheme or 'kept'}: {tensor.reason}" if tensor.reason else tensor.scheme or "kept"
@@ -147,16 +190,22 @@ def _groups(tensors: Sequence[TensorReport]) -> Iterator[str]:
     """One line for all the layers and experts that are treated alike, and no more lines than fit a screen."""
     groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
     for tensor in tensors:
-        groups[_NUMBER.sub(".*", f".{tensor.name}")[1:], _fate(tensor)].append(tensor)
+        pattern = _NUMBER.sub(".*", f".{tensor.name}").removeprefix(".")  # the dot lets a leading number match
+        groups[pattern, _treatment(tensor)].append(tensor)
     largest_first = sorted(groups, key=lambda key: -sum(tensor.input_bytes for tensor in groups[key]))
-    for pattern, fate in largest_first[_MOST_GROUPS:]:
-        groups[_OTHERS, fate] += groups.pop((pattern, fate))
+    for pattern, treatment in largest_first[_MOST_GROUPS:]:
+        groups[_OTHERS, treatment] += groups.pop((pattern, treatment))
+
+    def order(key: tuple[str, str]) -> tuple[bool, bool, tuple[str, str]]:
+        """Quantized tensors come before kept ones, and "(others)" ends each part."""
+        return groups[key][0].scheme is None, key[0] == _OTHERS, key
+
     rows = [("tensors", "count", "before", "after", "scheme")]
-    for pattern, fate in sorted(groups, key=lambda key: (groups[key][0].scheme is None, key[0] == _OTHERS, key)):
-        members = groups[pattern, fate]
+    for pattern, treatment in sorted(groups, key=order):
+        members = groups[pattern, treatment]
         sizes = sum(t.input_bytes for t in members), sum(t.output_bytes for t in members)
         name = members[0].name if len(members) == 1 else pattern
-        rows.append((name, f"{len(members):,}", format_size(sizes[0]), format_size(sizes[1]), fate))
+        rows.append((name, f"{len(members):,}", format_size(sizes[0]), format_size(sizes[1]), treatment))
     width = min(72, max(len(row[0]) for row in rows))
-    for name, count, before, after, fate in rows:
-        yield f"{name:<{width}} {count:>6} {before:>9} {after:>9}  {fate}"
+    for name, count, before, after, treatment in rows:
+        yield f"{name:<{width}} {count:>6} {before:>9} {after:>9}  {treatment}"

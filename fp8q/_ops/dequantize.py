@@ -65,7 +65,11 @@ def dequantize_tensor(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = tor
 def dequantize_mxfp8(
     codes: Tensor, scales: Tensor, *, swizzled: bool = True, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """The inverse of `quantize_mxfp8`. The result has the codes' shape, padding included. Scales may be flat."""
+    """The inverse of `quantize_mxfp8`. The result has the codes' shape, padding included. Scales may be flat.
+
+    Pass swizzled=False for the scales of an `mxfp8` checkpoint; only `mxfp8-swizzled` matches the default. Both layouts
+    can have the same shape, and then the wrong choice gives wrong values and no error.
+    """
     check_tensor("codes", codes, (torch.float8_e4m3fn,), 1)
     check_companion("scales", scales, SCALE_BYTES, codes)
     return _dequantize(codes, scales.view(torch.uint8), dtype, mxfp8_options(swizzled))

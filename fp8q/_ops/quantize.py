@@ -1,4 +1,7 @@
-"""The public quantizers. Each takes bf16, fp16 or fp32 and returns (codes, scales), with x ≈ codes * scale."""
+"""The public quantizers. Each takes bf16, fp16 or fp32 and returns (codes, scales), with x ≈ codes * scale.
+
+Scales are not rounded to a model's dtype, as those of a compressed-tensors checkpoint are, so its bytes can differ.
+"""
 
 from numbers import Real
 from typing import Literal
@@ -82,6 +85,7 @@ def quantize_mxfp8(x: Tensor, *, swizzled: bool = True, alignment: int = 32, pdl
     """E4M3 codes [..., P] and an E8M0 scale, as uint8, for each 32 of them. P is K padded with zeros to `alignment`.
 
     swizzled: scales are as `swizzle_scales` returns them, leading dimensions as rows; else [..., ceil(P / 32)].
+        The default is the command line's `mxfp8-swizzled`, and swizzled=False is its `mxfp8`.
     pdl: use programmatic dependent launch where the GPU has it.
     """
     check_size("alignment", alignment)

@@ -3,6 +3,8 @@
 The public interface is the names here, `fp8q.ops` and `fp8q.compat`. Everything under an underscore is private.
 """
 
+# Python refuses this module's first import once the main thread has ended, and libraries that fp8q loads later need it.
+from concurrent.futures import thread as _thread  # noqa: F401
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

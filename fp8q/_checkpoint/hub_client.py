@@ -16,8 +16,8 @@ from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff, httpx
-from tqdm import tqdm
 
+from fp8q._bar import Bar
 from fp8q._checkpoint.disk import unwritable
 from fp8q._errors import CheckpointError, Error, UnreachableError
 
@@ -32,7 +32,7 @@ _FIRST_RETRIES = {
 _CONNECT_SECONDS = 5.0
 _MOST_ANSWER_SECONDS = 30.0
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-_NO_BAR: Any = partial(tqdm, disable=True)  # a second bar would tear fp8q's
+_NO_BAR: Any = partial(Bar, disable=True)  # a second bar would tear fp8q's
 
 _requested: ContextVar[str | None] = ContextVar("requested", default=None)  # the model that this thread is asking for
 

@@ -10,6 +10,7 @@ from fp8q._text import printable
 
 LOG = logging.getLogger("fp8q")
 
+_BAR_STYLE = {"unit_scale": True, "miniters": 1, "leave": False, "dynamic_ncols": True}
 _LINE_SECONDS = 10.0  # between lines of progress in a log
 _LINE_FORMAT = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left, {rate_noinv_fmt}"
 
@@ -28,25 +29,12 @@ def progress_bar(label: str, total: int, shown: bool, unit: str = "B") -> Iterat
     if not shown or sys.stderr is None:
         yield lambda amount: None
     elif sys.stderr.isatty():
-        with _terminal_bar(label, total, unit) as advance:
-            yield advance
+        from fp8q._bar import Bar
+
+        with Bar(desc=label, total=total, unit=unit, **_BAR_STYLE) as bar:
+            yield bar.update
     else:
         yield _ProgressLines(label, total, unit).advance
-
-
-@contextmanager
-def _terminal_bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    from tqdm.std import TqdmDefaultWriteLock, tqdm
-
-    class Bar(tqdm):
-        """A subclass, so that its settings do not reach the caller's bars."""
-
-        monitor_interval = 0  # that thread would outlive the bar
-
-    # tqdm's default adds a lock between processes, which imports multiprocessing and needs /dev/shm.
-    Bar.set_lock(TqdmDefaultWriteLock.th_lock)
-    with Bar(desc=label, total=total, unit=unit, unit_scale=True, miniters=1, leave=False, dynamic_ncols=True) as bar:
-        yield bar.update
 
 
 class _ProgressLines:

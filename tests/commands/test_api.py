@@ -14,6 +14,7 @@ import torch
 
 import fp8q
 from fp8q._errors import InternalError
+from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.models import contents, raw
 
 FUNCTIONS = [name for name in fp8q.__all__ if inspect.isfunction(getattr(fp8q, name))]
@@ -124,13 +125,51 @@ def test_calls_from_several_threads_give_the_bytes_of_a_lone_call(source, tmp_pa
         assert list(pool.map(job, range(8))) == [job("alone")] * 8
 
 
-def test_a_thread_may_outlive_the_main_thread(source, tmp_path):
-    script = """if True:
-        import sys, threading, fp8q
-        def job():
-            threading.main_thread().join()
-            fp8q.quantize(*sys.argv[1:])
-        threading.Thread(target=job).start()
-    """
-    assert python(script, source, tmp_path / "late").stderr == ""
-    assert contents(tmp_path / "late") == contents(fp8q.quantize(source).output)
+@pytest.fixture
+def hub_id(source, tmp_path, monkeypatch):
+    with serving() as hub:
+        hub.publish(source)
+        point_at(hub, tmp_path / "home", monkeypatch)
+        yield MODEL
+
+
+AFTER_THE_MAIN_THREAD = """
+import sys, threading, fp8q
+
+def job():
+    threading.main_thread().join()
+    print(fp8q.verify(fp8q.quantize(*sys.argv[1:]).output).ok)
+
+threading.Thread(target=job).start()
+"""
+
+
+def test_a_thread_may_outlive_the_main_thread(hub_id, tmp_path):
+    done = python(AFTER_THE_MAIN_THREAD, hub_id, tmp_path / "out")
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+UNCHANGED_STATE = """
+import logging, multiprocessing, os, signal, sys, tqdm, fp8q
+from huggingface_hub import file_download, utils
+
+def state():
+    logs = [logging.getLogger(name) for name in (None, "fp8q", "huggingface_hub")]
+    return {
+        "environment": dict(os.environ),
+        "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+        "logging": [(log.level, list(log.handlers), list(log.filters), log.propagate) for log in logs],
+        "streams": (sys.stdout, sys.stderr),
+        "tqdm": (vars(tqdm.tqdm).get("_lock"), tqdm.tqdm.monitor),
+        "start method": multiprocessing.get_start_method(allow_none=True),
+        "hub bars": utils.are_progress_bars_disabled(),
+    }
+
+before = state()
+fp8q.verify(fp8q.quantize(*sys.argv[1:], progress=True).output, progress=True)
+print([name for name, value in state().items() if value != before[name]])
+"""
+
+
+def test_a_run_leaves_the_process_as_it_found_it(hub_id, tmp_path):
+    assert python(UNCHANGED_STATE, hub_id, tmp_path / "out").stdout == "[]\n"

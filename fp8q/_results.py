@@ -55,7 +55,7 @@ class Verification:
     output_bytes: int
     seconds: float
     notices: list[str]
-    tensors: list[TensorReport]  # the quantized ones, worst first
+    tensors: list[TensorReport]  # the quantized ones, lowest SQNR first
     kept: list[TensorReport]
 
 

@@ -192,7 +192,7 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     type=float,
     metavar="DB",
     help="Fail if a tensor's SQNR (signal-to-quantization-noise ratio, higher is better) is below this. "
-    " [default: 20, or 12 for FP4]",
+    " [default: 20, or 12 for 4-bit; 6 less if calibrated]",
 )
 @click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")

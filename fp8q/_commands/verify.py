@@ -17,11 +17,13 @@ from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
 from fp8q._results import Verification
-from fp8q._text import printable
+from fp8q._text import listed, printable
 from fp8q._verification.comparison import Comparison
+from fp8q._verification.configs import compare_configs
 from fp8q._verification.figures import figures
 from fp8q._verification.integrity import Integrity
 from fp8q._verification.report.page import render, report_destination
+from fp8q._verification.scales import check_scales
 from fp8q._verification.source import read_source
 
 
@@ -58,6 +60,13 @@ def verify(
         comparison.measure(executor, advance)
         damaged = integrity.check(executor, comparison.extents, None if comparison.size else advance)
     problems = integrity.problems + problems + comparison.judge(min_sqnr, damaged)
+    notices = [*integrity.notices, *comparison.notices]
+    if model and original:
+        problems += check_scales(model, original)
+        if manifest is None:  # otherwise its checksums cover the config, and its list the files
+            config_problems, config_notices = compare_configs(model, original)
+            problems += config_problems
+            notices += [*config_notices, *_about_other_weights(model)]
     quantized, kept = comparison.reports()
     sqnr_db, max_abs_error = figures(comparison.total) if quantized else (None, None)
     result = Verification(
@@ -72,13 +81,18 @@ def verify(
         input_bytes=original.checkpoint.size if original else 0,
         output_bytes=model.checkpoint.size if model else 0,
         seconds=time.monotonic() - started,
-        notices=announce([*integrity.notices, *comparison.notices, *executor.devices.notices]),
+        notices=announce([*notices, *executor.devices.notices]),
         tensors=quantized,
         kept=kept,
     )
     if page:
         page.write(render(result))
     return result
+
+
+def _about_other_weights(model: Model) -> list[str]:
+    unread = [name for name in model.checkpoint.left_behind if name.endswith(".safetensors") and "/" not in name]
+    return [f"Not checked, though some loaders may read them: {listed(unread)}."] if unread else []
 
 
 def _page_destination(html: Location, output: Folder, manifest: Manifest | None, source: Model | None) -> Destination:

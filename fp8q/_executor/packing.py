@@ -62,10 +62,10 @@ def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacke
     if scheme.swizzled:
         scales = unswizzle(scales, *scheme.grid(rows, part.columns))
     if scheme.scales.bits > 8:
-        scales = _as_floats(scales, tensors["scales"].dtype).view(np.uint8)
+        scales = as_floats(scales, tensors["scales"].dtype).view(np.uint8)
     global_scale = None
     if "global_scale" in stored:
-        global_scale = _as_floats(stored["global_scale"], tensors["global_scale"].dtype)
+        global_scale = as_floats(stored["global_scale"], tensors["global_scale"].dtype)
     return Unpacked(_convert_nibbles(codes, encoding.packing), scales, global_scale)
 
 
@@ -136,7 +136,7 @@ def _convert_nibbles(codes: Bytes, packing: Packing) -> Bytes:
     return codes
 
 
-def _as_floats(raw: Bytes, dtype: str) -> Floats:
+def as_floats(raw: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return raw.view(np.float16).astype(np.float32) if dtype == "F16" else raw.view(np.float32)

@@ -1,7 +1,7 @@
 """The `compressed-tensors` dialect, which transformers, vLLM and SGLang read."""
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -143,24 +143,57 @@ class _Reader(Reader):
         self._targets: list[tuple[list[str], Scheme | None]] = [(strings(declared.get("ignore")), None)]
         self._targets += zip((strings(group.get("targets")) for group in groups), schemes, strict=True)
         self._loader = loader_rules(checkpoint.config)
-        self._schemes = self._resolve([module_name(name) for name in map(self._weight_name, self.tensors) if name])
-        self._compressed = declared.get("quantization_status") == "compressed"
+        self._numbers = self._resolve([module_name(name) for name in map(self._weight_name, self.tensors) if name])
+        self._declared, self._groups = declared, groups
+        cache = declared.get("kv_cache_scheme")
+        self.declares_cache_scales = type(cache) is dict and cache.get("dynamic") is not True
 
-    def _resolve(self, modules: Collection[str]) -> dict[str, Scheme | None]:
-        """As the library decides: the ignore list, then exact names, then patterns, then the class."""
+    def _resolve(self, modules: Collection[str]) -> dict[str, int]:
+        """Each module's place in `_targets`: 0 if it is not quantized, and otherwise its group's number, from 1.
+
+        As the library decides: the ignore list, then exact names, then patterns, then the class.
+        """
         names = {module: self._loader.names(module) for module in modules}
         exact = {name: number for number, (targets, _) in reversed(list(enumerate(self._targets))) for name in targets}
         patterns = [[t.removeprefix(REGEX) for t in targets if t.startswith(REGEX)] for targets, _ in self._targets]
         matched = first_matches(patterns, [name for each in names.values() for name in each])
 
-        def scheme(spellings: list[str]) -> Scheme | None:
+        def place(spellings: list[str]) -> int:
             hits = [table[name] for table in (exact, matched) for name in spellings if name in table]
-            return None if 0 in hits else self._targets[hits[0] if hits else exact.get(_EVERY_LINEAR, 0)][1]
+            return 0 if 0 in hits else next(iter(hits), exact.get(_EVERY_LINEAR, 0))
 
-        return {module: scheme(spellings) for module, spellings in names.items()}
+        return {module: place(spellings) for module, spellings in names.items()}
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
-        return [module for module, scheme in self._resolve(modules).items() if scheme]
+        return [module for module, number in self._resolve(modules).items() if number]
+
+    def input_scale_names(self, module: str) -> tuple[str, ...]:
+        match self._groups[self._numbers[module] - 1].get("input_activations"):
+            case {"dynamic": True}:
+                return ()
+            case {"strategy": "tensor_group", "dynamic": "local"}:
+                return (f"{module}.input_global_scale",)
+            case dict(static) if static:
+                return (f"{module}.input_scale",)
+        return ()
+
+    def config_faults(self, modules: Collection[str]) -> Iterator[str]:
+        if modules and self._declared.get("quantization_status") != "compressed":
+            yield (
+                'quantization_status in config.json is not "compressed", so transformers takes the codes for weights'
+            )
+        overall = self._declared.get("format")
+        fitting = ["mixed-precision"]
+        for number in sorted({self._numbers[module] for module in modules}):
+            group, scheme = self._groups[number - 1], self._targets[number][1]
+            assert scheme
+            fitting += _storage_names(scheme)
+            if group["weights"].get("dynamic"):
+                yield f"config.json says that the scales of the {scheme.name} weights are dynamic, but they are stored"
+            if group.get("format") not in (None, *_storage_names(scheme)):
+                yield f"config.json gives the format {group['format']} to weights that are stored as {scheme.name}"
+        if modules and overall not in (None, *fitting):
+            yield f"config.json gives the format {overall} to the whole model, but no weight is stored that way"
 
     def _weight_name(self, stored: str) -> str | None:
         """The name of the weight whose codes this tensor holds, if it holds any."""
@@ -174,11 +207,9 @@ class _Reader(Reader):
         if (name := self._weight_name(codes.name)) is None:
             return None
         module = module_name(name)
-        scheme = self._schemes[module]
+        scheme = self._targets[self._numbers[module]][1]
         if scheme is None:
             raise Fault(f"{codes.name} is quantized, but config.json ignores it or does not target it")
-        if not self._compressed:
-            raise Fault(f'{codes.name} is quantized, but quantization_status in config.json is not "compressed"')
         scales = companion(self.tensors, codes, f"{name}_scale")
         tensors: dict[Role, Tensor] = {"codes": codes, "scales": scales}
         if scheme.has_global_scale:
@@ -201,6 +232,15 @@ class _Reader(Reader):
         if (rows,) != codes.shape[:-1] or columns < 1:
             raise Fault(f"{shape.name} gives the shape {[rows, columns]}, which is not that of {codes.name}")
         return columns
+
+
+def _storage_names(scheme: Scheme) -> tuple[str, ...]:
+    """The values of `format` under which the library decodes this scheme."""
+    if scheme.scales == E8M0:
+        return ("mxfp8-quantized",) if scheme.codes.bits == 8 else ("mxfp4-pack-quantized",)
+    if scheme.codes.bits == 8:
+        return ("float-quantized", "int-quantized", "naive-quantized")
+    return ("nvfp4-pack-quantized",) if scheme.codes == E2M1 else ("pack-quantized",)
 
 
 def _declared_scheme(weights: Any, storage: Any) -> Scheme:

@@ -1,7 +1,7 @@
 """What every on-disk format provides, for writing and for reading."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,9 @@ class Layout:
 class Reader(ABC):
     """One checkpoint, as its format reads it."""
 
+    declares_cache_scales = False  # the config says that attention layers store scales for the KV cache
+    declares_pow2_scales = False  # the config says that the weights' float scales are powers of two
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors = checkpoint.tensors
         floats = (t.dtype for t in checkpoint.tensors.values() if t.dtype in ("BF16", "F16") and len(t.shape) > 1)
@@ -45,6 +48,14 @@ class Reader(ABC):
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """Those of these dense linears in which a loader would look for codes and scales."""
         return []
+
+    def input_scale_names(self, module: str) -> tuple[str, ...]:
+        """The names that a quantized module's activation scale may have. Empty if the config asks for none."""
+        return ()
+
+    def config_faults(self, modules: Collection[str]) -> Iterator[str]:
+        """Where the config would mislead a loader about these quantized modules, though fp8q can read them."""
+        return iter(())
 
 
 class Format(ABC):

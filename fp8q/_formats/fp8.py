@@ -1,7 +1,7 @@
 """The `fp8` dialect of DeepSeek's and Qwen's releases, and its `mxfp8` variant."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from math import prod
 from typing import Any
 
@@ -14,6 +14,7 @@ from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, Endings, as_pattern
 from fp8q._schemes import MXFP8, WHOLE
+from fp8q._text import counted, listed
 from fp8q._weights import Encoding, Module, Quantized, module_name
 
 # Loaders prefer different keys for the same list.
@@ -72,6 +73,8 @@ class _Reader(Reader):
                 self._block = (block_rows, block_cols)
         self._skipped = {module_name(name) for key in _SKIP_LISTS for name in strings(declared.get(key))}
         self._loader = loader_rules(checkpoint.config)
+        self._static = declared.get("activation_scheme") == "static"
+        self.declares_pow2_scales = declared.get("scale_fmt") == "ue8m0"
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """By the most lenient loader's rule: an entry covers any run of whole segments, or is a pattern."""
@@ -80,6 +83,17 @@ class _Reader(Reader):
         patterns = [_as_regex(entry) for entry in sorted(self._skipped) if not _PLAIN_NAME.fullmatch(entry)]
         matched = first_matches([patterns], [name for each in names.values() for name in each])
         return [module for module, each in names.items() if matched.keys().isdisjoint(each)]
+
+    def input_scale_names(self, module: str) -> tuple[str, ...]:
+        return (f"{module}.input_scale", f"{module}.activation_scale") if self._static else ()
+
+    def config_faults(self, modules: Collection[str]) -> Iterator[str]:
+        """transformers skips a module if an entry is its ending, or matches its start up to a dot as a pattern."""
+        endings = tuple(filter(_PLAIN_NAME.fullmatch, self._skipped))
+        patterns = [entry + r"(\.|$)" for entry in sorted(self._skipped) if _as_regex(entry) == entry]
+        matched = first_matches([patterns], modules)
+        if names := [module for module in modules if module in matched or module.endswith(endings)]:
+            yield f"the skip list in config.json covers {counted(len(names), 'quantized module')}: {listed(names)}"
 
     def _covered(self, name: str) -> bool:
         while name and self._skipped.isdisjoint(suffixes(name)) and f"model.{name}" not in self._skipped:

@@ -1,29 +1,31 @@
 """Anyone's checkpoint as a list of weights, from its headers and config."""
 
+import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from pathlib import Path
 
-from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.checkpoint import Checkpoint, read_document
+from fp8q._checkpoint.config import Config
+from fp8q._checkpoint.folder import LocalFolder
 from fp8q._checkpoint.header import Tensor
+from fp8q._checkpoint.inventory import CONFIG
+from fp8q._checkpoint.json_text import MAX_CONFIG_BYTES
 from fp8q._dtypes import FLOATS
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import is_fp8
+from fp8q._formats.auxiliary import find_auxiliary
 from fp8q._formats.format import Fault, Format, Reader
 from fp8q._formats.registry import FORMATS
 from fp8q._text import listed
 from fp8q._weights import Quantized, Weight, stored_tensors
 
-# Tensors that give away a format that fp8q does not read, even where the config is silent.
-_TELLTALES = {
+# Tensors that show a format that fp8q does not read, even where the config is silent.
+_FOREIGN_TENSORS = {
     **dict.fromkeys(("qweight", "qzeros"), "GPTQ or AWQ"),
     **dict.fromkeys(("SCB", "absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"), "bitsandbytes"),
     "scaled_fp8": "ComfyUI's older scaled FP8",
 }
-# What only a quantized model's activations and KV cache use, and a symmetric scheme's zeros.
-_AUXILIARY = re.compile(r"(input|output|activation|k|v|q|kv)_(global_)?(scale|zero_point)|weight_(zero_point|shape)")
 _SCALE = re.compile(r"(.+\.weight)_(scale|scale_inv|scale_2|global_scale|packed)")
 
 
@@ -38,7 +40,7 @@ class Model:
 
     @property
     def notices(self) -> list[str]:
-        """For an output that is made from this model."""
+        """What to tell the user when an output is made from this model."""
         dropped = [f"Left out, as scales that only the source's format uses: {listed(self.auxiliary)}."]
         return self.checkpoint.notices + (dropped if self.auxiliary else [])
 
@@ -61,45 +63,60 @@ class Model:
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
-    format, reader = next(((f, r) for f in FORMATS.values() if (r := f.reader(checkpoint))), (None, None))
-    if reader is None:
-        _refuse_unknown_format(checkpoint)
-    found: dict[str, Quantized] = {}
-    faults: dict[str, str] = {}
-    for tensor in checkpoint.tensors.values() if reader else ():
-        try:
-            if reader and (weight := reader.weight(tensor)):
-                found[tensor.name] = weight
-        except Fault as fault:
-            faults[tensor.name] = str(fault)
+    """Raises CheckpointError for a format that fp8q does not read. A weight that cannot be read is in `faults`."""
+    format, reader = _find_reader(checkpoint)
+    found, faults = _read_quantized(checkpoint, reader) if reader else ({}, {})
     claimed = {tensor.name for weight in found.values() for tensor in stored_tensors(weight)}
     modules = {weight.modules[0].name for weight in found.values()}
-    auxiliary = dict.fromkeys(_auxiliary(checkpoint, modules) if reader else ())
+    auxiliary = [name for name in find_auxiliary(checkpoint, reader, modules) if name not in claimed] if reader else []
+    claimed.update(auxiliary)
     weights: list[Weight] = []
     for name, tensor in checkpoint.tensors.items():
         if name in found:
             weights.append(found[name])
-        elif name in claimed or name in faults or name in auxiliary:
+        elif name in claimed or name in faults:
             continue
-        elif fault_text := _orphan(tensor, checkpoint, reader is not None):
-            faults[name] = fault_text
+        elif fault := _orphan(tensor, checkpoint, reader is not None):
+            faults[name] = fault
         else:
             weights.append(tensor)
-    for name in (weight.name for weight in weights if isinstance(weight, Tensor) and reader):
-        if any(name + suffix in found for suffix in ("_codes", "_packed")):
-            faults[name] = f"{name} is stored twice, dense and quantized"
-    return Model(checkpoint, format, reader, weights, _first_of_each_module(faults), list(auxiliary))
+            if f"{name}_codes" in found or f"{name}_packed" in found:
+                faults[name] = f"{name} is stored twice, dense and quantized"
+    if faults and reader is None:
+        _refuse_lone_file(checkpoint)
+    return Model(checkpoint, format, reader, weights, _first_of_each_module(faults), auxiliary)
 
 
-def _auxiliary(checkpoint: Checkpoint, quantized: set[str]) -> Iterator[str]:
-    """Some models give these names to parameters of their own. fp8q writes none, and other tools' are single values."""
-    per_head = (checkpoint.config.quantization or {}).get("kv_cache_scheme")
-    for name, tensor in () if MANIFEST in checkpoint.folder.sizes else checkpoint.tensors.items():
-        module, _, leaf = name.rpartition(".")
-        if _AUXILIARY.fullmatch(leaf):
-            cache, single = leaf.startswith(("k_", "v_", "q_", "kv_")), prod(tensor.shape) == 1
-            if (single or per_head) if cache else module in quantized and (single or leaf.startswith("weight")):
-                yield name
+def _find_reader(checkpoint: Checkpoint) -> tuple[Format | None, Reader | None]:
+    for format in FORMATS.values():
+        if reader := format.reader(checkpoint):
+            return format, reader
+    _refuse_unknown_format(checkpoint)
+    return None, None
+
+
+def _read_quantized(checkpoint: Checkpoint, reader: Reader) -> tuple[dict[str, Quantized], dict[str, str]]:
+    """The quantized weights and the faults, both by the name of the tensor that holds the codes."""
+    found, faults = {}, {}
+    for name, tensor in checkpoint.tensors.items():
+        try:
+            if weight := reader.weight(tensor):
+                found[name] = weight
+        except Fault as fault:
+            faults[name] = str(fault)
+    return found, faults
+
+
+def _refuse_lone_file(checkpoint: Checkpoint) -> None:
+    """One file of a quantized folder looks damaged without the config that is beside it."""
+    folder = checkpoint.folder
+    if isinstance(folder, LocalFolder) and folder.single and os.path.isfile(folder.root / CONFIG):
+        beside = LocalFolder(folder.root / CONFIG)
+        if Config(read_document(beside, CONFIG, MAX_CONFIG_BYTES)).quantization:
+            raise CheckpointError(
+                f"{folder.label}: its tensors are already quantized. Pass the folder, {Path(folder.label).parent}: "
+                "its config.json describes these."
+            )
 
 
 def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | None:
@@ -128,8 +145,8 @@ def _refuse_unknown_format(checkpoint: Checkpoint) -> None:
         found = str(declared.get("quant_method", "bitsandbytes" if bitsandbytes else "an unnamed format"))
     elif "hf_quant_config.json" in checkpoint.extras:
         found = "ModelOpt"
-    elif name := next((name for name in checkpoint.tensors if name.rpartition(".")[2] in _TELLTALES), None):
-        found = f"{_TELLTALES[name.rpartition('.')[2]]} (see {name})"
+    elif name := next((name for name in checkpoint.tensors if name.rpartition(".")[2] in _FOREIGN_TENSORS), None):
+        found = f"{_FOREIGN_TENSORS[name.rpartition('.')[2]]} (see {name})"
     if found:
         raise CheckpointError(
             f"{checkpoint.folder.label}: already quantized as {found}, which fp8q does not read. "

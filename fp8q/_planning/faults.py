@@ -10,14 +10,63 @@ from fp8q._planning.decisions import Decision, survey
 from fp8q._text import listed
 from fp8q._weights import module_name
 
+_KEYS = ".k_proj.weight"
+# Each of an attention module's cache scales, with every name that tools have given it.
+_CACHE_SCALES = {
+    "k_scale": ("k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale"),
+    "v_scale": ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale"),
+}
+
 
 def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[str]:
-    """`decisions` is the model's survey, for a caller that already has it."""
+    """A sentence for each fault. `decisions` is the model's survey, for a caller that already has it."""
     faults = list(model.faults.values())
-    if not (model.format and model.format.needs_config):
+    if not (model.format and model.reader and model.format.needs_config):
         return faults
     decisions = decisions or survey(model.weights, model.checkpoint.config)
-    return [*faults, *_not_linear(decisions), *_unlisted(model, decisions), *_divided_sets(decisions)]
+    modules = [module.name for weight in model.quantized for module in weight.modules]
+    return [
+        *faults,
+        *model.reader.config_faults(modules),
+        *_missing_input_scales(model),
+        *_missing_cache_scales(model),
+        *_not_linear(decisions),
+        *_unlisted(model, decisions),
+        *_divided_sets(decisions),
+    ]
+
+
+def _missing_input_scales(model: Model) -> Iterator[str]:
+    assert model.reader
+    missing = []
+    for module in (module for weight in model.quantized for module in weight.modules):
+        names = model.reader.input_scale_names(module.name)
+        # Tools have no common name for the input scales of stacked experts.
+        if names and len(module.codes.shape) == 2 and model.checkpoint.tensors.keys().isdisjoint(names):
+            missing.append(names[0])
+    if missing:
+        yield f"config.json asks for stored activation scales, but the checkpoint lacks {listed(missing)}"
+
+
+def _missing_cache_scales(model: Model) -> Iterator[str]:
+    """Only some of a model's attention modules have a cache, so each is held to the like modules of other layers."""
+    if not (model.reader and model.reader.declares_cache_scales):
+        return
+    tensors = model.checkpoint.tensors
+    attentions = [name.removesuffix(_KEYS) for name in (w.name for w in model.weights) if name.endswith(_KEYS)]
+    stored = {
+        attention: [any(f"{attention}.{name}" in tensors for name in names) for names in _CACHE_SCALES.values()]
+        for attention in attentions
+    }
+    cached = {selection.layer_pattern(attention) for attention, present in stored.items() if any(present)}
+    missing = [
+        f"{attention}.{leaf}"
+        for attention in attentions
+        for leaf, present in zip(_CACHE_SCALES, stored[attention], strict=True)
+        if not present and (not cached or selection.layer_pattern(attention) in cached)
+    ]
+    if missing:
+        yield f"config.json has a kv_cache_scheme, but the checkpoint lacks {listed(missing)}"
 
 
 def _not_linear(decisions: list[Decision]) -> Iterator[str]:
@@ -28,11 +77,13 @@ def _not_linear(decisions: list[Decision]) -> Iterator[str]:
 
 def _unlisted(model: Model, decisions: list[Decision]) -> Iterator[str]:
     assert model.format and model.reader
-    sure: list[selection.Keep | None] = [None, selection.TOWER, selection.SMALL]
-    sure += [selection.HEAD, selection.TIED] if model.format.converts_head else []
+    linears: list[selection.Keep | None] = [None, selection.TOWER, selection.SMALL]
+    if model.format.converts_head:
+        linears += [selection.HEAD, selection.TIED]
     # Experts are not linears in transformers, so a tool that quantized none of them does not list them.
-    routed = any(decision.scheme and decision.routed for decision in decisions)
-    dense = [d for d in decisions if not d.scheme and d.keep in sure and not d.stack and (routed or not d.routed)]
+    has_quantized_experts = any(decision.scheme and decision.routed for decision in decisions)
+    dense = [d for d in decisions if not d.scheme and not d.stack and d.keep in linears]
+    dense = [d for d in dense if has_quantized_experts or not d.routed]
     complaints = {module_name(d.weight.name): f"{d.weight.name} is a dense linear" for d in dense}
     if model.format.converts_head and _has_tied_head(model):
         complaints["lm_head"] = "lm_head is tied and so has no scale"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fp8q._dtypes import BF16, F32
+from fp8q._dtypes import F32
 from fp8q._executor import packing
 from fp8q._executor.actions import Chunk, MeasureError
 from fp8q._kernels.interface import Coded, Dense, ErrorStats, Floats, Kernels
@@ -65,10 +65,7 @@ def _decode(kernels: Kernels, values: Dense, coded: Coded, matrix: int, rows: ra
     by_row = coded._replace(codes=coded.codes[chosen][None], scales=scales[None], block=(1, block_cols))
     output = np.empty((len(rows), values.columns), np.float32)
     kernels.dequantize(by_row, Dense(output.view(np.uint8)[None], F32))
-    if values.dtype == BF16:
-        source = np.left_shift(values.data[chosen].view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    else:
-        source = values.data[chosen].view(values.dtype.torch_name).astype(np.float32)
+    source = packing.as_floats(values.data[chosen], values.dtype.name)
     width = min(block_cols or values.columns, values.columns)
     return Blocks(_cut(source, width), _cut(output, width), np.abs(scales)[..., None])
 

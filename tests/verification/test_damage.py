@@ -14,6 +14,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -
 GRIDS = {
     "nvfp4": E2M1,
     "mxfp4": E2M1,
+    "int4": torch.arange(-8.0, 8).roll(8),
     "int8-row": torch.arange(256).to(torch.uint8).view(torch.int8).float(),
     "fp8-row": torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(1e9),
 }
@@ -49,7 +50,7 @@ def make(tmp_path, scheme, calibrated=False, weight=None):
     (output / MANIFEST).rename(tmp_path / MANIFEST)
     if calibrated:
         places = gptq(weight, scale_of_each_weight(stored(output)), GRIDS[scheme])
-        places = places[:, ::2] | places[:, 1::2] << 4 if "fp4" in scheme else places
+        places = places[:, ::2] | places[:, 1::2] << 4 if len(GRIDS[scheme]) == 16 else places
         edit_tensors(output, NAME + "_codes", lambda tensors: tensors[CODES].view(torch.uint8).copy_(places))
     return source, output
 

@@ -1,0 +1,73 @@
+"""Scales that decode to the right weights, or decode none, and that would still mislead a loader."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fp8q._checkpoint.folder import Folder, unreadable
+from fp8q._checkpoint.header import Tensor
+from fp8q._dtypes import FLOATS
+from fp8q._executor.packing import as_floats
+from fp8q._formats.reading import Model
+from fp8q._kernels.interface import Floats
+from fp8q._planning.sets import fused_name
+from fp8q._text import counted, listed
+
+
+def check_scales(output: Model, source: Model) -> list[str]:
+    """The problems with an output's activation, KV cache and global scales, and with scales that its config limits."""
+    return [*_not_positive(output, source), *_not_shared(output), *_not_powers_of_two(output)]
+
+
+def _not_positive(output: Model, source: Model) -> Iterator[str]:
+    parameters = {weight.name for weight in source.weights}
+    names = [name for name in output.auxiliary if name.endswith("_scale") and name not in parameters]
+    for tensor, values in _read(output.checkpoint.folder, (output.checkpoint.tensors[name] for name in names)):
+        if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
+            yield f"{tensor.name} holds {wrong[0]:g}, but a scale must be finite and positive."
+
+
+def _not_shared(output: Model) -> Iterator[str]:
+    if not (output.format and output.format.needs_config):
+        return
+    sets: dict[str, str] = {}  # by the name of the global scale
+    scales = []
+    for module in (module for weight in output.quantized for module in weight.modules):
+        if scale := module.tensors.get("global_scale"):
+            scales.append(scale)
+            sets[scale.name] = fused_name(module.name)
+    distinct = defaultdict(set)
+    for tensor, values in _read(output.checkpoint.folder, scales):
+        distinct[sets[tensor.name]].add(values.tobytes())
+    for name in (name for name, found in distinct.items() if len(found) > 1):
+        yield f"The members of the fused set {name} have different global scales, but engines apply one to them all."
+
+
+def _not_powers_of_two(output: Model) -> Iterator[str]:
+    if not (output.reader and output.reader.declares_pow2_scales):
+        return
+    scales = (module.scales for weight in output.quantized for module in weight.modules)
+    read = _read(output.checkpoint.folder, scales)
+    if names := [tensor.name for tensor, values in read if (np.frexp(values[values != 0])[0] != 0.5).any()]:
+        yield (
+            f"config.json says that the scales are powers of two, and loaders round them to that, but in "
+            f"{counted(len(names), 'tensor')} they are not: {listed(names)}."
+        )
+
+
+def _read(folder: Folder, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Floats]]:
+    """The values of those of these small tensors that hold floats."""
+    by_file = defaultdict(list)
+    for tensor in tensors:
+        if tensor.dtype in FLOATS:
+            by_file[tensor.file].append(tensor)
+    for name, members in by_file.items():
+        path = folder.path(name)
+        try:
+            with open(path, "rb") as file:
+                for tensor in members:
+                    file.seek(tensor.offset)
+                    yield tensor, as_floats(np.frombuffer(file.read(tensor.size), np.uint8), tensor.dtype)
+        except OSError as error:
+            raise unreadable(path, error) from None

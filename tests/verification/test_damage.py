@@ -57,7 +57,7 @@ def make(tmp_path, scheme, calibrated=False, weight=None):
 
 def multiply_scales(tensors, where, doublings):
     scales = tensors[SCALES]
-    if scales.dtype == torch.float32:
+    if scales.element_size() > 1:
         scales[where] *= 2.0**doublings
     else:  # E8M0 or E4M3
         exponents = scales.view(torch.uint8)

@@ -115,7 +115,7 @@ def test_one_wrong_scale_fails_without_any_checksum(source, tmp_path, scheme, do
 
     def spoil(tensors):
         scales = tensors[f"{NAME}_scale"].view(-1)
-        if scales.dtype == torch.float32:
+        if scales.element_size() > 1:
             scales[0] *= 2.0**doublings
         elif scales.dtype == torch.uint8:
             scales[0] = int(scales[0]) + doublings

@@ -9,7 +9,7 @@ WHOLE = 0  # as a side of a block: the matrix's whole side
 
 
 class SearchRange(NamedTuple):
-    """The scales that a search tries beside the absmax one: that scale's fp32 bits plus `step * stride`."""
+    """The scales that a search tries: the absmax scale's fp32 bits plus `step * stride`, for each step in the range."""
 
     first: int
     last: int  # inclusive
@@ -25,14 +25,14 @@ class SearchRange(NamedTuple):
 
 
 NO_SEARCH = SearchRange(0, 0, 1)
-# A float grid repeats every octave, so one octave holds every way of laying it over a block.
+# A float type's values repeat in every octave, so scales from one octave give every distinct rounding.
 _OCTAVE = SearchRange(-1, 30, 32)
 _CLIP = SearchRange(-24, 0, 128)
 _CLIP_INT4 = SearchRange(-12, 3, 32)
 _HALVE = SearchRange(-1, 0, 1)
 _NEARBY_E4M3 = SearchRange(-2, 6, 8)
 # Importance puts a block's error on a few of its values. Each further scale is another chance to hit those closely,
-# so a weighted search still gains from a longer ladder where a plain one has levelled off.
+# so a weighted search still gains from a wider range where a plain one has levelled off.
 _WEIGHTED = {
     _OCTAVE: SearchRange(-4, 123, 128),  # every bf16 scale in an octave
     _CLIP: SearchRange(-40, 23, 128),
@@ -55,17 +55,17 @@ class Scheme(NamedTuple):
 
     @property
     def weighted_search_range(self) -> SearchRange:
-        """For a search that is weighted by the importance of the input columns, which a transposed scheme ignores."""
+        """The range of a search weighted by the importance of the input columns. A transposed scheme ignores that."""
         return self.search_range if self.transposed else _WEIGHTED.get(self.search_range, self.search_range)
 
     @property
     def feedback_search_range(self) -> SearchRange:
-        """For the GPTQ solver."""
+        """The scales that the GPTQ solver tries."""
         return _IN_FEEDBACK.get(self.search_range, self.weighted_search_range)
 
     @property
     def has_global_scale(self) -> bool:
-        """E4M3 scales have too little range to stand alone."""
+        """Whether each tensor also has one fp32 scale, because E4M3 scales alone have too little range."""
         return self.scales == E4M3
 
     @property

@@ -42,14 +42,14 @@ def decode(codes, dtype):
     return codes.view(getattr(torch, dtype.torch_name)).float()
 
 
-def pack(codes, high_nibble_first=False):
+def pack(codes):
     codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
     even, odd = codes[:, 0::2], codes[:, 1::2]
-    return even << 4 | odd if high_nibble_first else odd << 4 | even
+    return odd << 4 | even
 
 
-def unpack(packed, columns, high_nibble_first=False):
-    nibbles = (packed >> 4, packed & 15) if high_nibble_first else (packed & 15, packed >> 4)
+def unpack(packed, columns):
+    nibbles = packed & 15, packed >> 4
     return torch.stack(nibbles, -1).flatten(1)[:, :columns]
 
 
@@ -151,7 +151,7 @@ def quantize(weight, config: KernelConfig, context: Context | None = None, eps=0
         scale = search(x, scale, config, context)
     codes = make_codes(x, effective(scale, context), config)
     if config.codes.bits == 4:
-        codes = pack(codes, config.high_nibble_first)
+        codes = pack(codes)
     return codes, stored_scales(scale, config)
 
 
@@ -164,7 +164,7 @@ def scale_values(scales, config: KernelConfig, context: Context | None = None):
 
 def dequantize(codes, scales, config: KernelConfig, columns, context: Context | None = None):
     if config.codes.bits == 4:
-        codes = unpack(codes, columns, config.high_nibble_first)
+        codes = unpack(codes, columns)
     return decode(codes, config.codes) * spread(scale_values(scales, config, context), config.block, codes.shape)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Added to every diagonal entry, as a share of their median, so that a column that the text never used still counts.
-_DIAGONAL_FLOOR = 0.01
+# Damping adds a share of each diagonal entry plus this much of their median, so that a column of zeros still counts.
+_DIAGONAL_FLOOR = 0.05
 _EXTRA_DAMPING = (1.0, 10.0)  # tried in turn if the factorization fails
 
 
@@ -82,8 +82,9 @@ def _try_cholesky(hessian: Tensor, order: Tensor, median: Tensor, damping: Tenso
     damped *= (real / median[:, None])[:, :, None]
     if order.shape[1] > columns:
         damped *= real[:, None, :]
-    damped.diagonal(dim1=1, dim2=2).mul_(1 + damping[:, None]).add_(_DIAGONAL_FLOOR)
+    diagonal = damped.diagonal(dim1=1, dim2=2)
+    diagonal += damping[:, None] * (diagonal + _DIAGONAL_FLOOR) + ~real
     lower, failures = torch.linalg.cholesky_ex(damped)
-    del damped
+    del damped, diagonal
     succeeded = (failures == 0) & lower.diagonal(dim1=1, dim2=2).isfinite().all(1)
     return lower.mT.flip(1, 2).contiguous(), succeeded

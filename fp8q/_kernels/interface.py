@@ -1,4 +1,4 @@
-"""What the engine asks of a back end. The CPU and the GPU answer with identical bytes.
+"""The interface between the executor and a kernel back end. The CPU and the GPU give identical bytes.
 
 Every array is in host memory and C-contiguous. A call takes one or more matrices of one shape, so that small tensors
 can share it, and treats each on its own. A matrix is a chunk of whole rows that starts at a block's edge.
@@ -21,7 +21,7 @@ Floats = NDArray[np.float32]
 SCALE_FLOOR = 2.0**-128 + 2.0**-149
 # A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
 SEARCH_MARGIN = 1 - 2.0**-12
-# Rounding leaves a code close to its value, so one that is not betrays a wrong scale or code, however few it touches.
+# Rounding leaves a code close to its value, so one that is not shows a wrong scale or code, however few it touches.
 # A code is a mismatch if |w − ŵ| exceeds both MISMATCH_FROM * |scale| and MISMATCH_BY * max(|w|, |ŵ|), unless it is the
 # largest code and w was merely clipped (|w| > |ŵ| > 0).
 MISMATCH_FROM, MISMATCH_BY = 0.75, 0.35
@@ -30,7 +30,7 @@ MISMATCH_FROM, MISMATCH_BY = 0.75, 0.35
 class Dense(NamedTuple):
     """Matrices of bf16, fp16 or fp32 values."""
 
-    data: Bytes  # [matrices, rows, columns * element.bits / 8]
+    data: Bytes  # [matrices, rows, columns * dtype.bits / 8]
     dtype: DType
 
     @property
@@ -45,28 +45,26 @@ class Dense(NamedTuple):
 class Coded(NamedTuple):
     """Quantized matrices, whose values are code * scale."""
 
-    codes: Bytes  # [matrices, rows, element.row_bytes(columns)]
+    codes: Bytes  # [matrices, rows, dtype.row_bytes(columns)]; of two 4-bit codes, the first is the low nibble
     scales: Floats  # [matrices, ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
     dtype: DType
     block: tuple[int, int]
-    high_nibble_first: bool = False
 
 
 class KernelConfig(NamedTuple):
-    """How values become codes and scales. Kernels are compiled for a recipe, never for a shape."""
+    """How values become codes and scales. Kernels are compiled for a config, never for a shape."""
 
     codes: DType
     block: tuple[int, int]
     scales: DType = F32  # as stored: F32, E8M0 (a power of two), or E4M3 (beside a global scale)
     pow2: bool = False  # F32 scales are powers of two
     held_as: DType = F32  # F32 scales are rounded up to a value of this type
-    ceiling: float = float("inf")  # codes stop short of the top where code * scale would pass this
+    ceiling: float = float("inf")  # codes are clamped so that |code * scale| stays within this
     search_range: SearchRange = NO_SEARCH
-    high_nibble_first: bool = False
 
 
 class Context(NamedTuple):
-    """What a chunk cannot tell about its tensor."""
+    """What the kernels need to know about a whole tensor, since they see only a chunk of it."""
 
     amax: float = 0.0  # the amax that a (WHOLE, WHOLE) block uses
     multiplier: float = 1.0  # an E4M3 scale stands for scale * multiplier / divisor; one of the two is 1
@@ -132,7 +130,7 @@ class Kernels(Protocol):
 
 
 def importance_table(contexts: Sequence[Context], config: KernelConfig, columns: int) -> Floats:
-    """[matrices, columns] for a search, and [matrices, 0] without one."""
+    """The importance of every column, 1 where none is given, as [matrices, columns]. Without a search it is empty."""
     if config.search_range == NO_SEARCH:
         return np.empty((len(contexts), 0), np.float32)
     table = np.ones((len(contexts), columns), np.float32)
@@ -143,7 +141,7 @@ def importance_table(contexts: Sequence[Context], config: KernelConfig, columns:
 
 
 def error_stats(sums: NDArray[np.float64]) -> list[ErrorStats]:
-    """From [matrices, 4]."""
+    """One `ErrorStats` for each row of `sums`, which is [matrices, 4]."""
     return [
         ErrorStats(signal, noise, max_abs_error, int(mismatches))
         for signal, noise, max_abs_error, mismatches in sums.tolist()

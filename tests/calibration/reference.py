@@ -8,7 +8,7 @@ from tests import reference
 
 def damped(hessian, damping):
     diagonal = hessian.diagonal()
-    return hessian + torch.diag(damping * diagonal + 0.01 * diagonal[diagonal > 0].median())
+    return hessian + torch.diag(damping * (diagonal + 0.05 * diagonal[diagonal > 0].median()))
 
 
 def ordered_blocks(hessian, block_cols):

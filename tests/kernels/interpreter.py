@@ -88,9 +88,9 @@ class InterpretedStream:
 
     @contextlib.contextmanager
     def borrow(self, size):
-        arena = torch.full((size + 4096,), 0xA5, dtype=torch.uint8)
-        yield arena.data_ptr()
-        assert (arena[size:] == 0xA5).all()
+        memory = torch.full((size + 4096,), 0xA5, dtype=torch.uint8)
+        yield memory.data_ptr()
+        assert (memory[size:] == 0xA5).all()
 
     def upload(self, address, array):
         ctypes.memmove(address, array.ctypes.data, array.nbytes)

@@ -12,14 +12,13 @@ from fp8q._errors import DeviceError
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
 from fp8q._kernels.interface import Coded, Context, Dense, ErrorStats, KernelConfig
-from fp8q._schemes import INT4_GROUP, SCHEMES, WHOLE
+from fp8q._schemes import SCHEMES, WHOLE
 from tests import reference
 
 pytest.importorskip("triton")
 from tests.kernels.interpreter import InterpretedStream
 
 DTYPES = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
-SCHEMES = SCHEMES | {"int4": INT4_GROUP}
 PLAIN = {
     name: KernelConfig(scheme.codes, scheme.block, scheme.scales)
     for name, scheme in SCHEMES.items()
@@ -31,7 +30,6 @@ CONFIGS = PLAIN | {
     "held-fp16": PLAIN["int8-row"]._replace(held_as=F16, ceiling=F16.ceiling),
     "mxfp8-ceiling": PLAIN["mxfp8"]._replace(ceiling=BF16.ceiling),
     "mxfp4-ceiling": PLAIN["mxfp4"]._replace(ceiling=BF16.ceiling),
-    "high-nibble": PLAIN["nvfp4"]._replace(high_nibble_first=True),
     "int4-32": KernelConfig(INT4, (1, 32), held_as=BF16, ceiling=BF16.ceiling),
     "int4-64": KernelConfig(INT4, (1, 64), held_as=F16, ceiling=F16.ceiling),
     "group-48": KernelConfig(E4M3, (1, 48)),
@@ -63,7 +61,7 @@ def context_for(weight, config):
     amax = weight.float().abs().max().item()
     if config.scales != E4M3:
         return Context(amax)
-    if config.high_nibble_first:
+    if weight.shape[1] % 2:  # some formats divide by the global scale and others multiply, so test both
         return Context(amax, multiplier=float(np.float32(amax / 2688)))
     return Context(amax, divisor=float(np.float32(2688 / amax)))
 
@@ -195,13 +193,13 @@ def test_dequantize_decodes_every_code_and_saturates(kernels, code_type, dtype):
     torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block", "group-2100", "block-3x5", "mxfp4", "high-nibble"])
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block", "group-2100", "block-3x5", "mxfp4", "nvfp4"])
 def test_dequantize_and_compare_find_each_scale(kernels, name):
     weight, config = random((4, 2203), torch.float32), CONFIGS[name]
     context = context_for(weight, config)
     codes, scales = reference.quantize(weight, config, context)
     values = reference.scale_values(scales, config, context)
-    coded = Coded(codes.numpy()[None], values.numpy()[None], config.codes, config.block, config.high_nibble_first)
+    coded = Coded(codes.numpy()[None], values.numpy()[None], config.codes, config.block)
     restored = torch.empty_like(weight)
     kernels.dequantize(coded, dense(restored))
     assert torch.equal(restored, reference.dequantize(codes, scales, config, weight.shape[1], context))

@@ -1,4 +1,4 @@
-"""The Numba kernels behind the engine's interface."""
+"""The Numba kernels as an implementation of `Kernels`."""
 
 from collections.abc import Sequence
 
@@ -43,11 +43,11 @@ class CpuKernels:
         return error_stats(sums)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
-        kernel = dequantize_kernel(values.dtype, coded.dtype, coded.block[1], coded.high_nibble_first)
+        kernel = dequantize_kernel(values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows)
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         sums = np.zeros((len(values.data), len(ErrorStats._fields)))
-        kernel = compare_kernel(values.dtype, coded.dtype, coded.block[1], coded.high_nibble_first)
+        kernel = compare_kernel(values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows, sums)
         return error_stats(sums)

@@ -1,4 +1,4 @@
-"""Conversions between fp32 lanes and any element type, from the type's bit counts alone."""
+"""Conversions between fp32 lanes and any dtype, from the type's bit counts alone."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ MAGNITUDE, EXPONENT, NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
 
 class DTypeInfo(NamedTuple):
-    """An element type as the numbers that a conversion needs."""
+    """The numbers that a conversion needs of a `DType`, in a form that Numba can compile in."""
 
     bits: int
     dropped: int  # how many of fp32's mantissa bits it lacks
@@ -46,9 +46,9 @@ def absolute(x: Vector) -> Vector:
 
 @inline
 def nearest(size: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
-    """The grid's value nearest to a magnitude, ties to even, and its code."""
+    """The type's value nearest to each magnitude, ties to even, and that value's code."""
     binade = maximum(as_bits(size) & EXPONENT, info.least_normal)
-    # At this magnitude fp32's own spacing is the grid's, so the addition does the rounding.
+    # At this magnitude fp32's own spacing is the type's, so the addition does the rounding.
     magic = binade + (info.dropped << 23)
     shifted = size + as_floats(magic)
     return shifted - as_floats(magic), as_bits(shifted) - magic + ((binade - info.least_normal) >> info.dropped)
@@ -74,6 +74,7 @@ def with_sign(code: Vector, signed: Vector, info: DTypeInfo) -> Vector:
 
 @inline
 def decode(code: Vector, info: DTypeInfo) -> Vector:
+    """The fp32 value of each zero-extended code."""
     if info.truncated:
         return as_floats(code << info.dropped)
     sign = 1 << (info.bits - 1)
@@ -104,6 +105,7 @@ def narrow(x: Vector, info: DTypeInfo) -> Vector:
 
 @inline
 def round_up(size: Vector, info: DTypeInfo) -> Vector:
+    """The least value of the type that is not below each magnitude."""
     if info.truncated:
         spare = (1 << info.dropped) - 1
         return as_floats((as_bits(size) + spare) & ~spare)

@@ -8,15 +8,9 @@ import numpy as np
 from fp8q._dtypes import DType
 from fp8q._kernels.cpu.codec import DTypeInfo, absolute, decode, narrow
 from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, full, load, maximum, store, swap_pairs, total, where
+from fp8q._kernels.cpu.lanes import LANES, Vector, full, load, maximum, store, total, where
 from fp8q._kernels.cpu.measure import Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
 from fp8q._kernels.interface import MISMATCH_BY, MISMATCH_FROM, Bytes, Floats
-
-
-@inline
-def _codes(codes: Bytes, at: int, stop: int, info: DTypeInfo, swap: bool) -> Vector:
-    code = load(codes, at, stop, info.bits)
-    return decode(swap_pairs(code) if swap else code, info)
 
 
 @inline
@@ -30,38 +24,38 @@ def _mismatches(original: Vector, code: Vector, scale: float, info: DTypeInfo) -
 
 
 @specialised
-def dequantize_kernel(dtype: DType, coded_as: DType, block_cols: int, swap: bool) -> Callable[..., Any]:
+def dequantize_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[..., Any]:
     value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
 
-    def dequantize(values: Bytes, codes: Bytes, scales: Floats, height: int) -> None:
+    def dequantize(values: Bytes, codes: Bytes, scales: Floats, block_rows: int) -> None:
         columns = values.shape[2] * 8 // value_info.bits
         width = block_cols or columns
         for matrix, row in np.ndindex(values.shape[:2]):
             restored, coded = values[matrix, row], codes[matrix, row]
-            for block, scale in enumerate(scales[matrix, row // height]):
+            for block, scale in enumerate(scales[matrix, row // block_rows]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
-                    product = _codes(coded, at, stop, code_info, swap) * scale
+                    product = decode(load(coded, at, stop, code_info.bits), code_info) * scale
                     store(restored, at, stop, value_info.bits, narrow(product, value_info))
 
     return dequantize
 
 
 @specialised
-def compare_kernel(dtype: DType, coded_as: DType, block_cols: int, swap: bool) -> Callable[..., Any]:
+def compare_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[..., Any]:
     value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
 
-    def compare(values: Bytes, codes: Bytes, scales: Floats, height: int, error_stats: Sums) -> None:
+    def compare(values: Bytes, codes: Bytes, scales: Floats, block_rows: int, error_stats: Sums) -> None:
         columns = values.shape[2] * 8 // value_info.bits
         width = block_cols or columns
         for matrix, row in np.ndindex(values.shape[:2]):
             originals, coded = values[matrix, row], codes[matrix, row]
             sums, counts, unit = zero_sums(), full(0.0), unit_for(amax_bits(originals, 0, columns, value_info))
-            for block, scale in enumerate(scales[matrix, row // height]):
+            for block, scale in enumerate(scales[matrix, row // block_rows]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):
                     original = decode(load(originals, at, stop, value_info.bits), value_info)
-                    code = _codes(coded, at, stop, code_info, swap)
+                    code = decode(load(coded, at, stop, code_info.bits), code_info)
                     sums = add_errors(sums, original, code * scale, unit)
                     counts = counts + _mismatches(original, code, scale, code_info)
             add_to(error_stats[matrix], sums, unit)

@@ -1,6 +1,6 @@
 """Sixteen-lane vectors for Numba.
 
-Numba's own vectorizer gives up on blocks of 16 or 32 and on float reductions, so the kernels say what they mean.
+Numba's own vectorizer gives up on blocks of 16 or 32 and on float reductions, so the kernels use explicit vectors.
 LLVM lowers these to AVX-512, AVX2 or NEON. A scalar beside a vector is broadcast; `>>` does not extend the sign.
 """
 
@@ -119,7 +119,6 @@ def _unary(result: types.Type, emit: Callable[..., ir.Value]) -> Any:
 as_bits = _unary(_INTS, lambda builder, x, kind: builder.bitcast(x, kind))
 as_floats = _unary(_FLOATS, lambda builder, x, kind: builder.bitcast(x, kind))
 to_floats = _unary(_FLOATS, lambda builder, x, kind: builder.sitofp(x, kind))
-swap_pairs = _unary(_INTS, lambda builder, x, kind: _shuffle(builder, x, [lane ^ 1 for lane in range(LANES)]))
 largest = _unary(types.int32, lambda builder, x, kind: _call(builder, "llvm.vector.reduce.smax.v16i32", kind, x))
 total = _unary(
     types.float32,

@@ -1,4 +1,4 @@
-"""Maxima and error sums."""
+"""The amax kernel, and the error sums that the other kernels keep."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,12 @@ from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, full, largest, load,
 from fp8q._kernels.interface import Bytes, Floats
 
 ErrorSums = tuple[Vector, Vector, Vector]
-Sums = NDArray[np.float64]  # the fields of a ErrorStats
+Sums = NDArray[np.float64]  # the fields of an ErrorStats
 
 
 @inline
 def amax_bits(row: Bytes, start: int, stop: int, info: DTypeInfo) -> int:
-    """The fp32 bits of the largest magnitude. Compared as integers, NaN and Inf come out on top."""
+    """The fp32 bits of the largest magnitude. Compared as integers, NaN and Inf are the largest."""
     sizes = full(0)
     for at in range(start, stop, LANES):
         sizes = maximum(sizes, load(row, at, stop, info.bits) & ((1 << (info.bits - 1)) - 1))
@@ -32,7 +32,7 @@ def from_bits(bits: int) -> Any:
 
 @inline
 def unit_for(amax: int) -> float:
-    """A power of two that brings values up to this peak near 1, so that fp32 can sum their squares."""
+    """A power of two that brings values up to this amax (as fp32 bits) near 1, so that fp32 can sum squares."""
     return from_bits((254 - min(max(amax >> 23, 1), 253) if amax else 127) << 23)
 
 

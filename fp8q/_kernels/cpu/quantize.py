@@ -18,7 +18,6 @@ from fp8q._kernels.cpu.lanes import (
     maximum,
     multiply_add,
     store,
-    swap_pairs,
     total,
     where,
 )
@@ -120,9 +119,7 @@ def _search(band: _Band, importance: Floats, unit: float, info: DTypeInfo, rule:
 
 
 @inline
-def _encode_row(
-    band: _Band, values: Bytes, codes: Bytes, unit: float, swap: bool, info: DTypeInfo, rule: ScaleRule
-) -> ErrorSums:
+def _encode_row(band: _Band, values: Bytes, codes: Bytes, unit: float, info: DTypeInfo, rule: ScaleRule) -> ErrorSums:
     sums = zero_sums()
     for block in range(band.blocks):
         scale, inverse, limit = band.scratch[_SCALE, block], band.scratch[_INVERSE, block], band.scratch[_LIMIT, block]
@@ -133,7 +130,7 @@ def _encode_row(
             x = decode(load(values, at, stop, info.bits), info)
             rounded, code = nearest_code(x, inverse, limit, rule.codes)
             code = with_sign(code, x, rule.codes) & kept_bits
-            store(codes, at, stop, rule.codes.bits, swap_pairs(code) if swap else code)
+            store(codes, at, stop, rule.codes.bits, code)
             sums = add_errors(sums, absolute(x), rounded * scale, unit)
     return sums
 
@@ -142,7 +139,7 @@ def _encode_row(
 def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
     info, rule = DTypeInfo.of(dtype), ScaleRule.of(config)
     block = config.block
-    whole, swap = block == (WHOLE, WHOLE), config.high_nibble_first
+    whole = block == (WHOLE, WHOLE)
 
     def quantize(values: Bytes, codes: Bytes, scales: Bytes, contexts: Any, scratch: Floats, sums: Sums) -> None:
         factors, importance = contexts
@@ -166,7 +163,7 @@ def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
             for at in range(0, blocks, LANES):
                 store(scales[matrix, down], at, blocks, rule.scale_bits, stored_scale(_get(band, _HELD, at), rule))
             for row in range(len(band_values)):
-                row_sums = _encode_row(band, band_values[row], codes[matrix, first_row + row], unit, swap, info, rule)
+                row_sums = _encode_row(band, band_values[row], codes[matrix, first_row + row], unit, info, rule)
                 add_to(sums[matrix], row_sums, unit)
 
     return quantize

@@ -23,7 +23,7 @@ def gather(descriptor: int, offset: int, stride: int, strip: Bytes) -> int:
 
 
 def transpose(source: Bytes, target: Bytes, item_bytes: int) -> None:
-    """Each matrix of [matrices, rows, row bytes]."""
+    """Write the transpose of each matrix of `source` to `target`. Both are [matrices, rows, row bytes]."""
     kind = np.dtype(f"u{item_bytes}")
     _transpose_kernel(item_bytes)(source.view(kind), target.view(kind))
 
@@ -44,15 +44,15 @@ def _gather_kernel() -> Callable[..., Any]:
 def _transpose_kernel(item_bytes: int) -> Callable[..., Any]:
     def transpose(sources: Any, targets: Any) -> None:
         count, rows, columns = sources.shape
-        high, wide = rows - rows % LANES, columns - columns % LANES
+        even_rows, even_cols = rows - rows % LANES, columns - columns % LANES
         for matrix in range(count):
             source, target = sources[matrix], targets[matrix]
-            for band in range(0, high, _BAND):
-                for left in range(0, wide, LANES):
-                    for top in range(band, min(band + _BAND, high), LANES):
-                        transpose_square(source[top:, left:], target[left:, top:])
+            for band in range(0, even_rows, _BAND):
+                for left in range(0, even_cols, LANES):
+                    for row in range(band, min(band + _BAND, even_rows), LANES):
+                        transpose_square(source[row:, left:], target[left:, row:])
             for row in range(rows):
-                for column in range(wide if row < high else 0, columns):
+                for column in range(even_cols if row < even_rows else 0, columns):
                     target[column, row] = source[row, column]
 
     return transpose

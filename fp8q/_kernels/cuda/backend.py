@@ -1,4 +1,4 @@
-"""The Triton kernels behind the engine's interface."""
+"""The Triton kernels as an implementation of `Kernels`."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -116,4 +116,4 @@ def _matrix(values: Dense) -> plans.Matrices:
 
 
 def _kernel_config(coded: Coded) -> KernelConfig:
-    return KernelConfig(coded.dtype, coded.block, high_nibble_first=coded.high_nibble_first)
+    return KernelConfig(coded.dtype, coded.block)

@@ -11,7 +11,7 @@ Aligned = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this i
 
 
 class Tile(NamedTuple):
-    """One program's share: `down` × `across` blocks, and `high` × `wide` elements of each at a step."""
+    """One program's share: `down` × `across` blocks, and `height` × `width` elements of each at a step."""
 
     down: int
     across: int
@@ -78,7 +78,7 @@ class Strips(NamedTuple):
     tiles_down: int
     strips_across: int
     tiles: int
-    lag: int  # how many tiles the search for maxima runs ahead of the codes
+    lag: int  # how many tiles the search for amaxes runs ahead of the codes
 
 
 class Groups(NamedTuple):
@@ -105,7 +105,7 @@ class Variant(NamedTuple):
     pointers: tuple[str, ...]  # what each points to, as Triton spells it
     scalars: tuple[type, ...]
     spec: Spec
-    aligned: bool  # every Aligned, and every pointer but `scales`, is a multiple of ALIGNMENT
+    aligned: bool  # every `Aligned` field, and every pointer but `scales`, is a multiple of ALIGNMENT
 
 
 class Launch(NamedTuple):

@@ -133,9 +133,9 @@ def _cover(matrices: Matrices, config: KernelConfig, tile: Tile, **options: Any)
 def quantize(
     matrices: Matrices, config: KernelConfig, factors: Factors, measure: bool = False, pdl: bool = False
 ) -> Launch:
-    """Pointers: values, codes, scales, then, where they apply, the peaks, the importance and [programs, 4] sums.
+    """Pointers: values, codes, scales, then, where they apply, the amaxes, the importance and [programs, 4] sums.
 
-    With `measure`, a whole tensor's amax is one number; otherwise it is what `peaks` finds.
+    With `measure`, a whole tensor's amax is one number; otherwise it is the results of the `amax` launch.
     """
     given = 0
     if config.block == (WHOLE, WHOLE):  # with the amax known, any cut of the contiguous values will do

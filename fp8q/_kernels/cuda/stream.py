@@ -35,8 +35,8 @@ class Stream:
             self._done = fetch("cuEventCreate", _SLEEPING_EVENT)
         self._release_with(self, "cuStreamDestroy_v2", self._handle)
         self._release_with(self, "cuEventDestroy_v2", self._done)
-        self._arena, self._capacity = 0, 0
-        self._free_arena: Any = None
+        self._buffer, self._capacity = 0, 0
+        self._free_buffer: Any = None
         self._pinned: weakref.WeakValueDictionary[range, Any] = weakref.WeakValueDictionary()
         self._brief = False
 
@@ -61,17 +61,17 @@ class Stream:
             if size > self._capacity:
                 self._grow(size)
             try:
-                yield self._arena
+                yield self._buffer
             finally:
                 call("cuEventRecord", self._done, self._handle, brief=True)
                 call("cuEventSynchronize", self._done)
 
     def _grow(self, size: int) -> None:
         if self._capacity:
-            self._free_arena()
+            self._free_buffer()
         self._capacity, size = 0, size + -size % _GRAIN
-        self._arena, self._capacity = fetch("cuMemAlloc_v2", size), size
-        self._free_arena = self._release_with(self, "cuMemFree_v2", self._arena)
+        self._buffer, self._capacity = fetch("cuMemAlloc_v2", size), size
+        self._free_buffer = self._release_with(self, "cuMemFree_v2", self._buffer)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         host = array.ctypes.data

@@ -71,7 +71,7 @@ def round_to_int8(x: tl.tensor, arch: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
-    """The nearest code to each value, as uint8. Values beyond the top saturate.
+    """The nearest code to each value, as uint8. Values beyond the type's range saturate.
 
     Pass `arch` only for codes that are stored and not otherwise used: ptxas 12.8 merges the hardware's conversions
     into the stored word, and then hands any other use a stale register.
@@ -101,11 +101,11 @@ def decode(codes: tl.tensor, dtype: DType) -> tl.tensor:
     elif dtype.exponent_bits == 0:
         x = ((codes.to(tl.int32) ^ sign) - sign).to(tl.float32)
     else:
-        wide = codes.to(tl.int32)
-        size = as_floats((wide & (sign - 1)) << (23 - dtype.mantissa_bits)) * 2.0 ** (127 - dtype.bias)
-        if dtype.negative_zero:  # codes above the top are Inf where the mantissa is zero, and otherwise NaN
+        word = codes.to(tl.int32)
+        size = as_floats((word & (sign - 1)) << (23 - dtype.mantissa_bits)) * 2.0 ** (127 - dtype.bias)
+        if dtype.negative_zero:  # codes above qmax are Inf where the mantissa is zero, and otherwise NaN
             bits = tl.where(size > dtype.qmax, as_bits(size) | EXPONENT, as_bits(size))
         else:
-            bits = tl.where(wide == sign, NAN, as_bits(size))
-        x = as_floats(bits | (wide & sign) << (32 - dtype.bits))
+            bits = tl.where(word == sign, NAN, as_bits(size))
+        x = as_floats(bits | (word & sign) << (32 - dtype.bits))
     return x

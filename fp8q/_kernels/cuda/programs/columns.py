@@ -1,8 +1,8 @@
 """One scale for each column, with int8 codes written transposed.
 
-A column's amax needs all of its rows before any code can be made. So each program finds the maxima of one tile, and
+A column's amax needs all of its rows before any code can be made. So each program finds the amaxes of one tile, and
 makes the codes of the tile `lag` places earlier, whose strip is by now complete and still in the L2 cache.
-The program with a strip's last tile turns its maxima into scales.
+The program with a strip's last tile turns its amaxes into scales.
 A program only ever waits for programs with lower ids, which the GPU starts first.
 """
 
@@ -25,11 +25,11 @@ class Place(NamedTuple):
     column: tl.tensor
     has_row: tl.tensor
     has_column: tl.tensor
-    record: tl.tensor  # its strip's part of the board: maxima, reciprocals, and a count of signals
+    record: tl.tensor  # its strip's part of the scratch array: amaxes, reciprocals, and a count of signals
 
 
 @triton.jit
-def _locate(tile: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec) -> Place:
+def _locate(tile: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec) -> Place:
     height: tl.constexpr = spec.tile.height
     width: tl.constexpr = spec.tile.width
     strip, down = divide(tile, strips.tiles_down)
@@ -39,7 +39,7 @@ def _locate(tile: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec) -> Pl
     rows_left = tl.where(tile < strips.tiles, strips.rows - down * height, 0).to(tl.int32)
     has_row = tl.arange(0, height)[:, None] < rows_left
     has_column = tl.arange(0, width)[None, :] < (strips.columns - across * width).to(tl.int32)
-    record = board + strip.to(tl.int64) * 3 * width
+    record = scratch + strip.to(tl.int64) * 3 * width
     return Place(batch.to(tl.int64), down * height, across * width, has_row, has_column, record)
 
 
@@ -69,14 +69,14 @@ def _await_signals(place: Place, count: tl.tensor, spec: Spec) -> None:
 
 
 @triton.jit
-def _add_maxima(x: tl.tensor, place: Place, spec: Spec) -> None:
-    maxima = as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
-    tl.atomic_max(place.record + tl.arange(0, spec.tile.width), maxima, sem="relaxed")
+def _add_amaxes(x: tl.tensor, place: Place, spec: Spec) -> None:
+    amaxes = as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
+    tl.atomic_max(place.record + tl.arange(0, spec.tile.width), amaxes, sem="relaxed")
     _signal(place, spec)
 
 
 @triton.jit
-def _settle_scales(scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
+def _make_scales(scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
     lanes = tl.arange(0, spec.tile.width)[None, :]
     _await_signals(place, strips.tiles_down, spec)
     amax = as_floats(tl.load(place.record + lanes, cache_modifier=".cg"))
@@ -99,18 +99,18 @@ def _write_codes(x: tl.tensor, codes: tl.tensor, place: Place, strips: Strips, s
 
 @triton.jit
 def columns(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, board: tl.tensor, strips: Strips, spec: Spec
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec
 ) -> None:
     tile = tl.program_id(0).to(tl.uint32)
-    ahead = _locate(tile, board, strips, spec)
+    ahead = _locate(tile, scratch, strips, spec)
     # For the first programs this wraps around to a tile beyond the end, which has no rows.
-    behind = _locate(tile - tl.cast(strips.lag, tl.uint32), board, strips, spec)
+    behind = _locate(tile - tl.cast(strips.lag, tl.uint32), scratch, strips, spec)
     await_inputs(spec)
     fresh = _load(values, ahead, strips, spec, "")
     cached = _load(values, behind, strips, spec, "evict_first")
     if tile < strips.tiles:
-        _add_maxima(fresh, ahead, spec)
+        _add_amaxes(fresh, ahead, spec)
         if ahead.row + spec.tile.height >= strips.rows:
-            _settle_scales(scales, ahead, strips, spec)
+            _make_scales(scales, ahead, strips, spec)
     if tile >= strips.lag:
         _write_codes(cached, codes, behind, strips, spec)

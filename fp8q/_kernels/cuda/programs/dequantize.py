@@ -44,7 +44,7 @@ def dequantize(
         inside = cells.owned & (cells.column < shape.columns)
         coded = tl.load(codes + code_offsets(cells, shape, spec), inside, 0)
         if config.codes.bits == 4:
-            coded = tl.where((cells.column & 1) != int(config.high_nibble_first), coded >> 4, coded & 15)
+            coded = tl.where((cells.column & 1) != 0, coded >> 4, coded & 15)
         code = decode(coded, config.codes)
         restored = code * scale
         if spec.measure:

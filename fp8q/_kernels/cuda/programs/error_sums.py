@@ -9,7 +9,7 @@ from fp8q._kernels.cuda.programs.codec import larger
 
 
 class ErrorSums(NamedTuple):
-    """The sums of a ErrorStats, for each of a program's blocks."""
+    """The sums of an ErrorStats, for each of a program's blocks."""
 
     signal: tl.tensor
     noise: tl.tensor

@@ -1,4 +1,4 @@
-"""Values to codes and scales, for every recipe."""
+"""The quantizing kernel: values in, codes and scales out, for any `KernelConfig`."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from fp8q._kernels.cuda.launch import Factors, Shape, Spec
 from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest_size
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
-from fp8q._kernels.cuda.programs.search import Subject, search
+from fp8q._kernels.cuda.programs.search import Searched, search
 from fp8q._kernels.cuda.programs.tiles import (
     Blocks,
     Cells,
@@ -23,8 +23,8 @@ from fp8q._kernels.cuda.programs.tiles import (
 
 
 @triton.jit
-def _find_maxima(values: tl.tensor, blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
-    """Magnitudes keep the values' own type, so that 16-bit ones stay two to a register."""
+def _find_amaxes(values: tl.tensor, blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
+    """Each block's amax. Magnitudes keep the values' own type, so that 16-bit ones stay two to a register."""
     sizes = tl.abs(load_values(values, find_cells(blocks, 0, shape, spec), shape, spec))
     for step in range(1, count_steps(shape, spec)):
         x = load_values(values, find_cells(blocks, step, shape, spec), shape, spec)
@@ -42,7 +42,7 @@ def _store_codes(codes: tl.tensor, coded: tl.tensor, cells: Cells, shape: Shape,
     offsets, inside = code_offsets(cells, shape, spec), cells.owned & (cells.column < shape.padded_columns)
     if spec.config.codes.bits == 4:
         even, odd = _pairs(coded)
-        coded = even << 4 | odd if spec.config.high_nibble_first else odd << 4 | even
+        coded = odd << 4 | even
         offsets, inside = _pairs(offsets)[0], _pairs(inside)[0]
     tl.store(codes + offsets, coded, inside)
 
@@ -67,12 +67,12 @@ def quantize(
         amax = tl.broadcast_to(tl.reduce(tl.load(amaxes + tl.arange(0, spec.amaxes)), 0, larger), blocks.row.shape)
         keeps_scale = (blocks.row == 0) & (blocks.column == 0)
     else:
-        amax = _find_maxima(values, blocks, shape, spec)
+        amax = _find_amaxes(values, blocks, shape, spec)
         keeps_scale = have_scales(blocks, shape)
     finite = is_finite(amax)
     held = absmax_scale(amax, factors, config)
     if config.search_range.first < config.search_range.last:
-        held = search(Subject(values, importance, blocks, shape), held, factors, spec)
+        held = search(Searched(values, importance, blocks, shape), held, factors, spec)
 
     scale = effective(held, factors, config)
     inverse = reciprocal(scale, config)

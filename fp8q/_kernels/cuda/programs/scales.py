@@ -1,4 +1,4 @@
-"""The scale rule: from a block's amax to the value that its reader will hold, and on to what making codes needs."""
+"""The scale rule: from a block's amax to the scale that its loader will hold."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The scale search: climb the recipe's ladder, and keep for each block the scale with the least squared error."""
+"""The scale search: for each block, find the scale in the search range with the least squared error."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from fp8q._kernels.interface import SEARCH_MARGIN
 _MARGIN = tl.constexpr(SEARCH_MARGIN)
 
 
-class Subject(NamedTuple):
-    """The blocks whose scales are sought."""
+class Searched(NamedTuple):
+    """The blocks whose scales are searched, and where their values and importance are."""
 
     values: tl.tensor
     importance: tl.tensor
@@ -24,8 +24,8 @@ class Subject(NamedTuple):
 
 
 @triton.jit
-def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
-    values, importance, blocks, shape = subject
+def _errors(searched: Searched, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> tl.tensor:
+    values, importance, blocks, shape = searched
     inverse = reciprocal(scale, spec.config)
     limit = code_limit(scale, spec.config)
     errors = tl.zeros((scale.shape[0], spec.tile.height * spec.tile.width), tl.float32)
@@ -38,13 +38,13 @@ def _errors(subject: Subject, scale: tl.tensor, unit: tl.tensor, spec: Spec) -> 
 
 
 @triton.jit
-def search(subject: Subject, start: tl.tensor, factors: Factors, spec: Spec) -> tl.tensor:
+def search(searched: Searched, start: tl.tensor, factors: Factors, spec: Spec) -> tl.tensor:
     config: tl.constexpr = spec.config
     scale = effective(start, factors, config)
     unit = reciprocal(scale, config)  # errors are counted in codes, so that fp32 can square them at any magnitude
-    best, least = start, _errors(subject, scale, unit, spec) * _MARGIN
+    best, least = start, _errors(searched, scale, unit, spec) * _MARGIN
     for step in range(config.search_range.first, config.search_range.last + 1):
         held = candidate_scale(start, step, config)
-        errors = _errors(subject, effective(held, factors, config), unit, spec)
+        errors = _errors(searched, effective(held, factors, config), unit, spec)
         best, least = tl.where(errors < least, held, best), tl.where(errors < least, errors, least)
     return best

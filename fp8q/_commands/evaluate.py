@@ -5,14 +5,19 @@ import time
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._checkpoint.folder import MANIFEST
+from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, check_names, device_and_memory, sequence_length, token_limit
-from fp8q._formats.reading import read_model
+from fp8q._errors import CheckpointError
+from fp8q._executor.executor import Executor
+from fp8q._formats.reading import Model, read_model
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
+from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._results import Evaluation
+from fp8q._text import counted, listed
+from fp8q._verification.comparison import Comparison
 from fp8q._verification.source import read_source
 
 WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
@@ -33,7 +38,8 @@ def evaluate(
     folder = open_folder(output)
     model = read_model(read_checkpoint(folder))
     model.require_sound()
-    original = read_source(folder, read_manifest(folder) if MANIFEST in folder.sizes and not source else None, source)
+    manifest, progress = _read_manifest(folder, needed=not source), options.get("progress", False)
+    original = read_source(folder, manifest, source)
     with quiet_transformers("eval"):
         from fp8q._inference.architecture import find_architecture
         from fp8q._inference.divergence import Divergence
@@ -44,8 +50,9 @@ def evaluate(
         architecture, divergence = find_architecture(original.checkpoint), Divergence()
         with tokenized(text_file, architecture, max_tokens, length) as windows:
             placement = place([original, model], architecture, windows.length, device, max_memory)
-            notices = announce(text_file.notices + placement.notices)
-            with progress_bar("Evaluating", windows.tokens, options.get("progress", False), " tokens") as advance:
+            doubts = _check_source(original, model, manifest, progress)
+            notices = announce(text_file.notices + placement.notices + doubts)
+            with progress_bar("Evaluating", windows.tokens, progress, " tokens") as advance:
                 predict(placement, windows, divergence.add, advance)
     return Evaluation(
         output=folder.label,
@@ -60,3 +67,27 @@ def evaluate(
         seconds=time.monotonic() - started,
         notices=[*notices, WEIGHTS_ONLY],
     )
+
+
+def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
+    """With --source, an output can be evaluated even if its manifest is damaged."""
+    try:
+        return read_manifest(folder) if MANIFEST in folder.sizes else None
+    except CheckpointError:
+        if needed:
+            raise
+        return None
+
+
+def _check_source(source: Model, output: Model, manifest: Manifest | None, progress: bool) -> list[str]:
+    """Refuse a source that is not as the manifest recorded it. Returns notices of lesser signs."""
+    comparison, folder = Comparison(source, output, manifest), output.checkpoint.folder
+    shards = [shard.name for shard in output.checkpoint.shards]
+    with progress_bar("Checking the source", comparison.size, progress) as advance, folder.fetching(shards):
+        comparison.measure(Executor("cpu"), advance)
+    if changed := comparison.changed_in_source():
+        raise CheckpointError(
+            f"{source.checkpoint.folder.label} is not the model that {folder.label} was made from, or has changed "
+            f"since, in {counted(len(changed), 'tensor')}: {listed(changed)}. Pass the original with --source."
+        )
+    return comparison.doubts_about_source()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8q._errors import UsageError
 from fp8q._inference.absent import Absent
 from fp8q._inference.loader import Loader
 from fp8q._inference.lockstep import current_pass
@@ -40,7 +41,7 @@ class Residency:
         self._absent: dict[str, Absent] = {}
         for name, blank in loader.blanks.items():
             load_expert = partial(self._expert, name) if name in divided else None
-            self._absent[name] = Absent.like(blank, device, partial(self.value, name), load_expert)
+            self._absent[name] = Absent.like(blank, device, partial(self._whole, name), load_expert)
             self._bind(name)
 
     def load_layer(self, layer: str, keep: Collection[str]) -> None:
@@ -121,6 +122,11 @@ class Residency:
                 first = offset * value.shape[:-2].numel() // value.nbytes + self._ranges.get(name, range(0)).start
                 return Matrices(name, first, self._loader.blanks[name].shape[:-2].numel())
         return None
+
+    def _whole(self, parameter: str) -> torch.Tensor:
+        if parameter in self._ranges:
+            raise UsageError(f"The model needs all of {parameter} at once, which does not fit. Raise --max-memory.")
+        return self.value(parameter)
 
     def _expert(self, parameter: str, expert: int) -> torch.Tensor:
         """One matrix of a divided stack. A pass waits here until the part that holds it is loaded."""

@@ -22,6 +22,8 @@ from fp8q._verification.pairing import Pairing, pair_weights
 from fp8q._verification.verdicts import Judge
 from fp8q._weights import Quantized, stored_tensors
 
+_UNRELATED_DB = 6.0  # 4 bits give over 10 dB by any method, and another model's weights about -3
+
 
 class Comparison:
     """Call `measure`, then `judge` and `reports`. With no source or no readable output, it compares nothing."""
@@ -71,7 +73,7 @@ class Comparison:
         problems, notices = judge_independence(self._source, self._output, self._manifest, self._pairs, self.total)
         if problems:
             return problems
-        if changed := self._changed_in_source():
+        if changed := self.changed_in_source():
             problems.append(
                 f"The source has changed since this output was made from it, in {counted(len(changed), 'tensor')}: "
                 f"{listed(changed)}. Those were not judged; pass the original with --source."
@@ -90,6 +92,16 @@ class Comparison:
                 problems.append(f"{name} is not quantized, yet differs from the source's.")
         self.notices += [*notices, *judge.notices()]
         return problems
+
+    def doubts_about_source(self) -> list[str]:
+        """Signs that the output was not made from this source, which need no manifest."""
+        assert self._source and self._output
+        problems, notices = judge_independence(self._source, self._output, self._manifest, self._pairs, self.total)
+        signs = self._pairing.problems[:1] if self._source.quantized or self._output.quantized else []
+        if (sqnr_db := self.total.sqnr_db) is not None and sqnr_db < _UNRELATED_DB:
+            signs.append(f"Their weights differ by more than rounding explains: the SQNR is {sqnr_db:.1f} dB.")
+        label = self._source.checkpoint.folder.label
+        return problems + notices + [f"{label} may not be the model that was quantized. {sign}" for sign in signs]
 
     def reports(self) -> tuple[list[TensorReport], list[TensorReport]]:
         """The quantized weights, lowest SQNR first, and the kept ones."""
@@ -110,7 +122,7 @@ class Comparison:
             return coded_specs(origin, pair.source, paths, weight, action)
         return plain_specs(origin, pair.source, paths, weight, CompareBytes())
 
-    def _changed_in_source(self) -> dict[str, None]:
+    def changed_in_source(self) -> dict[str, None]:
         """The names of the source's weights that are not as the manifest recorded them, in order."""
         if not self._entries:
             return {}

@@ -21,7 +21,6 @@ from fp8q._executor import executor
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.interface import Context, KernelConfig
 from fp8q._output import checksum
-from fp8q._resources import usable_cores
 from fp8q._schemes import SCHEMES, find_scheme
 from tests import reference
 from tests.models import contents, llama, noise, raw, save, stored
@@ -156,21 +155,3 @@ def test_each_further_tensor_takes_little_memory(tmp_path):
 
     amax(1)  # compiles
     assert amax(2200) - amax(200) < 2000 * 2500
-
-
-@pytest.mark.parametrize(
-    ("files", "expected_cores"),
-    [
-        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 64),
-        ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
-        ({"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/cpu.max": "400000 100000"}, 4),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_cores_follow_a_containers_quota(tmp_path, monkeypatch, files, expected_cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == expected_cores

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import sys
@@ -12,6 +13,16 @@ import fp8q
 from fp8q._cli.main import main
 from tests.language_models import FAMILIES, build, load_fp32, publish, write_text
 from tests.models import contents, run, stored
+
+LLAMA = FAMILIES["llama"] | {"model_type": "llama"}
+VOXTRAL_TOWER = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+AUDIO_TOWER = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+THINKER = {
+    "text_config": FAMILIES["llama"] | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [4, 6, 6]}},
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64},
+    "audio_config": AUDIO_TOWER | {"output_dim": 64},
+    "vision_start_token_id": 200,
+}
 
 
 def calibrated(source, text, **options):
@@ -185,10 +196,29 @@ def test_the_missing_extra_is_named(language_model, text, monkeypatch, module):
         fp8q.evaluate(language_model, language_model, text=text)
 
 
-def test_transformers_settings_are_restored(language_model, text):
-    before = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
-    calibrated(language_model, text)
-    assert (transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()) == before
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("VoxtralForConditionalGeneration", {"text_config": LLAMA, "audio_config": VOXTRAL_TOWER}),
+        ("Qwen2AudioForConditionalGeneration", {"text_config": LLAMA, "audio_config": AUDIO_TOWER}),
+        ("Qwen2_5OmniForConditionalGeneration", {"thinker_config": THINKER, "enable_audio_output": False}),
+    ],
+)
+def test_a_language_model_behind_an_audio_encoder_runs(tmp_path, text, name, config):
+    model_class = getattr(transformers, name)
+    source = publish(tmp_path / "model", model_class(model_class.config_class(**copy.deepcopy(config))))
+    result, means = calibrated(source, text)
+    assert sum(".layers." in name for name in means) == 14 and not result.uncovered
+
+
+def test_more_text_is_not_advised_for_weights_that_text_never_reaches(tmp_path, text):
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_global_layers": 1}
+    config = transformers.MllamaConfig(
+        text_config=FAMILIES["llama"] | {"cross_attention_layers": [1]}, vision_config=tower | {"attention_heads": 2}
+    )
+    result, _ = calibrated(publish(tmp_path / "model", transformers.MllamaForConditionalGeneration(config)), text)
+    assert len(result.uncovered) == 7 and all(".layers.1." in name for name in result.uncovered)
+    assert "does not use on text alone" in result.notices[-1] and "longer" not in " ".join(result.notices)
 
 
 @pytest.mark.parametrize("options", [{"max_tokens": 0}, {"device": "cuda:99"}, {"max_memory": "much"}, {"tokens": 5}])

@@ -1,9 +1,13 @@
 import json
+import logging
 import shutil
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import fp8q
@@ -94,6 +98,70 @@ def test_another_tools_output_needs_only_its_source(tmp_path, language_model, ou
 def test_the_wrong_source_is_refused(wide, output, text):
     with pytest.raises(fp8q.CheckpointError, match="of one model"):
         fp8q.evaluate(output, wide, text=text)
+
+
+def test_a_source_that_changed_in_one_value_is_refused(tmp_path, language_model, text):
+    source = shutil.copytree(language_model, tmp_path / "model")
+    output, weights = fp8q.quantize(source).output, {name: value.clone() for name, value in stored(source).items()}
+    weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.01
+    save_file(weights, source / "model.safetensors")
+    for given in (None, source):
+        with pytest.raises(fp8q.CheckpointError, match=r"has changed since, in 1 tensor: model.layers.1.mlp.up_proj"):
+            fp8q.evaluate(output, given, text=text)
+    assert len(fp8q.evaluate(output, language_model, text=text).notices) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "sign"), [({"num_hidden_layers": 1}, "in the output, but not in the source"), ({"seed": 1}, "SQNR")]
+)
+def test_another_model_is_refused_by_the_manifest_and_doubted_without_one(tmp_path, output, text, changes, sign):
+    other = publish(tmp_path / "other", build(**changes))
+    with pytest.raises(fp8q.CheckpointError, match="is not the model that"):
+        fp8q.evaluate(output, other, text=text)
+    theirs = shutil.copytree(output, tmp_path / "theirs", ignore=shutil.ignore_patterns("fp8q-*"))
+    notice = fp8q.evaluate(theirs, other, text=text).notices[0]
+    assert "may not be the model that was quantized" in notice and sign in notice
+
+
+def test_calls_from_threads_agree_and_leave_the_process_as_it_was(tmp_path, text):
+    output = fp8q.quantize(publish(tmp_path / "model", build(tie_word_embeddings=True))).output
+    limits = [None, "500kB"] * 3  # the second builds the model in bf16
+
+    def evaluate(max_memory):
+        return figures(fp8q.evaluate(output, text=text, max_memory=max_memory))
+
+    def state():
+        log = logging.getLogger("transformers")
+        patched = torch.linspace, torch.nn.init.normal_, transformers.PreTrainedModel.tie_weights
+        bars = huggingface_hub.utils.are_progress_bars_disabled(), transformers.logging.is_progress_bar_enabled()
+        torch_state = torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_rng_state().tolist()
+        return log.level, [list(handler.filters) for handler in log.handlers], patched, bars, torch_state
+
+    before = state()
+    alone = [evaluate(limit) for limit in limits[:2]]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(evaluate, limits)) == alone * 3
+    assert state() == before
+
+
+def test_torchs_default_device_and_dtype_change_nothing(output, text):
+    expected = figures(fp8q.evaluate(output, text=text))
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            assert figures(fp8q.evaluate(output, text=text)) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_activations_beyond_fp16_run_in_little_memory(tmp_path, text):
+    model = build().half().requires_grad_(False)
+    model.model.layers[0].mlp.gate_proj.weight *= 1000
+    model.model.layers[0].mlp.up_proj.weight *= 1000
+    assert not model(torch.arange(20)[None]).logits.isfinite().all()
+    output = fp8q.quantize(publish(tmp_path / "model", model)).output
+    coarse, exact = (fp8q.evaluate(output, text=text, max_memory=limit) for limit in ("500kB", None))
+    assert "bfloat16" in coarse.notices[0] and coarse.perplexity == pytest.approx(exact.perplexity, rel=0.02)
 
 
 def test_nan_is_an_error_and_no_figure(tmp_path, language_model, output, text):

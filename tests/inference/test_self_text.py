@@ -7,6 +7,7 @@ from fp8q._inference.self_text import self_written_windows
 from tests.language_models import FAMILIES, WORDS, build, publish
 
 OTHER_CACHES = {
+    "qwen2": FAMILIES["llama"] | {"num_attention_heads": 6},  # three heads to a key head
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": len(WORDS), "initializer_range": 0.5},
     "gemma3_text": FAMILIES["llama"] | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
 }

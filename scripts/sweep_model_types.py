@@ -285,7 +285,9 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     built = {name: classes for name in arguments.types if (classes := list(build_all(name)))}
     if arguments.learn:
-        write_rows({name: learn(classes) for name, classes in built.items()})
+        unbuilt = (name for name in arguments.types if name not in model_types.table() and classes_of(name))
+        rows = dict.fromkeys(unbuilt, LoaderRules(unbuilt=True))
+        write_rows(rows | {name: learn(classes) for name, classes in built.items()})
     troubles = [line for classes in built.values() for line in check(classes)]
     print(*troubles, f"{len(built)} of {len(arguments.types)} types built; {len(troubles)} troubles", sep="\n")
     return bool(troubles)

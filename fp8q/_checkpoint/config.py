@@ -42,6 +42,12 @@ class Config:
         name = names[0] if isinstance(names, list) and names else None
         return name if isinstance(name, str) and name.isidentifier() else None
 
+    @property
+    def architectures(self) -> list[str]:
+        """The model's class, then its language model's where the config names that too."""
+        lists = (names for names in self._values("architectures") if isinstance(names, list) and names)
+        return [names[0] for names in lists if isinstance(names[0], str)]
+
     @cached_property
     def model_types(self) -> frozenset[str]:
         """The model's type and those of all its parts."""

@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
 
 _PATH = click.Path()
+_ENGINES = ("vllm", "sglang", "transformers", "tensorrt-llm", "comfyui")
 _FORMATS = ("auto", "compressed-tensors", "fp8", "comfyui", "native")
 
 
@@ -163,6 +164,14 @@ def cli() -> None:
     metavar="GLOB=SCHEME",
     help="Give the tensors that match another scheme. Repeatable.",
 )
+@click.option(
+    "--engine",
+    multiple=True,
+    metavar="NAME",
+    help=f"Plan for this engine, or refuse if it would not load the output: {', '.join(_ENGINES)}. Repeatable.",
+    **_offering(*_ENGINES),
+)
+@click.option("--strict", is_flag=True, help="Fail where a tensor would fall back to another scheme, or miss its rule.")
 @click.option(
     "--scales",
     help="How to choose scales: absmax (the default) fits the largest value, pow2 rounds that up to a power of two, "

@@ -19,6 +19,11 @@ _USUAL_SQNR: dict[DType | None, str] = {
     INT4: "for int4, about 19 dB",
 }
 _OTHERS = "(others)"
+# By how tensor names start: a denoiser together with its VAE, and a text encoder. Any other file is a denoiser.
+_COMFYUI_FOLDERS = {
+    "checkpoints": ("first_stage_model.", "vae."),
+    "text_encoders": ("encoder.block.", "text_model.", "model.embed_tokens.", "model.language_model."),
+}
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
 
@@ -31,7 +36,7 @@ def conversion(result: Conversion) -> Iterator[str]:
     share = f"{result.output_bytes / max(1, result.input_bytes):.0%}"
     yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
     if result.format:
-        yield _field("serving", _serving(result.engines, result.tensor_parallel))
+        yield _field("serving", _serving(result))
     yield from _side_files(result)
     if result.dry_run:
         return
@@ -70,7 +75,7 @@ def inspection(result: Inspection) -> Iterator[str]:
     yield _field(
         "size", f"{format_size(result.bytes)}, {result.weights:,} weights, {result.bits_per_weight:.2f} bits per weight"
     )
-    yield _field("serving", _serving(result.engines, result.tensor_parallel))
+    yield _field("serving", _serving(result))
     if not result.problems:
         yield _field("problems", "none in the headers; `fp8q verify` also checks the values")
     yield from _problems(result.problems)
@@ -152,8 +157,26 @@ def _counts(tensors: Sequence[TensorReport]) -> str:
     return ", ".join([*done, f"{kept:,} kept"])
 
 
-def _serving(engines: list[str], sizes: list[int]) -> str:
-    return "; ".join(filter(None, [", ".join(engines), f"tensor parallel {', '.join(map(str, sizes))}"]))
+def _serving(result: Conversion | Inspection) -> str:
+    if result.format and not result.engines:
+        return "no engine is known to load it"
+    parts = [", ".join(result.engines)]
+    if result.tensor_parallel:
+        parts.append(f"tensor parallel {', '.join(map(str, result.tensor_parallel))}")
+    if isinstance(result, Conversion) and result.engines == ["ComfyUI"] and _has_scheme(result, "fp8-tensor"):
+        parts.append("fp8-tensor runs weight-only")
+    return "; ".join(filter(None, parts))
+
+
+def _has_scheme(result: Conversion, scheme: str) -> bool:
+    return any(tensor.scheme == scheme for tensor in result.tensors)
+
+
+def _comfyui_folder(tensors: Sequence[TensorReport]) -> str:
+    for folder, prefixes in _COMFYUI_FOLDERS.items():
+        if any(tensor.name.startswith(prefixes) for tensor in tensors):
+            return folder
+    return "diffusion_models"
 
 
 def _problems(problems: list[str]) -> Iterator[str]:
@@ -173,7 +196,7 @@ def _load_commands(result: Conversion) -> Iterator[str]:
         "vLLM": f"vllm serve {shlex.quote(path)}",
         "SGLang": f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
         "transformers": f"transformers.{model_class}.from_pretrained({path!r})",
-        "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/diffusion_models/",
+        "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(result.tensors)}/",
     }
     server = next((engine for engine in commands if engine in readers), None)
     engines = dict.fromkeys(engine for engine in (server, "transformers") if engine in readers)

@@ -35,6 +35,8 @@ class QuantizeOptions(WriteOptions, total=False):
     skip: Iterable[str]
     rules: Iterable[str] | Mapping[str, str]  # "GLOB=SCHEME", or {glob: scheme}
     scales: str | None
+    engine: str | Iterable[str]
+    strict: bool  # False
     importance: Location | None
     ray: str | None
 

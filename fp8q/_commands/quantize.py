@@ -24,8 +24,8 @@ from fp8q._weights import Quantized
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
-    The options are those of the command line: scheme, group_size, format, skip, rules, scales, importance, dry_run,
-    exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
+    The options are those of the command line: scheme, group_size, format, skip, rules, scales, engine, strict,
+    importance, dry_run, exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
     """
     started = time.monotonic()
     check_names(options, QuantizeOptions)

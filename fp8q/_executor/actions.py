@@ -13,10 +13,9 @@ from fp8q._errors import CheckpointError
 from fp8q._executor import packing
 from fp8q._executor.packing import Stored, Unpacked
 from fp8q._kernels.interface import Context, Dense, ErrorStats, KernelConfig, Kernels
-from fp8q._planning.sets import fused_name
 from fp8q._weights import Encoding, Part
 
-Amaxes = dict[tuple[str, int], float]  # by fused set and expert
+Amaxes = dict[tuple[str, int], float]  # by weight and expert: the largest magnitude in its fused set
 
 
 class NotFiniteError(CheckpointError):
@@ -90,7 +89,7 @@ class QuantizeRows(Action):
         expert = self.part.expert
         contexts = [Context()] * len(names)
         if self.encoding.scheme.needs_amax:
-            contexts = [packing.shared_context(self.encoding, self.amaxes[fused_name(name), expert]) for name in names]
+            contexts = [packing.shared_context(self.encoding, self.amaxes[name, expert]) for name in names]
         if self.importance:
             columns = [self.importance.columns(name, expert) for name in names]
             contexts = [context._replace(importance=each) for context, each in zip(contexts, columns, strict=True)]

@@ -78,11 +78,11 @@ class CompressedTensors(Format):
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         first, *rest = layout.quantized
-        heads = [head for head in layout.heads if head in layout.quantized[first]]
+        heads = with_suffix_patterns([head for head in layout.heads if head in layout.quantized[first]], layout.dense)
         groups = [_group(first, [_EVERY_LINEAR, *heads]), *(_group(other, _targets(other, layout)) for other in rest)]
         # transformers decodes weights at the model's first forward pass, or on request as it loads a single scheme.
-        # generate() runs an encoder before that pass, and some models read a packed module's `weight` as they load.
-        decode_on_load = layout.encoder_decoder or first.codes.bits == 4
+        # Some models read a packed module's `weight` as they load.
+        decode_on_load = layout.bypasses_forward or first.codes.bits == 4
         formats = {group["format"] for group in groups}
         return {
             "quant_method": self.name,

@@ -24,7 +24,7 @@ class Layout:
     dense: list[str]  # modules that a loader may take for linears, and must leave alone
     heads: list[str]  # quantized output heads, which engines do not count as linears
     pow2: bool
-    encoder_decoder: bool
+    bypasses_forward: bool  # its layers may run before the model's own forward pass does, or without it
 
     def quantized_but(self, scheme: Scheme | None = None) -> list[str]:
         return [name for used, names in self.quantized.items() if used != scheme for name in names]

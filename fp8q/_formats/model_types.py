@@ -29,6 +29,7 @@ class LoaderRules:
     fragile: list[str] = field(default_factory=list)  # look like linears, but would lose their scales on the way
     not_fp8: list[str] = field(default_factory=list)  # linears that the fp8 dialect's GPU path leaves unconverted
     converted: list[str] = field(default_factory=list)  # weights that are split, merged or permuted
+    unbuilt: bool = False  # transformers has the type, but the sweep could not build it to learn the rest
 
     def names(self, module: str) -> list[str]:
         """A module's name on disk, then the other names that it may have in memory."""
@@ -52,6 +53,11 @@ def table() -> dict[str, dict[str, Any]]:
 
 
 def is_known(config: Config) -> bool:
+    return has_model_type(config) and not table()[str(config.model_type)].get("unbuilt")
+
+
+def has_model_type(config: Config) -> bool:
+    """Whether transformers has a class for this model."""
     return config.model_type in table()
 
 

@@ -1,5 +1,7 @@
 """What a user should know about a plan before waiting for it."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
@@ -7,21 +9,33 @@ from fp8q._dtypes import BF16, F32
 from fp8q._formats.model_types import is_known
 from fp8q._formats.registry import COMPRESSED_TENSORS, NATIVE
 from fp8q._planning import tensor_parallel
+from fp8q._planning.builds import Build
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import STACKED
-from fp8q._planning.engines import SGLANG, TRANSFORMERS, VLLM
+from fp8q._planning.decisions import Decision
+from fp8q._planning.engine_tables import engine_table
+from fp8q._planning.engines import Obstacle, engines_of, namings
+from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.layout import bypasses_forward
 from fp8q._planning.plan import Plan
 from fp8q._planning.selection import FRAGILE, layer_pattern
+from fp8q._planning.support import COMFYUI, EXPERT_CAVEATS, SWEPT, TENSORRT, TRANSFORMERS
 from fp8q._schemes import NO_SEARCH, Scheme
 from fp8q._text import format_size, listed
 from fp8q._weights import Quantized
 
-
-def notices(plan: Plan, choices: Choices, obstacles: dict[str, str]) -> list[str]:
-    return [*_about_source(plan, choices), *_about_coverage(plan), *_about_serving(plan, obstacles)]
+_SHARED_EXPERT = re.compile(r"\.shared_experts?\..*")
 
 
-def _about_source(plan: Plan, choices: Choices) -> Iterator[str]:
+def notices(
+    plan: Plan, choices: Choices, decisions: list[Decision], builds: list[Build], obstacles: dict[str, Obstacle]
+) -> list[str]:
+    found = [*_about_source(plan, choices, decisions), *_about_coverage(plan), *_about_obstacles(plan, obstacles)]
+    if plan.format and plan.format.needs_config:
+        found += [*_about_experts(plan, decisions, builds), *_about_gpus(plan, choices), *_about_loading(plan)]
+    return found
+
+
+def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> Iterator[str]:
     config = plan.source.config
     if config.present and not config.is_diffusers and not is_known(config):
         yield (
@@ -31,7 +45,8 @@ def _about_source(plan: Plan, choices: Choices) -> Iterator[str]:
     if plan.format is NATIVE and choices.format is None and choices.scheme.name in COMPRESSED_TENSORS.schemes:
         bare = "the source has no config.json. If the model has one, pass the folder that holds it"
         why = "diffusers reads none of the other formats" if config.present else bare
-        yield f"Writing the native format, since {why}. For ComfyUI, use --format comfyui -s fp8-tensor."
+        suits_comfyui = not any(COMFYUI in naming.engines for naming in namings(decisions))
+        yield f"Writing the native format, since {why}." + (" For ComfyUI, use --format comfyui." * suits_comfyui)
     for scheme in choices.schemes:
         if choices.scales == "search" and scheme.search_range == NO_SEARCH:
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."
@@ -51,22 +66,56 @@ def _about_coverage(plan: Plan) -> Iterator[str]:
         yield f"Warning: less than half of the weights are quantized; {share:.0%} stay unquantized. --dry-run says why."
 
 
-def _about_serving(plan: Plan, obstacles: dict[str, str]) -> Iterator[str]:
+def _about_obstacles(plan: Plan, obstacles: dict[str, Obstacle]) -> Iterator[str]:
+    """Why an engine that reads this format is not named. Few models are on TensorRT-LLM's list, so it goes unsaid."""
+    assert plan.format
+    hindered = defaultdict(list)
+    for engine in engines_of(plan.format):
+        obstacle = obstacles.get(engine)
+        if obstacle and engine == TRANSFORMERS and obstacle.certain:
+            yield f"Warning: transformers fails, or computes garbage, on {obstacle.what}. {obstacle.remedy}."
+        elif obstacle and engine != TENSORRT:
+            hindered[obstacle].append(engine)
+    for obstacle, engines in hindered.items():
+        yield ("" if plan.engines else "Warning: ") + obstacle.sentence(*engines)
+
+
+def _about_experts(plan: Plan, decisions: list[Decision], builds: list[Build]) -> Iterator[str]:
+    assert plan.format
+    routed = {decision.experts: decision.scheme for decision in decisions if decision.routed and decision.is_matrix}
+    names = {scheme.name for scheme in routed.values() if scheme}
+    for caveat in EXPERT_CAVEATS:
+        if caveat.engine in plan.engines and caveat.format == plan.format.name and caveat.scheme in names:
+            yield caveat.text
+    shared = (d for d in decisions if d.is_matrix and _SHARED_EXPERT.search(d.weight.name))
+    unlike = [d for d in shared if routed.get(_SHARED_EXPERT.sub(".experts", d.weight.name), d.scheme) != d.scheme]
+    for build in builds:
+        if unlike and build.engine in plan.engines and "fuses_shared_experts" in build.rules.traits:
+            yield (
+                f"Warning: {build.engine} may load the shared experts as one more routed expert, but here their scheme "
+                "differs. Start it with --disable-shared-experts-fusion."
+            )
+
+
+def _about_gpus(plan: Plan, choices: Choices) -> Iterator[str]:
+    for engine in choices.engines if plan.format is COMPRESSED_TENSORS else ():
+        floors = engine_table(engine).floors if engine in SWEPT else {}
+        if floor := max(floors.get(scheme.name, 0) for scheme in _schemes_used(plan)):
+            yield f"{engine} needs a GPU of compute capability {floor / 10} or later for this checkpoint."
+
+
+def _about_loading(plan: Plan) -> Iterator[str]:
     config = plan.source.config
-    if not (plan.format and plan.format.needs_config):
-        return
-    if TRANSFORMERS in obstacles:
-        yield f"Warning: transformers fails, or computes garbage, on {obstacles[TRANSFORMERS]}."
-    elif fragile := dict.fromkeys(layer_pattern(s.source.name) for s in plan.steps if s.reason == FRAGILE.reason):
+    fragile = dict.fromkeys(layer_pattern(step.source.name) for step in plan.steps if step.reason == FRAGILE.reason)
+    if fragile and TRANSFORMERS in plan.engines:
         yield (
             f"Warning: transformers splits, merges or shares {listed(fragile)} as it loads them, so they stay "
             "unquantized. Even so, some of its versions fail to load such a model. --format native avoids that."
         )
-    yield from (f"{engine} cannot load {obstacles[engine]}." for engine in (VLLM, SGLANG) if engine in obstacles)
     if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
         yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row fits."
-    if config.is_encoder_decoder and len(_schemes_used(plan)) > 1:
-        yield "With mixed schemes, transformers needs one forward pass of this model before generate() works."
+    if bypasses_forward(plan.source) and len(_schemes_used(plan)) > 1:
+        yield "With mixed schemes, transformers needs one forward pass of this model before generate() or encode()."
     not_bf16 = plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None)
     if not_bf16 and any(scheme.scales != F32 for scheme in _schemes_used(plan)):
         yield "transformers decodes this scheme to bf16 only, so load the model with dtype=torch.bfloat16."

@@ -9,7 +9,8 @@ from typing import Any
 
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._formats.registry import find_format
+from fp8q._formats.registry import COMFYUI, find_format
+from fp8q._planning import support
 from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
@@ -36,6 +37,8 @@ class Choices:
     rules: tuple[tuple[str, Scheme], ...]
     scales: str
     weighted: bool  # an importance file weights the search
+    engines: tuple[str, ...] = ()  # those that must load the output
+    strict: bool = False
     scheme_given: bool = True  # False where `scheme` is only the default
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
     kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
@@ -56,22 +59,27 @@ class Choices:
             "skip": list(self.skip),
             "rules": [f"{glob}={scheme.name}" for glob, scheme in self.rules],
             "scales": self.scales,
+            **({"engines": list(self.engines)} if self.engines else {}),
         }
 
 
 def parse_choices(options: Mapping[str, Any]) -> Choices:
-    size, format = options.get("group_size"), options.get("format") or "auto"
+    size = options.get("group_size")
+    engines = tuple(dict.fromkeys(map(_find_engine, _several(options.get("engine") or ()))))
+    format = _given_format(options.get("format") or "auto", engines)
     if size is not None and not (type(size) is int and 0 < size <= MAX_GROUP_SIZE):
         raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
     rules = options.get("rules") or ()
     pairs = rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules))
     choices = Choices(
-        scheme=find_scheme(options.get("scheme") or FP8_ROW.name, size),
-        format=None if canonical(format) == "auto" else find_format(format),
+        scheme=find_scheme(options.get("scheme") or _default_scheme(format), size),
+        format=format,
         skip=tuple(_several(options.get("skip") or ())),
         rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
         scales=canonical(options.get("scales") or ("search" if options.get("importance") else "absmax")),
         weighted=bool(options.get("importance")),
+        engines=engines,
+        strict=bool(options.get("strict")),
         scheme_given=bool(options.get("scheme")),
     )
     if choices.scales not in SCALE_CHOICES:
@@ -85,6 +93,23 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     if choices.scales == "pow2" and any(scheme.has_global_scale for scheme in choices.schemes):
         raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
     return choices
+
+
+def _find_engine(name: str) -> str:
+    by_flag = {canonical(engine): engine for engine in support.ENGINES}
+    if not isinstance(name, str) or canonical(name) not in by_flag:
+        raise UsageError(f"There is no engine {name!r}. Choose from: {', '.join(by_flag)}.")
+    return by_flag[canonical(name)]
+
+
+def _given_format(name: str, engines: tuple[str, ...]) -> Format | None:
+    if canonical(name) != "auto":
+        return find_format(name)
+    return COMFYUI if support.COMFYUI in engines else None
+
+
+def _default_scheme(format: Format | None) -> str:
+    return FP8_ROW.name if format is None or FP8_ROW.name in format.schemes else format.schemes[0]
 
 
 def _several(value: str | Iterable[str]) -> Iterable[str]:

@@ -1,88 +1,224 @@
 """Which engines read a quantized model, and what stands in the way of the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._dtypes import E4M3
+from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._formats.model_types import ends_like, loader_rules
+from fp8q._formats.model_types import ends_like, has_model_type, loader_rules
 from fp8q._formats.registry import COMPRESSED_TENSORS, FP8
+from fp8q._planning import selection
+from fp8q._planning.builds import Build, find_builds
 from fp8q._planning.decisions import Decision, leading_scheme
+from fp8q._planning.engine_tables import engine_table
 from fp8q._planning.experts import find_split
 from fp8q._planning.families import BROKEN_IN_COMPRESSED_TENSORS
-from fp8q._planning.selection import MTP, layer_pattern
+from fp8q._planning.support import (
+    ENGINES,
+    LIMITS,
+    NAMINGS,
+    SUPPORT,
+    SWEPT,
+    TENSORRT,
+    TENSORRT_ARCHITECTURES,
+    TRANSFORMERS,
+    Limit,
+    Naming,
+)
+from fp8q._schemes import Scheme
 from fp8q._text import listed
 from fp8q._weights import module_name
 
-ENGINES = TRANSFORMERS, VLLM, SGLANG, TENSORRT = "transformers", "vLLM", "SGLang", "TensorRT-LLM"
-
-# By format and scheme: the engines that do not read it at all, and those that do not read it in routed experts.
-_UNABLE: dict[tuple[str, str], tuple[tuple[str, ...], tuple[str, ...]]] = {
-    ("compressed-tensors", "fp8-row"): ((), ()),
-    ("compressed-tensors", "fp8-tensor"): ((TENSORRT,), ()),
-    ("compressed-tensors", "fp8-block"): ((), (TRANSFORMERS,)),
-    ("compressed-tensors", "int8-row"): ((TENSORRT,), (TRANSFORMERS, SGLANG)),
-    ("compressed-tensors", "int8-tensor"): ((TENSORRT,), (TRANSFORMERS, SGLANG)),
-    ("compressed-tensors", "mxfp8"): ((SGLANG, TENSORRT), (TRANSFORMERS,)),
-    ("compressed-tensors", "nvfp4"): ((TENSORRT,), (TRANSFORMERS,)),
-    ("compressed-tensors", "mxfp4"): ((), ()),
-    ("compressed-tensors", "int4"): ((TENSORRT,), (TENSORRT,)),
-    ("compressed-tensors", "fp8-group"): ((VLLM, SGLANG, TENSORRT), (TRANSFORMERS,)),
-    ("fp8", "fp8-block"): ((), ()),
-    ("fp8", "fp8-tensor"): ((TRANSFORMERS,), ()),
-    ("fp8", "mxfp8"): ((VLLM,), ()),
-}
-# These engines' loaders for these types rename `weight_scale_inv`, and then skip it.
-_LOSE_FP8_SCALES = {SGLANG: {"llama", "mistral", "ministral3", "phi3", "internlm3"}, VLLM: {"mistral3"}}
-
-_WAY_ON = "Use -s fp8-row in compressed-tensors"
+_USE_FP8_ROW = "Use -s fp8-row in compressed-tensors"
+# No loader has a place for these modules' scales. Others that are not known to be linears may well be.
+_NEVER_LINEAR = (selection.TABLE, selection.ROUTER, selection.TIED, selection.CONV1D, selection.OWN_CLASS)
 
 
-def readers(format: Format, obstacles: dict[str, str]) -> list[str]:
-    return [name for name in ENGINES if name not in obstacles] if format.needs_config else [format.sole_reader]
+class Obstacle(NamedTuple):
+    what: str  # ends the sentence "vLLM cannot load ..."
+    remedy: str = ""
+    certain: bool = True  # False where fp8q only lacks evidence that it would load
+
+    def sentence(self, *engines: str) -> str:
+        unknown = "is not known to load" if len(engines) == 1 else "are not known to load"
+        sentence = f"{' and '.join(engines)} {'cannot load' if self.certain else unknown} {self.what}."
+        return f"{sentence} {self.remedy}." if self.remedy else sentence
 
 
-def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, str]:
-    """For each engine that cannot load these weights, the end of a sentence that says why and what would work."""
-    if not format.needs_config:
-        return {}
-    found = [*_of_schemes(format, decisions, config), *_of_model_type(format, decisions, config)]
-    return dict(reversed(found))
+Found = Iterator[tuple[str, Obstacle]]
 
 
-def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Iterator[tuple[str, str]]:
+def readers(format: Format, obstacles: dict[str, Obstacle]) -> list[str]:
+    if not engines_of(format):
+        return [format.sole_reader]
+    return [engine for engine in ENGINES if engine not in obstacles]
+
+
+def require(required: Iterable[str], obstacles: dict[str, Obstacle]) -> None:
+    for engine in required:
+        if obstacle := obstacles.get(engine):
+            raise UsageError(f"--engine {engine.lower()}: {obstacle.sentence(engine)}")
+
+
+def engines_of(format: Format) -> list[str]:
+    """The engines that read any scheme in this format."""
+    return [engine for engine in ENGINES if any(r.format == format.name and engine in r.linears for r in SUPPORT)]
+
+
+def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, Obstacle]:
+    """For each engine that would not load these weights, the first reason why."""
+    kinds = _one_of_each_kind(decisions)
+    found = [*_of_format(format), *_of_names(kinds)]
+    builds = find_builds(config, kinds) if format.needs_config else []
+    if format.needs_config:
+        found += [*_of_architecture(config, builds), *_of_other_modules(kinds)]
+    found += [*_of_schemes(format, kinds, config), *_of_limits(format, kinds, config, builds)]
+    for build in builds:
+        found += [(build.engine, obstacle) for obstacle in _of_build(build, kinds)]
+    if format.needs_config:
+        found += [(TRANSFORMERS, obstacle) for obstacle in _of_transformers(format, kinds, config)]
+    first: dict[str, Obstacle] = {}
+    for engine, obstacle in found:
+        first.setdefault(engine, obstacle)
+    return first
+
+
+def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tuple[str, Limit]]:
+    """The limits that bear on this model in this format, each with its engine."""
+    traits = {build.engine: build.rules.traits for build in builds}
+    for limit in LIMITS:
+        in_format = not limit.formats or format.name in limit.formats
+        of_type = not limit.model_types or not config.model_types.isdisjoint(limit.model_types)
+        for engine in limit.engines if in_format and of_type else ():
+            own = traits.get(engine, [])
+            if (not limit.trait or limit.trait in own) and limit.unless_trait not in own:
+                yield engine, limit
+
+
+def breaks(limit: Limit, decision: Decision, scheme: Scheme) -> bool:
+    """Whether this weight, in this scheme, is one that the limit rules out."""
+    if (limit.schemes and scheme.name not in limit.schemes) or (limit.routed and not decision.routed):
+        return False
+    module = f".{module_name(decision.weight.name)}"
+    return not limit.modules or any(module.endswith(f".{ending}") for ending in limit.modules)
+
+
+def namings(decisions: list[Decision]) -> Iterator[Naming]:
+    names = [decision.weight.name for decision in decisions if not decision.routed]
+    return (naming for naming in NAMINGS if all(any(map(pattern.match, names)) for pattern in naming.patterns))
+
+
+def _one_of_each_kind(decisions: list[Decision]) -> list[Decision]:
+    """Nearly all of a large model's weights are routed experts, and one speaks for its layer's in each scheme."""
+    experts = {(d.experts, d.scheme, d.keep): d for d in reversed(decisions) if d.routed}
+    return [*(decision for decision in decisions if not decision.routed), *reversed(experts.values())]
+
+
+def _each(engines: Iterable[str], obstacle: Obstacle) -> Found:
+    return ((engine, obstacle) for engine in engines)
+
+
+def _of_format(format: Format) -> Found:
+    for engine in set(ENGINES) - set(engines_of(format)):
+        usual = next(row for row in SUPPORT if engine in row.linears)
+        remedy = f"Use -s {usual.scheme} with --format {usual.format}"
+        yield engine, Obstacle(f"the {format.name} format", remedy)
+
+
+def _of_names(decisions: list[Decision]) -> Found:
+    for naming in namings(decisions):
+        yield from _each(naming.engines, Obstacle(naming.what, naming.remedy))
+
+
+def _of_architecture(config: Config, builds: list[Build]) -> Found:
+    architecture = config.architecture or "a model whose config.json lists no architectures"
+    lacking = [engine for engine in SWEPT if all(build.engine != engine for build in builds)]
+    if config.architecture not in TENSORRT_ARCHITECTURES:
+        yield TENSORRT, Obstacle(architecture, certain=False)
+    versions = " and ".join(f"{engine} {engine_table(engine).version}" for engine in lacking)
+    yield from _each(lacking, Obstacle(architecture, f"fp8q goes by the list of models in {versions}", certain=False))
+    if not (has_model_type(config) or "auto_map" in config.document):
+        yield TRANSFORMERS, Obstacle(f"the model type {config.model_type or '(none)'}", certain=False)
+
+
+def _of_other_modules(decisions: list[Decision]) -> Found:
+    """Loaders quantize only linears. They drop any other module's scale, or read its codes as if they were values."""
+    for decision in decisions:
+        if decision.scheme and (keep := decision.keep) and not keep.linear:
+            certain = keep in _NEVER_LINEAR
+            if certain or decision.rule:
+                what = f"a quantized {decision.weight.name} ({keep.reason})"
+                yield from _each(ENGINES, Obstacle(what, "Leave it unquantized", certain))
+
+
+def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Found:
     uses = {(decision.scheme.name, decision.routed) for decision in decisions if decision.scheme}
-    used = {scheme for scheme, _ in uses}
-    as_linears = (split := find_split(config)) and split.as_linears
-    for scheme in sorted(used):
-        at_all, in_experts = _UNABLE.get((format.name, scheme), (ENGINES, ()))
-        yield from ((engine, f"{scheme} in {format.name}. {_WAY_ON}") for engine in at_all)
-        way_on = f"{_WAY_ON}, or {scheme} with --format fp8" if scheme in FP8.schemes else _WAY_ON
-        for engine in in_experts if (scheme, True) in uses else ():
-            if not (engine == TRANSFORMERS and as_linears):
-                yield engine, f"routed experts as {scheme} in {format.name}. {way_on}"
-    if len(used) > 1:
-        yield TENSORRT, "a mix of schemes"
+    rows = {row.scheme: row for row in SUPPORT if row.format == format.name}
+    split = find_split(config)
+    for scheme, routed in sorted(uses):
+        row = rows.get(scheme)
+        able = set(row.linears if row else ())
+        yield from _each(set(ENGINES) - able, Obstacle(f"{scheme} in {format.name}", _USE_FP8_ROW))
+        if row and routed:
+            able = {*row.experts, *([TRANSFORMERS] if split and split.as_linears else [])}
+            for engine in set(ENGINES) - able:
+                yield engine, Obstacle(f"routed experts as {scheme} in {format.name}", _for_experts(engine, scheme))
+    if len({scheme for scheme, _ in uses}) > 1:
+        yield TENSORRT, Obstacle("a mix of schemes")
 
 
-def _of_model_type(format: Format, decisions: list[Decision], config: Config) -> Iterator[tuple[str, str]]:
+def _for_experts(engine: str, scheme: str) -> str:
+    """A choice in which this engine reads routed experts: the same scheme in another format, if there is one."""
+    able = [row for row in SUPPORT if engine in row.experts]
+    row = next((row for row in able if row.scheme == scheme), able[0])
+    return f"Use -s {row.scheme} with --format {row.format}"
+
+
+def _of_limits(format: Format, decisions: list[Decision], config: Config, builds: list[Build]) -> Found:
+    for engine, limit in limits(format, config, builds):
+        if any(decision.scheme and breaks(limit, decision, decision.scheme) for decision in decisions):
+            yield engine, Obstacle(limit.what, limit.remedy or _add_engine(engine))
+
+
+def _of_build(build: Build, decisions: list[Decision]) -> Iterator[Obstacle]:
+    if dense := [decision for decision in decisions if decision.scheme and build.builds_dense(decision)]:
+        yield Obstacle(f"scales for {_patterns(dense)}, which it builds unquantized", _add_engine(build.engine))
+    leading = leading_scheme(decisions)
+    others = (d for d in decisions if d.is_matrix and d.scheme != leading and d.keep is not selection.MTP)
+    if leading and (unnamed := [decision for decision in others if build.builds_unnamed(decision)]):
+        remedy = f"Give it {leading.name} too, with a --rule"
+        yield Obstacle(f"{_patterns(unnamed)} in anything but the model's main scheme", remedy)
+    schemes = {module_name(decision.weight.name): decision.scheme for decision in decisions}
+    for name, members in build.sets:
+        if len({schemes[member] for member in members}) > 1:
+            yield Obstacle(f"the fused set {name} in more than one scheme")
+
+
+def _of_transformers(format: Format, decisions: list[Decision], config: Config) -> Iterator[Obstacle]:
     loader, split = loader_rules(config), find_split(config)
     if format is FP8:
-        for engine, types in _LOSE_FP8_SCALES.items():
-            if types & config.model_types:
-                yield engine, f"this architecture in the fp8 format. Use --format {COMPRESSED_TENSORS.name}"
-        modules = {layer_pattern(module_name(d.weight.name), "0") for d in decisions if d.scheme and loader.not_fp8}
-        if unconverted := sorted({m.rpartition(".")[2] for m in modules if ends_like(m, loader.not_fp8)}):
-            way_on = f"Use --format {COMPRESSED_TENSORS.name}, or --skip them"
-            yield TRANSFORMERS, f"{listed(unconverted)} in the fp8 format on a GPU. {way_on}"
+        modules = {module_name(decision.weight.name) for decision in decisions if decision.scheme and loader.not_fp8}
+        if unconverted := sorted({name.rpartition(".")[2] for name in modules if ends_like(name, loader.not_fp8)}):
+            remedy = f"Use --format {COMPRESSED_TENSORS.name}, or --skip them"
+            yield Obstacle(f"{listed(unconverted)} in the fp8 format on a GPU", remedy)
         return
     if config.model_type in BROKEN_IN_COMPRESSED_TENSORS:
-        yield TRANSFORMERS, f"this architecture in {format.name}. Use --format native, and fp8q.load()"
-    dense = [decision for decision in decisions if decision.scheme is None and decision.keep is not MTP]
+        yield Obstacle(f"this architecture in {format.name}", "Use --format native, and fp8q.load()")
+    dense = [decision for decision in decisions if decision.scheme is None and decision.keep is not selection.MTP]
     if split and split.as_linears and any(decision.stack for decision in dense):
-        yield TRANSFORMERS, f"this architecture's experts unquantized in {format.name}. Quantize them all"
+        yield Obstacle(f"this architecture's experts unquantized in {format.name}", "Quantize them all")
     # It passes every weight that it splits or merges through one scheme's decoder, and only FP8's lets a dense one by.
     if loader.converted and (scheme := leading_scheme(decisions)) and scheme.codes != E4M3:
-        names = (decision.weight.name for decision in dense)
-        if name := next((name for name in names if ends_like(module_name(name), loader.converted)), None):
-            yield TRANSFORMERS, f"an unquantized {name} beside {scheme.name} weights. {_WAY_ON}"
+        for name in (decision.weight.name for decision in dense):
+            if ends_like(module_name(name), loader.converted):
+                yield Obstacle(f"an unquantized {name} beside {scheme.name} weights", _USE_FP8_ROW)
+
+
+def _add_engine(engine: str) -> str:
+    return f"Add --engine {engine.lower()}"
+
+
+def _patterns(decisions: list[Decision]) -> str:
+    return listed(dict.fromkeys(selection.layer_pattern(module_name(decision.weight.name)) for decision in decisions))

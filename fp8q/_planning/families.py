@@ -1,4 +1,4 @@
-"""What is known about model families, beside the table that `_formats/model_types.py` reads."""
+"""What is known about model families, beside the tables in `_formats/model_types.json` and `engine_tables`."""
 
 from typing import NamedTuple
 
@@ -33,6 +33,9 @@ NO_LINEAR_TYPES = frozenset({"ibert"})
 
 # transformers loads these from compressed-tensors with mismatched dtypes, and their forward pass fails.
 BROKEN_IN_COMPRESSED_TENSORS = frozenset({"ctrl", "hy_v4"})
+
+# The one decoder layer of an EAGLE-3 draft model has no number.
+UNNUMBERED_LAYERS = ("midlayer",)
 
 MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 

@@ -14,6 +14,7 @@ from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
 from fp8q._kernels.interface import KernelConfig
 from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES
+from fp8q._planning.sets import fused_name
 from fp8q._schemes import NO_SEARCH
 from fp8q._weights import Quantized, Weight
 
@@ -58,6 +59,12 @@ class Step(NamedTuple):
     target: Weight
     method: Method
     reason: str | None = None  # why it is kept, or why its scheme is not the one asked for
+    joined: str | None = None  # as in `Decision`
+
+    @property
+    def fused_set(self) -> str:
+        """Weights that share this name share a tensor-wide scale."""
+        return self.joined or fused_name(self.target.name)
 
 
 @dataclass

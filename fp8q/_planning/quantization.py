@@ -1,13 +1,17 @@
 """The plan that quantizes a model: a pure function of its headers, its config and the options."""
 
+from contextlib import suppress
+
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
 from fp8q._planning import advice, engines, repacking, tensor_parallel
+from fp8q._planning.assignment import assign
+from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import decide, survey
+from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.experts import SPLIT_FLAG, find_split, restack
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
@@ -19,30 +23,45 @@ from fp8q._weights import Quantized
 def plan_quantization(model: Model, choices: Choices) -> Plan:
     model.require_sound()
     config = model.checkpoint.config
-    decisions = survey(restack(model.weights, config), config)
-    experts = [d for d in decisions if d.routed]
-    format = _choose_format(choices, config, bool(experts))
+    weights = restack(model.weights, config)
+    decisions = survey(weights, config)
+    format = _choose_format(choices, config, any(decision.routed for decision in decisions))
+    try:
+        return _plan_in(format, decisions, model, choices)
+    except UsageError:
+        for other in _other_formats(format, choices):
+            with suppress(UsageError):
+                return _plan_in(other, survey(weights, config), model, choices)
+        raise
+
+
+def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: Choices) -> Plan:
+    config = model.checkpoint.config
     repacking.check_choices(model, choices, format)
-    notices = decide(decisions, config, choices, format)
-    expert_schemes = {d.scheme.name for d in experts if d.scheme}
+    builds = find_builds(config, decisions) if format.needs_config else []
+    join_sets(decisions, builds)
+    notices = assign(decisions, config, choices, format, builds)
+    expert_schemes = {d.scheme.name for d in decisions if d.routed and d.scheme}
     if format.needs_config and len(expert_schemes) > 1:
         raise UsageError(
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
+    obstacles = engines.obstacles(format, decisions, config)
+    engines.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     repacking.check_steps(model, steps, format)
     notices += repacking.notices(model, steps, format)
-    quantized = [step.target for step in steps if isinstance(step.target, Quantized)]
-    layout = describe_layout(decisions, [step.target for step in steps], config, choices.scales == "pow2")
+    targets = [step.target for step in steps]
+    quantized = [target for target in targets if isinstance(target, Quantized)]
+    layout = describe_layout(decisions, targets, model.checkpoint, builds, choices.scales == "pow2")
     declared = format.quantization_config(layout)
     if declared and any(len(weight.modules) > 1 for weight in quantized):
         declared[SPLIT_FLAG] = True
     plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
-    obstacles = engines.obstacles(format, decisions, config)
     plan.engines = engines.readers(format, obstacles)
-    plan.tensor_parallel = tensor_parallel.sizes(quantized, config)
-    plan.notices += notices + advice.notices(plan, choices, obstacles)
+    plan.tensor_parallel = tensor_parallel.sizes(quantized, config, format)
+    plan.notices += notices + advice.notices(plan, choices, decisions, builds, obstacles)
     return plan
 
 
@@ -65,6 +84,14 @@ def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Forma
             "Pass the model's folder, or use --format native or comfyui."
         )
     return format
+
+
+def _other_formats(tried: Format, choices: Choices) -> list[Format]:
+    """The formats to try next, where `--engine` leaves the format open and the usual one does not suit."""
+    if not choices.engines or choices.format or not tried.needs_config or len(choices.schemes) > 1:
+        return []
+    others = (format for format in FORMATS.values() if format.needs_config and format is not tried)
+    return [format for format in others if choices.scheme.name in format.schemes]
 
 
 def _default_format(choices: Choices, config: Config, has_experts: bool) -> Format:

@@ -44,7 +44,7 @@ def _segments(*words: str) -> str:
     return rf"(^|\.)({'|'.join(words)})(\.|$)"
 
 
-_INTEGER = re.compile(_segments(r"\d+"), re.ASCII)
+_LAYER_MARK = re.compile(_segments(r"\d+", *families.UNNUMBERED_LAYERS), re.ASCII)
 _TABLE = re.compile("emb|norm|conv|codebook|relative_attention_bias")
 _ROUTER = re.compile("router|" + _segments("gate", "shared_expert_gate"))
 _HEAD = re.compile(_segments(r"(\w*_)?heads?", "embed_out"))
@@ -88,11 +88,11 @@ class Selector:
 
     def _by_name(self, module: str) -> Keep | None:
         leaf = module.rpartition(".")[2]
-        integer = _INTEGER.search(module)
-        if integer is None:
+        layer = _LAYER_MARK.search(module)
+        if layer is None:
             return HEAD if _HEAD.search(leaf) else TABLE if _TABLE.search(leaf) else OUTSIDE
         # The prefix is left out so that "rembert." does not hide a whole model, except for lists: "embed_tokens.0".
-        if _TABLE.search(module if leaf.isdigit() else module[integer.end() :]):
+        if _TABLE.search(module if leaf.isdigit() else module[layer.end() :]):
             return TABLE
         first, _, rest = module.partition(".")
         part = rest if self._own_name.startswith(f"{first}_") else module  # "vit." in vit_mae is no tower
@@ -111,3 +111,8 @@ class Selector:
 def layer_pattern(name: str, placeholder: str = "*") -> str:
     """A name without its layer and expert numbers."""
     return ".".join([placeholder if segment.isdigit() else segment for segment in name.split(".")])
+
+
+def is_table_or_router(module: str) -> bool:
+    """Whether a module's own name marks it as an embedding, a norm, a convolution or a router."""
+    return bool(_TABLE.search(module.rpartition(".")[2]) or _ROUTER.search(module))

@@ -43,7 +43,7 @@ def make_steps(
         elif decision.stack or decision.inputs_first or not weight.name.endswith(".weight"):
             yield maker.step(decision, scheme)
         elif example := examples.get(kind := (scheme, kind_of(weight), decision.reason)):
-            yield _like(example, weight)
+            yield _like(example, decision)
         else:
             yield examples.setdefault(kind, maker.step(decision, scheme))
 
@@ -58,8 +58,9 @@ def _renames_linears(decisions: list[Decision], config: Config) -> bool:
     return any(len(names(module_name(d.weight.name))) > 1 for d in decisions if d.scheme and not d.routed)
 
 
-def _like(example: Step, weight: Weight) -> Step:
+def _like(example: Step, decision: Decision) -> Step:
     """The same step under another module's name."""
+    weight = decision.weight
     model, name = example.target, module_name(weight.name)
     assert isinstance(model, Quantized)
     [(old_name, old_tensors)] = model.modules
@@ -70,7 +71,7 @@ def _like(example: Step, weight: Weight) -> Step:
         tensors[role] = Tensor(new_name, old.dtype, old.shape)
     modules = [Module(name, tensors)]
     target = Quantized(weight.name, weight.dtype, weight.shape, model.encoding, modules, model.transposed)
-    return Step(weight, target, example.method, example.reason)
+    return Step(weight, target, example.method, example.reason, decision.joined)
 
 
 @dataclass
@@ -85,8 +86,8 @@ class _StepMaker:
     def step(self, decision: Decision, scheme: Scheme) -> Step:
         weight, target = decision.weight, self._target(decision, scheme)
         if self.may_repack and can_repack(weight, target):
-            return Step(weight, target, Repack(), decision.reason)
-        return Step(weight, target, Round(self._kernel_config(scheme, weight)), decision.reason)
+            return Step(weight, target, Repack(), decision.reason, decision.joined)
+        return Step(weight, target, Round(self._kernel_config(scheme, weight)), decision.reason, decision.joined)
 
     def _target(self, decision: Decision, scheme: Scheme) -> Quantized:
         weight, format = decision.weight, self.format

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from fp8q._checkpoint.config import Config
+from fp8q._formats.format import Format
+from fp8q._formats.registry import COMFYUI
 from fp8q._planning import families
 from fp8q._weights import Quantized, module_name
 
@@ -18,8 +20,10 @@ def unquantized_sizes(config: Config) -> list[int]:
     return [n for n in SIZES if heads % n == 0 and (shared % n == 0 or n % shared == 0)]
 
 
-def sizes(weights: Iterable[Quantized], config: Config) -> list[int]:
+def sizes(weights: Iterable[Quantized], config: Config, format: Format | None) -> list[int]:
     """The sizes at which no slice cuts through a block."""
+    if format is COMFYUI:  # it runs a model on one GPU
+        return []
     cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in weights}
     cuts = [cut for (leaf, *_), weight in cases.items() for cut in _cuts(leaf, weight, config)]
     return [

@@ -18,7 +18,6 @@ from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
 from fp8q._planning.plan import Copy, Decode, Plan, Repack, Round, Step
-from fp8q._planning.sets import fused_name
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
@@ -102,11 +101,13 @@ class Writer:
             if name in self._scans
         }
         resumable.run(queues)
-        amaxes: Amaxes = defaultdict(float)
-        for job in chain(*queues.values()):
-            key = fused_name(job.target.name), job.spec.matrix
-            amaxes[key] = max(amaxes[key], *(done.stats.max_abs_error for done in job.done.values()))
-        return amaxes
+        set_of = {step.target.name: step.fused_set for name in queues for step in self._scans[name]}
+        jobs = list(chain(*queues.values()))
+        shared: Amaxes = defaultdict(float)
+        for job in jobs:
+            key = set_of[job.target.name], job.spec.matrix
+            shared[key] = max(shared[key], *(done.stats.max_abs_error for done in job.done.values()))
+        return {(job.target.name, job.spec.matrix): shared[set_of[job.target.name], job.spec.matrix] for job in jobs}
 
     def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
         origin, staged = self._origin, self.staged
@@ -160,7 +161,7 @@ def _scans(steps: list[Step]) -> dict[str, list[Step]]:
     sets: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
         if isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_amax:
-            members[fused := fused_name(step.target.name)].append(step)
+            members[fused := step.fused_set].append(step)
             if isinstance(step.method, Round):
                 sets[step.target.file][fused] = None
     return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}

@@ -1,0 +1,81 @@
+"""What a set of weights gets when the format, or an engine that must load it, cannot take its scheme."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fp8q._checkpoint.config import Config
+from fp8q._formats.format import Format
+from fp8q._planning import engines
+from fp8q._planning.builds import Build
+from fp8q._planning.decisions import Decision
+from fp8q._planning.experts import find_split
+from fp8q._planning.support import SWEPT
+from fp8q._schemes import Scheme
+
+STACKED = "stacked experts, which this format's loaders do not read"
+
+
+class Fallback(NamedTuple):
+    scheme: Scheme | None  # None leaves the set unquantized
+    reason: str
+    built_in: bool = False  # like a built-in rule, it would apply whatever the scheme
+
+
+class Fallbacks:
+    def __init__(self, config: Config, format: Format, builds: list[Build], required: Collection[str]) -> None:
+        """`required` are the engines that `--engine` names."""
+        self._format, self._split, self._builds, self._required = format, find_split(config), builds, required
+        # A format that only one engine reads is of no use unless that engine loads it.
+        readers = engines.engines_of(format)
+        heeded = readers if len(readers) == 1 else required
+        limits = engines.limits(format, config, builds)
+        self._limits = [(engine, limit) for engine, limit in limits if engine in heeded and limit.modules]
+
+    def find(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
+        """The fallback for a fused set, or for a layer's routed experts. None if the scheme suits it."""
+        fallback = self._for_dense_build(members) or self._for_shapes(members, scheme)
+        if fallback and fallback.scheme is None:
+            return fallback
+        return self._for_limits(members, fallback.scheme if fallback and fallback.scheme else scheme) or fallback
+
+    def _for_dense_build(self, members: list[Decision]) -> Fallback | None:
+        """Without `--engine`, a linear stays unquantized only if no serving engine could otherwise load the model."""
+        if members[0].routed:
+            return None
+        dense_in = [build.engine for build in self._builds if any(map(build.builds_dense, members))]
+        if self._required:
+            dense_in = [engine for engine in dense_in if engine in self._required]
+        elif len(dense_in) < len(SWEPT) or any(member.rule for member in members):
+            return None
+        if not dense_in:
+            return None
+        return Fallback(None, f"they have no scales in {' or '.join(dense_in)}", built_in=True)
+
+    def _for_shapes(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
+        format = self._format
+        block_rows, block_cols = format.multiples(scheme)
+        for member in members:
+            outputs, inputs = member.sides
+            if member.stack and not format.holds_stacks:
+                if not (slices := self._slices(member)):
+                    return Fallback(None, STACKED)
+                outputs //= slices
+            if outputs % block_rows or inputs % block_cols:
+                reason = f"{scheme.name} in {format.name} needs whole {block_rows}×{block_cols} blocks"
+                return Fallback(format.fallback, reason)
+        return None
+
+    def _slices(self, stack: Decision) -> int:
+        """How many modules each expert of a stack becomes, or 0 if this format's loaders cannot read it split."""
+        split = self._split
+        if split is None or self._format.name not in split.formats or stack.inputs_first != split.stacked_transposed:
+            return 0
+        return len(split.modules.get(stack.weight.name.rpartition(".")[2], ()))
+
+    def _for_limits(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
+        for engine, limit in self._limits:
+            if any(engines.breaks(limit, member, scheme) for member in members):
+                other = self._format.fallback
+                usable = other and not any(engines.breaks(limit, member, other) for member in members)
+                return Fallback(other if usable else None, f"{engine} cannot load {limit.what}")
+        return None

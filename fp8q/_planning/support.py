@@ -1,0 +1,173 @@
+"""What each engine reads, as found in its source. `engine_tables` holds what depends on the architecture."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI = "transformers", "vLLM", "SGLang", "TensorRT-LLM", "ComfyUI"
+ENGINES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI)
+SWEPT = (VLLM, SGLANG)  # those that have a table in `engine_tables`
+
+
+class Support(NamedTuple):
+    format: str
+    scheme: str
+    linears: Collection[str]  # the engines that read it in plain linears
+    experts: Collection[str] = ()  # and in routed experts
+
+
+_CT = "compressed-tensors"
+_THREE = (TRANSFORMERS, VLLM, SGLANG)
+SUPPORT = (
+    Support(format=_CT, scheme="fp8-row", linears=(*_THREE, TENSORRT), experts=_THREE),
+    Support(format=_CT, scheme="fp8-tensor", linears=_THREE, experts=_THREE),
+    Support(format=_CT, scheme="fp8-block", linears=(*_THREE, TENSORRT), experts=(VLLM, SGLANG)),
+    Support(format=_CT, scheme="int8-row", linears=_THREE, experts=(VLLM,)),
+    Support(format=_CT, scheme="mxfp8", linears=(TRANSFORMERS, VLLM), experts=(VLLM,)),
+    Support(format=_CT, scheme="nvfp4", linears=_THREE, experts=(VLLM, SGLANG)),
+    Support(format=_CT, scheme="mxfp4", linears=_THREE, experts=_THREE),
+    Support(format=_CT, scheme="int4", linears=_THREE, experts=_THREE),
+    Support(format="fp8", scheme="fp8-block", linears=(*_THREE, TENSORRT), experts=(*_THREE, TENSORRT)),
+    Support(format="fp8", scheme="mxfp8", linears=(TRANSFORMERS, SGLANG), experts=(TRANSFORMERS, SGLANG)),
+    Support(format="comfyui", scheme="fp8-tensor", linears=(COMFYUI,), experts=(COMFYUI,)),
+    Support(format="comfyui", scheme="int8-row", linears=(COMFYUI,), experts=(COMFYUI,)),
+    Support(format="comfyui", scheme="mxfp8", linears=(COMFYUI,), experts=(COMFYUI,)),
+    Support(format="comfyui", scheme="mxfp8-swizzled", linears=(COMFYUI,), experts=(COMFYUI,)),
+    Support(format="comfyui", scheme="nvfp4", linears=(COMFYUI,), experts=(COMFYUI,)),
+    # fp8q does not write these, but `inspect` meets them in other tools' checkpoints.
+    Support(format=_CT, scheme="int8-tensor", linears=_THREE, experts=(VLLM,)),
+    Support(format=_CT, scheme="fp8-group", linears=(TRANSFORMERS,)),
+    Support(format="fp8", scheme="fp8-tensor", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
+)
+
+# TensorRT-LLM publishes no wheel that can be swept. These are the text models in its list of supported models, at
+# commit 00458fc, whose layers hold only the usual projections.
+TENSORRT_ARCHITECTURES = frozenset({
+    "Cohere2ForCausalLM", "DeciLMForCausalLM", "Exaone4ForCausalLM", "Gemma3ForCausalLM", "Glm4MoeForCausalLM",
+    "LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM", "NemotronForCausalLM", "Phi3ForCausalLM",
+    "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM",
+})  # fmt: skip
+
+
+class Limit(NamedTuple):
+    """An exception to `SUPPORT`. It holds where all of its conditions do; one that is left empty always holds."""
+
+    engines: Collection[str]
+    what: str  # ends the sentence "SGLang cannot load ..."
+    remedy: str = ""  # none is needed with `modules`, since `--engine` moves those to another scheme
+    formats: Collection[str] = ()
+    schemes: Collection[str] = ()
+    modules: tuple[str, ...] = ()  # endings of module names
+    routed: bool = False  # only routed experts
+    model_types: Collection[str] = ()
+    trait: str = ""  # that the engine's table gives the architecture
+    unless_trait: str = ""
+
+
+_USE_CT = f"Use --format {_CT}"
+LIMITS = (
+    # These loaders rename `weight_scale_inv`, and then skip it.
+    Limit((VLLM, SGLANG), "this architecture in the fp8 format", _USE_CT, formats=("fp8",), trait="renames_fp8_scales"),
+    # SGLang also runs Llama's loader for a language model of these types inside a multimodal one.
+    Limit(
+        (SGLANG,),
+        "this architecture in the fp8 format",
+        _USE_CT,
+        formats=("fp8",),
+        model_types=("llama", "mistral", "ministral3", "phi3", "internlm3"),
+    ),
+    Limit((VLLM, SGLANG), "a quantized head in the fp8 format", formats=("fp8",), modules=("lm_head",)),
+    Limit((TENSORRT,), "a quantized head", modules=("lm_head",)),
+    # It builds `w13_weight`, and most of its loaders look for `w13_weight_packed`.
+    Limit(
+        (SGLANG,),
+        "this architecture's routed experts as mxfp4",
+        "Use -s nvfp4 or -s fp8-row",
+        schemes=("mxfp4",),
+        routed=True,
+        unless_trait="reads_packed_experts",
+    ),
+    # Its MLA loaders read `kv_b_proj.weight`, which a packed module lacks.
+    Limit((SGLANG,), "kv_b_proj in FP4", schemes=("nvfp4", "mxfp4"), modules=("kv_b_proj",)),
+    Limit((SGLANG,), "kv_b_proj in int4", schemes=("int4",), modules=("kv_b_proj",), unless_trait="unpacks_int4_kv_b"),
+    # They also concatenate the pair's two tensor-wide scales, where the layer has room for one.
+    Limit(
+        (SGLANG,),
+        "q_a_proj with a tensor-wide scale",
+        formats=(_CT,),
+        schemes=("fp8-tensor", "nvfp4"),
+        modules=("q_a_proj",),
+    ),
+    # It tells the architecture from the columns of these, which packing halves (comfy/model_detection.py at 0b61ce5).
+    Limit(
+        (COMFYUI,),
+        "4-bit codes in a weight whose width tells it the architecture",
+        schemes=("nvfp4",),
+        modules=(
+            "transformer_blocks.0.attn2.to_k", "layers.0.self_attn.to_qkv", "blocks.0.norm1.linear", "label_emb.0.0",
+            "y_embedder.mlp.0", "extra_embedder.0", "cap_embedder.1", "x_embedder.proj.1", "to_global_embed.0",
+            "to_cond_embed.0", "to_local_embed.0", "x_embedder", "context_embedder", "img_in", "txt_in", "latent_in",
+            "cond_in", "input_proj", "condition_proj", "vector_in.in_layer", "txt_in.input_embedder",
+            "visual_embeddings.in_layer", "patch_embed.proj", "patch_embed.text_proj", "transformer.project_in",
+        ),
+    ),
+)  # fmt: skip
+
+
+class Naming(NamedTuple):
+    """A way of naming tensors that some engines read only unquantized, or not at all."""
+
+    engines: Collection[str]
+    what: str
+    remedy: str
+    patterns: tuple[re.Pattern[str], ...]  # each matches some weight's name
+
+
+def _diffusers(*patterns: str) -> Naming:
+    return Naming(
+        engines=(COMFYUI,),
+        what="scales under diffusers' names, which it drops as it renames the weights",
+        remedy="Quantize the model's single-file release, which has the names that ComfyUI uses",
+        patterns=tuple(map(re.compile, patterns)),
+    )
+
+
+NAMINGS = (
+    _diffusers(r"x_embedder\.", r"(single_)?transformer_blocks\.0\."),  # Flux
+    _diffusers(r"joint_transformer_blocks\.0\."),  # AuraFlow
+    _diffusers(r"pos_embed\.proj\.", r"transformer_blocks\.0\."),  # SD3 and PixArt
+    _diffusers(r"noise_refiner\.0\.attention\.to_k\."),  # Z-Image
+    _diffusers(r"down_blocks\.\d+\.attentions\."),  # SD and SDXL
+    # vLLM reorders the rows of wq and wk, but not their scales.
+    Naming(
+        engines=(TRANSFORMERS, VLLM, SGLANG, TENSORRT),
+        what="a quantized model under the names of Mistral's consolidated files",
+        remedy="Quantize the model's model*.safetensors files instead",
+        patterns=(re.compile(r"layers\.0\.attention\.wq(_a)?\."),),
+    ),
+    Naming(
+        engines=(TRANSFORMERS, TENSORRT),
+        what="an EAGLE-3 draft model",
+        remedy="Give it to vLLM or SGLang as the speculative model",
+        patterns=(re.compile(r"(model\.)?midlayer\.|d2t$"),),
+    ),
+)
+
+
+class Caveat(NamedTuple):
+    """Something that an engine loads, but does not run as its user would expect."""
+
+    engine: str
+    format: str
+    scheme: str  # of the routed experts
+    text: str
+
+
+EXPERT_CAVEATS = (
+    Caveat(
+        engine=VLLM,
+        format=_CT,
+        scheme="fp8-tensor",
+        text="vLLM runs fp8-tensor experts weight-only, even on a GPU with FP8 arithmetic. -s fp8-row uses it.",
+    ),
+)

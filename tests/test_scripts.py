@@ -36,6 +36,7 @@ SHORT_RUNS = {
     "benchmarks/kernel_speed.py": NotRun("it needs a GPU"),
     "benchmarks/random_model.py": NotRun("benchmarks/checkpoint.py imports it"),
     "scripts/check_wheel.sh": NotRun("`make wheel` runs it"),
+    "scripts/engine_sweep": NotRun("tests/planning/test_engine_sweep.py runs it on a wheel of its own"),
     "scripts/fuzz_parsers.py": Run("manifest 0.5", r"[1-9]\d* refused, no other outcome"),
     "scripts/kill_runs.py": Run("2", r"\d+ kills, nothing lost"),
     "scripts/make_venv.sh": NotRun("`make wheel` runs it"),

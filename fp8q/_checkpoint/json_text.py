@@ -37,9 +37,9 @@ def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise _not_unicode(where, error, len(text)) from None
     except ValueError as error:
-        raise CheckpointError(f"{where}: not valid JSON ({error}). Mend the file, or fetch it again.") from None
+        raise CheckpointError(f"{where}: not valid JSON ({error}). Correct the file, or fetch it again.") from None
     if not isinstance(document, dict):
-        raise CheckpointError(f"{where}: its JSON is not an object. Mend the file, or fetch it again.")
+        raise CheckpointError(f"{where}: its JSON is not an object. Correct the file, or fetch it again.")
     return document
 
 

@@ -24,7 +24,7 @@ class NotFiniteError(CheckpointError):
     @classmethod
     def in_tensor(cls, name: str) -> "NotFiniteError":
         return cls(
-            f"{name} holds NaN or Inf, which cannot be quantized. Mend the source, or keep that tensor as it is with "
+            f"{name} holds NaN or Inf, which cannot be quantized. Repair the source, or keep that tensor as it is with "
             f"--skip {shlex.quote(name)}."
         )
 

@@ -82,7 +82,9 @@ class CodedRows:
             self.multiple = row_multiple(weight.encoding)
             edges += [part.first_row for part in self.parts]
         if any(edge % self.multiple for edge in edges):
-            raise CheckpointError(f"{weight.name}: its blocks straddle its projections. Run `fp8q dequantize` first.")
+            raise CheckpointError(
+                f"{weight.name}: one scale covers parts of two projections. Run `fp8q dequantize` first."
+            )
 
     def regions(self, first: int, last: int) -> list[Region]:
         spans = (self._span(part, first, last) for part in self.parts)

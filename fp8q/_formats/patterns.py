@@ -43,7 +43,7 @@ def first_matches(lists: Sequence[Sequence[str]], names: Collection[str]) -> dic
             "too. Simplify them, or do not trust this checkpoint."
         )
     if isinstance(numbers := json.loads(done.stdout), str):
-        raise CheckpointError(f"config.json: a module pattern is not a regular expression ({numbers}). Mend it.")
+        raise CheckpointError(f"config.json: a module pattern is not a regular expression ({numbers}). Correct it.")
     return {name: number for name, number in zip(names, numbers, strict=True) if number is not None}
 
 

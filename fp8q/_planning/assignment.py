@@ -101,7 +101,7 @@ def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Dec
         return safe, []
     names = listed(d.weight.name for d in possible if d.keep and not d.keep.linear)
     if safe:
-        text = f"--rule {glob!r} passes over what may not be a linear; name it in a rule of its own: {names}."
+        text = f"--rule {glob!r} skips tensors that may not be linear layers; each needs a rule of its own: {names}."
         return safe, [Notice(text, departs=True)]
     text = (
         f"Warning: --rule {glob!r} quantizes {names}. Unless that is an nn.Linear, a loader may drop its scale and "
@@ -130,8 +130,8 @@ def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:
                 drawn.append(member)
     if drawn:
         text = (
-            f"Engines load each fused set, and each layer's experts, as one. So {counted(len(drawn), 'tensor')} "
-            f"followed a sibling: {listed(member.weight.name for member in drawn)}."
+            f"Engines need one scheme for layers that they fuse, such as q, k and v, and for a layer's experts. "
+            f"So {counted(len(drawn), 'tensor')} followed a sibling: {listed(member.weight.name for member in drawn)}."
         )
         yield Notice(text, departs=any(member.rule for member in drawn))
 

@@ -76,7 +76,7 @@ class Comparison:
         if changed := self.changed_in_source():
             problems.append(
                 f"The source has changed since this output was made from it, in {counted(len(changed), 'tensor')}: "
-                f"{listed(changed)}. Those were not judged; pass the original with --source."
+                f"{listed(changed)}. Those were not compared; pass the original with --source."
             )
         else:
             problems += self._pairing.problems

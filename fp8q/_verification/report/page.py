@@ -34,7 +34,7 @@ def report_destination(location: Location, folders: Iterable[Folder], listed: It
         if destination.lies_in(folder) and (not is_report or path.name in listed):
             raise OutputError(f"{destination.label}: it is a file of {folder.label}. Choose another name for --html.")
     if taken and not is_report and path.suffix.lower() not in (".html", ".htm"):
-        raise OutputError(f"{destination.label}: it exists and is no HTML file. Choose another name for --html.")
+        raise OutputError(f"{destination.label}: it exists and is not an HTML file. Choose another name for --html.")
     return destination
 
 

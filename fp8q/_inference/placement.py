@@ -56,14 +56,14 @@ def place(
     is_fp32 = getattr(models[0].checkpoint.config.dtype, "torch_name", None) == "float32"
     for dtype in [torch.float32] if is_fp32 else [torch.float32, torch.bfloat16]:
         streamed = [StreamedModel(model, architecture, device, dtype, budget=1, source=models[0]) for model in models]
-        token = token_bytes(architecture.config, window, dtype)
+        token = token_bytes(architecture.config, window, dtype, _holds_scores(streamed[0]))
         waiting, running = (len(models) * window * size for size in token)
         least = sum(model.plan.bytes for model in streamed) + waiting + running
         if least <= room:
             break
     notices = []
     if dtype != torch.float32:
-        notices.append(f"A layer in float32 does not fit on {device}, so the arithmetic is {dtype}, which is coarser.")
+        notices.append(f"A layer in float32 does not fit on {device}, so the arithmetic is bfloat16, which is coarser.")
     if least > room:
         notices.append(
             f"One layer and one window of text take about {format_size(least)}, and cannot be divided further. That "
@@ -93,15 +93,23 @@ def usable_memory(device: torch.device, max_memory: int | None) -> int:
     return min(usable, max_memory or usable)
 
 
-def token_bytes(config: Any, window: int, dtype: torch.dtype) -> TokenBytes:
+def token_bytes(config: Any, window: int, dtype: torch.dtype, holds_scores: bool = True) -> TokenBytes:
+    """`holds_scores` says whether attention keeps its whole matrix of scores in memory, as fused kernels do not."""
     text = config.get_text_config()
     hidden = _size(text, "hidden_size", 4096)
     inner = _size(text, "intermediate_size", 4 * hidden)
     # The embeddings, the hidden states, a mask, and as much again for whatever else the layers hand on.
     waiting = 4 * hidden + window
-    in_layer = 4 * hidden + 3 * inner + _size(text, "num_attention_heads", 1) * window
+    scores = _size(text, "num_attention_heads", 1) * window if holds_scores else 0
+    in_layer = 4 * hidden + 3 * inner + scores
     in_head = 2 * _size(text, "vocab_size", 0)
     return TokenBytes(waiting * dtype.itemsize, max(in_layer, in_head) * dtype.itemsize)
+
+
+def _holds_scores(model: StreamedModel) -> bool:
+    # On a GPU, torch has no fused attention for grouped queries in fp32.
+    unfused = model.device.type == "cuda" and model.dtype == torch.float32
+    return unfused or model.module.config.get_text_config()._attn_implementation == "eager"
 
 
 def _size(config: Any, name: str, default: int) -> int:

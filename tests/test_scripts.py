@@ -40,6 +40,7 @@ SHORT_RUNS = {
     "scripts/fuzz_parsers.py": Run("manifest 0.5", r"[1-9]\d* refused, no other outcome"),
     "scripts/kill_runs.py": Run("2", r"\d+ kills, nothing lost"),
     "scripts/make_venv.sh": NotRun("`make wheel` runs it"),
+    "scripts/serve_check": NotRun("tests/test_serve_check.py runs it, with transformers as the engine"),
     "scripts/sweep_model_types.py": Run("llama mixtral", "2 of 2 types built; 0 troubles"),
 }
 

@@ -22,6 +22,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)  # what follows ORG/NA
 # What is left behind for these reasons gets a notice, since the model may need it.
 _NOTICES = {
     side_files.OTHER_WEIGHTS: "Not copied, as other forms of the weights: {}.",
+    side_files.UNSAFE_NAME: "Not copied, as names that lead out of the folder on Windows: {}. Rename them.",
     LINKED: "Not copied, as links to folders that hold no part of a model: {}. Copy any that the model needs.",
     UNREADABLE: "Not copied, as folders that cannot be read: {}. Copy any that the model needs.",
 }

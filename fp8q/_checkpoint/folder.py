@@ -195,11 +195,16 @@ def unreadable(path: object, error: OSError) -> CheckpointError:
     return CheckpointError(f"{path}: cannot be read ({error.strerror}). {remedy}, then try again.")
 
 
+def leaves_folder(name: str) -> bool:
+    """Whether a file name would lead out of its folder, on any system."""
+    path = PureWindowsPath(name)  # it knows both separators, and drives
+    return bool(path.root) or ".." in path.parts
+
+
 def check_inside(name: object, where: str) -> str:
     """A file name taken from an index or a manifest, which must not lead out of their folder."""
     if not isinstance(name, str) or not name or "\0" in name:
         raise CheckpointError(f"{where}: {name!r} is not a file name. Fetch the file again.")
-    path = PureWindowsPath(name)  # it knows both separators, and drives
-    if path.root or ".." in path.parts:
+    if leaves_folder(name):
         raise CheckpointError(f"{where}: it names {name}, which leaves the folder. Do not trust this checkpoint.")
     return str(PurePosixPath(name))

@@ -62,7 +62,10 @@ def check_depth(document: dict[str, Any] | list[Any], where: str) -> None:
 
 def render(document: dict[str, Any]) -> bytes:
     """The same bytes, whatever order the keys came in."""
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    text = json.dumps(document, indent=2, sort_keys=True)
+    if len(text) >= MAX_CONFIG_BYTES:  # escapes and indentation can take a config past the limit that it was read under
+        text = json.dumps(document, sort_keys=True, ensure_ascii=False)
+    return (text + "\n").encode(errors="backslashreplace")
 
 
 def render_index(total_size: int, weight_map: dict[str, str]) -> bytes:

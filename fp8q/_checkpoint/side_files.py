@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fp8q._checkpoint.folder import HIDDEN, MANIFEST, Folder
+from fp8q._checkpoint.folder import HIDDEN, MANIFEST, Folder, leaves_folder
 
 SECRET = "a secret"
 LOG = "a log"
 TRAINING_STATE = "training state"
 OTHER_WEIGHTS = "another form of the weights"
+UNSAFE_NAME = "a name that leads out of the folder on Windows"
 
 
 class _Rule(NamedTuple):
@@ -71,6 +72,8 @@ def sort_out(folder: Folder, read: Collection[str], model_bytes: int) -> tuple[l
             continue
         if reason := reason_by_name(name):
             left_behind[name] = reason
+        elif leaves_folder(name):
+            left_behind[name] = UNSAFE_NAME
         elif TENSOR_FILE.fullmatch(name) and _repeats_the_model(folder, name, model_bytes):
             left_behind[name] = OTHER_WEIGHTS
         else:

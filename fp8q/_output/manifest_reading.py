@@ -4,6 +4,7 @@ A field is added with a default, so that older manifests still open. Fields that
 """
 
 import os
+from functools import cache
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -78,6 +79,7 @@ def read_manifest(folder: Folder) -> Manifest:
         raise CheckpointError(f"{where}: format version {version} is newer than this fp8q reads. Upgrade fp8q.")
     try:
         document = msgspec.convert(fields, _Document)
+        _respell_paths(document, folder)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _damaged(where, str(error)) from None
     json_text.check_depth([document.options, document.calibration or {}], where)  # the only fields of any shape
@@ -96,6 +98,23 @@ def read_manifest(folder: Folder) -> Manifest:
     if document.source_digest and document.source_digest != manifest.source_digest:
         raise _damaged(where, "its record of the source's tensors does not match its source_digest")
     return manifest
+
+
+def _respell_paths(document: _Document, folder: Folder) -> None:
+    """Python spells a name that is not ASCII by the locale, which may differ from the one that wrote the manifest."""
+
+    @cache
+    def respell(path: str) -> str:
+        raw = path.encode(errors="surrogateescape")
+        return raw.decode(errors="surrogateescape") if folder.remote else os.fsdecode(raw)
+
+    document.source = {key: respell(value) for key, value in document.source.items()}
+    for file in document.files:
+        file.name = respell(file.name)
+    for tensor in document.tensors:
+        tensor.file = respell(tensor.file)
+        for stored in tensor.stored:
+            stored.file = respell(stored.file)
 
 
 def _damaged(where: str, cause: str) -> CheckpointError:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.folder import leaves_folder
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
@@ -136,6 +137,7 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
         )
     plan = Plan(source, format, steps, shards, None if single else index, None if single else config, model.notices)
     _check_pieces(plan)
+    _check_readable(plan)
     return plan
 
 
@@ -152,6 +154,32 @@ def _check_pieces(plan: Plan) -> None:
             f"{plan.source.folder.label}: its stacks of tiny matrices would need {pieces:,} checksum pieces, "
             f"past the limit of {FREE_PIECES:,} small ones. Leave those stacks unquantized."
         )
+
+
+def _check_readable(plan: Plan) -> None:
+    """Refuse an output that a loader or `verify` would refuse, for the size of its JSON or the name of a shard."""
+
+    def check_size(what: str, size: int, limit: int, remedy: str) -> None:
+        if size > limit:
+            raise CheckpointError(
+                f"{plan.source.folder.label}: the output's {what} would take {size:,} bytes, past the limit of "
+                f"{limit // 10**6} MB. {remedy}."
+            )
+
+    for shard in plan.shards:
+        if leaves_folder(shard.name):
+            raise CheckpointError(f"{shard.name}: on Windows this name leads out of its folder. Rename the file.")
+        remedy = "Shorten its metadata, or save the model in more shards"
+        check_size(f"header of {shard.name}", len(shard.header) - 8, json_text.MAX_HEADER_BYTES, remedy)
+    if plan.config is not None:
+        size = len(json_text.render(plan.config))
+        check_size(inventory.CONFIG, size, json_text.MAX_CONFIG_BYTES, "Shorten the source's")
+    if plan.index:
+        # A tensor's line in the index is shorter than its entry in the header and its shard's name together.
+        bound = sum(len(s.header) + len(s.tensors) * len(s.name) for s in plan.shards)
+        if bound > json_text.MAX_INDEX_BYTES:  # rendering it would slow a dry run
+            size = len(plan.documents[plan.index])
+            check_size(plan.index, size, json_text.MAX_INDEX_BYTES, "Leave the experts unquantized with --skip")
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:

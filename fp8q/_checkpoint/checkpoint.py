@@ -105,14 +105,14 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     size = sum(shard.size for shard in shards)
     extras, left_behind = side_files.sort_out(folder, {*names, str(index), inventory.CONFIG}, size)
     for reason, notice in _NOTICES.items():
-        if left := [name for name in left_behind if left_behind[name] == reason]:
+        if left := [name for name in left_behind if left_behind[name] == reason and not name.endswith(".json")]:
             notices.append(notice.format(listed(left, 5)))
     return Checkpoint(folder, shards, tensors, config, index, extras, left_behind, notices)
 
 
 class _WeightFiles(NamedTuple):
     shards: list[str]
-    index: str | None
+    index_name: str | None
     weight_map: dict[str, str]
     notices: list[str]
 

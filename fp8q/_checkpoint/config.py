@@ -28,8 +28,9 @@ class Config:
         return (section[key] for section in self._text_sections for key in keys if key in section)
 
     def number(self, *keys: str) -> int | None:
-        """The language model's value for the first of these keys that is a positive integer."""
-        return next((value for value in self._values(*keys) if type(value) is int and value > 0), None)
+        """The language model's value for the first of these keys that is a positive whole number."""
+        numbers = (value for value in self._values(*keys) if type(value) in (int, float))
+        return next((int(number) for number in numbers if number > 0 and number % 1 == 0), None)
 
     @property
     def model_type(self) -> str | None:

@@ -174,7 +174,7 @@ def _cache_folder(repo_id: str) -> Path:
 
 def _unlisted_folders(names: Iterable[str]) -> dict[str, str]:
     """The subfolders that a LocalFolder would pass over in a copy of the repository."""
-    unlisted = {}
+    unlisted: dict[str, str] = {}
     for path in map(PurePosixPath, names):
         folders = path.parents[:-1]
         unlisted |= {f"{folder}/": HIDDEN for folder in folders if is_housekeeping(folder.name)}

@@ -45,6 +45,8 @@ def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
 
 def parse_document(raw: bytes, where: str) -> dict[str, Any]:
     """A config or an index."""
+    if not raw:
+        raise CheckpointError(f"{where}: it is empty. Download or copy it again.")
     document = parse(raw, where)
     check_depth(document, where)
     return document

@@ -185,3 +185,14 @@ def test_a_deleted_working_folder_matters_only_to_relative_paths(source, tmp_pat
     assert Path(fp8q.quantize(source).output).is_dir()
     with pytest.raises(fp8q.UsageError, match="current folder has been deleted"):
         fp8q.quantize(source, "out")
+
+
+def test_kernels_compile_in_a_deleted_working_folder(source, tmp_path):
+    (tmp_path / "gone").mkdir()
+    environment = os.environ | {
+        "NUMBA_CACHE_DIR": str(tmp_path / "cache"),
+        "PYTHONPATH": str(Path(fp8q.__file__).parents[1]),
+    }
+    script = "import os, sys, fp8q; os.rmdir(os.getcwd()); fp8q.quantize(sys.argv[1], device='cpu')"
+    subprocess.run([sys.executable, "-c", script, source], cwd=tmp_path / "gone", env=environment, check=True)
+    assert list((tmp_path / "cache").rglob("*.nbc"))

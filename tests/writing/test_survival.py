@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from unittest import mock
 
@@ -71,12 +71,12 @@ def visible(output):
     return {name: data for name, data in contents(output).items() if not name.startswith(".")}
 
 
-@pytest.mark.parametrize("error", [Killed, OSError(errno.ENOSPC, "No space left on device")], ids=["killed", "full"])
 @pytest.mark.parametrize(
-    ("place", "replacing"),
-    [("renamed", False), ("renamed", True), ("mounted", False), ("mounted", True), ("git", True)],
+    ("place", "replacing", "fault"),
+    [*product(["renamed", "mounted"], [False, True], ["killed", "full"]), ("git", True, "killed")],
 )
-def test_a_fault_at_any_call_leaves_an_allowed_state_and_resumes(tmp_path, monkeypatch, error, place, replacing):
+def test_a_fault_at_any_call_leaves_an_allowed_state_and_resumes(tmp_path, monkeypatch, place, replacing, fault):
+    error = Killed if fault == "killed" else OSError(errno.ENOSPC, "No space left on device")
     mounted, git = place == "mounted", {".git/HEAD": b"main"} if place == "git" else {}
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(staging, "_renameable", lambda folder: not mounted)

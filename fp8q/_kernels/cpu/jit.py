@@ -1,6 +1,7 @@
 """Compiling Numba kernels, one for each set of constants."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +35,17 @@ def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
 
 
 def _jit(function: Kernel, constants: tuple[Any, ...]) -> Kernel:
+    _survive_deleted_working_folder()
     # Numba names a kernel's symbols and cache files after this, so each set of constants needs its own.
     function.__qualname__ = f"{function.__name__}_{xxhash.xxh3_64_hexdigest(repr(constants).encode())}"
     kernel = numba.njit(**_OPTIONS)(function)
     enable_caching(kernel)
     return kernel
+
+
+def _survive_deleted_working_folder() -> None:
+    """While it compiles, Numba makes source paths relative to the current folder, and fails if there is none."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        numba.core.ir.Loc._get_path = lambda location: location.filename

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
 from fp8q._errors import only_own_errors as _only_own_errors
-from fp8q._results import Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._results import Calibration, CalibrationRun, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._version import VERSION as __version__
 
 __all__ = [
     "Calibration",
+    "CalibrationRun",
     "CheckpointError",
     "Conversion",
     "DeviceError",

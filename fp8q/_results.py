@@ -20,6 +20,22 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
+class CalibrationRun:
+    """How `quantize` calibrated, or would."""
+
+    method: str
+    seed: int
+    text: str  # "file" or "self-written"
+    text_digest: str | None  # of the tokens; None in a dry run whose text is still to be written
+    tokens: int
+    sequence_length: int
+    device: str
+    dtype: str  # of the model's arithmetic
+    memory_bytes: int  # an estimate of the most that it takes on the device, besides torch itself
+    resumed_layers: int = 0  # how many an interrupted run had finished
+
+
+@dataclass(frozen=True)
 class Conversion:
     """What `quantize` or `dequantize` wrote, or would write."""
 
@@ -39,6 +55,7 @@ class Conversion:
     tensors: list[TensorReport]
     copied: list[str] = field(default_factory=list)  # the side files
     left_behind: dict[str, str] = field(default_factory=dict)  # the source's other files and folders, with the reasons
+    calibration: CalibrationRun | None = None
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,11 @@ _device = click.option(
 )
 _running = _together(
     _device,
-    click.option("--max-memory", metavar="SIZE", help="Memory for tensor data, such as 256MB. [default: 512MiB]"),
+    click.option(
+        "--max-memory",
+        metavar="SIZE",
+        help="Memory for tensor data, such as 256MB. [default: 512MiB; with --calibrate, 75% of what is free]",
+    ),
 )
 _writing = _together(
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
@@ -131,7 +135,7 @@ def cli() -> None:
 
 @cli.command(
     epilog="\b\nExamples:\n  fp8q quantize HuggingFaceTB/SmolLM2-135M-Instruct\n"
-    "  fp8q quantize ./model -s nvfp4 --scales search --rule '*.down_proj=fp8-row'"
+    "  fp8q quantize ./model -s nvfp4 --calibrate --rule '*.down_proj=fp8-row'"
 )
 @click.argument("source", type=_PATH)
 @click.option("-o", "--output", type=_PATH, help="The folder to write. [default: SOURCE-SCHEME]")
@@ -184,6 +188,10 @@ def cli() -> None:
     help="A file from `fp8q calibrate`. Searches for scales that favour the weights that matter most.",
     metavar="FILE",
 )
+@click.option("--calibrate", is_flag=True, help="Run the model, and round so that its outputs change least.")
+@click.option("--text", type=_PATH, metavar="FILE", help="Text or JSONL to calibrate on. [default: the model's own]")
+@click.option("--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768; 131072 on a GPU]")
+@_sequence_length
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
 @_together(_writing, _running, _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:

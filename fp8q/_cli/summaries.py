@@ -37,6 +37,10 @@ def conversion(result: Conversion) -> Iterator[str]:
     yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
     if result.format:
         yield _field("serving", _serving(result))
+    if run := result.calibration:
+        text = "of the text" if run.text == "file" else "that the model writes itself"
+        yield _field("text", f"{counted(run.tokens, 'token')} {text}, in windows of {run.sequence_length:,}")
+        yield _field("memory", f"about {format_size(run.memory_bytes)} on {run.device}, to calibrate in {run.dtype}")
     yield from _side_files(result)
     if result.dry_run:
         return

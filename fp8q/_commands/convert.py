@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -37,6 +38,12 @@ from fp8q._weights import Quantized
 from fp8q._writing.runner import LocalRunner, Runner
 from fp8q._writing.writer import Writer, Written, constant_extent
 
+if TYPE_CHECKING:  # it imports torch
+    from fp8q._calibration.stage import CalibrationStage
+
+# What is recorded of a calibration. The rest of its summary depends on the memory that is free, or on an earlier run.
+_CALIBRATION_FIELDS = ("method", "seed", "text", "text_digest", "tokens", "sequence_length")
+
 
 @dataclass
 class Request:
@@ -46,6 +53,7 @@ class Request:
     options: WriteOptions
     started: float
     importance: Importance | None = None
+    calibration: "CalibrationStage | None" = None
 
 
 def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
@@ -83,6 +91,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         tensors=reports,
         copied=plan.source.extras,
         left_behind=dict(sorted(plan.source.left_behind.items())),
+        calibration=request.calibration.summary if request.calibration else None,
     )
 
 
@@ -92,12 +101,20 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True), stamps)
     writer = Writer(plan, staging.staged, request.importance)
     runner.prepare(writer)
+
+    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Callable[[int], object]]:
+        return progress_bar(label, total, options.get("progress", False), unit)
+
     with staging.locked():
         earlier = staging.begin(_fingerprint(request), plan.sizes)
         notices = announce([*plan.notices, *earlier, *about_losses(output)])
         label = "Quantizing" if plan.format else "Dequantizing"
         try:
-            with progress_bar(label, writer.progress_bytes(writer.files), options.get("progress", False)) as advance:
+            if request.calibration:
+                given, findings = request.calibration.run(staging, progress)
+                notices += announce(findings)
+                writer = Writer(plan, staging.staged, given=given)
+            with progress(label, writer.progress_bytes(writer.files), "B") as advance:
                 written = runner.run(writer, writer.files, advance)
         except NotFiniteError:
             staging.discard()
@@ -165,7 +182,7 @@ def _fingerprint(request: Request) -> str:
     """A digest of all that decides the tensors. Staged work is reused only under the same one."""
     plan = request.plan
     stamps = {name: plan.source.folder.stamp(name) for name in _source_files(plan.source)}
-    digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, stamps]).encode())
+    digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, _calibration(request), stamps]).encode())
     for content in (*plan.documents.values(), *(shard.header for shard in plan.shards)):
         digest.update(content)
     return digest.hexdigest()
@@ -181,7 +198,14 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         sizes=plan.sizes,
         files=[files[name] for name in sorted(plan.sizes)],
         tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
+        calibration=_calibration(request),
     )
+
+
+def _calibration(request: Request) -> dict[str, Any] | None:
+    if request.calibration is None:
+        return None
+    return {field: getattr(request.calibration.summary, field) for field in _CALIBRATION_FIELDS}
 
 
 def _entry(step: Step, tensor: TensorReport, outcome: WeightResult) -> Entry:

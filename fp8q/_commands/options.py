@@ -38,6 +38,10 @@ class QuantizeOptions(WriteOptions, total=False):
     engine: str | Iterable[str]
     strict: bool  # False
     importance: Location | None
+    calibrate: bool  # False; each of the next three implies it
+    text: Location | None  # None: the model writes its own
+    max_tokens: int | None  # None: 32,768 on a CPU and 131,072 on a GPU
+    sequence_length: int | None
     ray: str | None
 
 
@@ -77,11 +81,11 @@ def find_float(dtype: object) -> DType | None:
     raise UsageError(f"The dtype must be bfloat16, float16 or float32, not {dtype}.")
 
 
-def token_limit(options: TextOptions) -> int | None:
+def token_limit(options: TextOptions | QuantizeOptions) -> int | None:
     return _positive("--max-tokens", options.get("max_tokens"))
 
 
-def sequence_length(options: TextOptions) -> int | None:
+def sequence_length(options: TextOptions | QuantizeOptions) -> int | None:
     return _positive("--sequence-length", options.get("sequence_length"))
 
 

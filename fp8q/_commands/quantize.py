@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from typing_extensions import Unpack
 
@@ -10,8 +11,9 @@ from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
-from fp8q._commands.options import QuantizeOptions, check_names
-from fp8q._formats.reading import read_model
+from fp8q._commands.options import QuantizeOptions, check_names, device_and_memory, sequence_length, token_limit
+from fp8q._formats.reading import Model, read_model
+from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
@@ -20,12 +22,16 @@ from fp8q._results import Conversion
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized
 
+if TYPE_CHECKING:  # it imports torch
+    from fp8q._calibration.stage import CalibrationStage
+
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
     The options are those of the command line: scheme, group_size, format, skip, rules, scales, engine, strict,
-    importance, dry_run, exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
+    importance, calibrate, text, max_tokens, sequence_length, dry_run, exclude, overwrite, fsync, max_memory, revision,
+    ray, device and progress.
     """
     started = time.monotonic()
     check_names(options, QuantizeOptions)
@@ -40,7 +46,28 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         "source_format": model.format_name,
     }
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
-    return convert(Request(plan, path, recorded, options, started, importance), runner)
+    request = Request(plan, path, recorded, options, started, importance)
+    if not choices.calibrated:
+        return convert(request, runner)
+    with quiet_transformers("quantize --calibrate"):
+        request.calibration = _prepare_calibration(model, plan, options)
+        return convert(request, runner)
+
+
+def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> "CalibrationStage":
+    from fp8q._calibration.stage import CalibrationRequest, CalibrationStage
+    from fp8q._inference.text_file import TextFile
+
+    text = None if (file := options.get("text")) is None else TextFile(file)
+    request = CalibrationRequest(text, token_limit(options), sequence_length(options), *device_and_memory(options))
+    stage = CalibrationStage(model, plan, request)
+    plan.notices += stage.notices
+    if options.get("ray"):
+        plan.notices.append(
+            f"Calibration runs here, on {stage.summary.device}, because each layer needs the result of the one before. "
+            "The Ray cluster only writes the shards afterwards."
+        )
+    return stage
 
 
 def _read_importance(file: Location, plan: Plan) -> Importance:

@@ -1,6 +1,6 @@
 """Cutting weights into jobs. A spec is worked out from one weight, and serves all the weights of its kind."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from math import lcm
@@ -29,16 +29,22 @@ class Pair(NamedTuple):
 T = TypeVar("T", Step, Pair)
 
 
-def make_jobs(steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]]) -> list[Job]:
-    """`specs_for` is asked once for each kind of step, so its specs must not depend on a weight's name."""
+def make_jobs(
+    steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]], given: Mapping[str, Weight] | None = None
+) -> list[Job]:
+    """`specs_for` is asked once for each kind of step, so its specs must not depend on a weight's name.
+
+    `given` has the codes to repack, by the target's name, where they are not the source's.
+    """
     known: dict[Hashable, list[JobSpec]] = {}
     jobs = []
     for step in steps:
         kind = kind_of(step.source), kind_of(step.target), step.method if isinstance(step, Step) else None
         if (specs := known.get(kind)) is None:
             specs = known[kind] = list(specs_for(step))
+        codes = given.get(step.target.name) if given else None
         for spec in specs:
-            jobs.append(Job(spec, step.source, step.target))
+            jobs.append(Job(spec, step.source, step.target, given=codes))
     return jobs
 
 

@@ -1,10 +1,12 @@
-"""The mean square of every input column of a running model's weight matrices."""
+"""The inputs that a running model multiplies its weight matrices with, and the mean square of each input column."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import StreamedModel
 from fp8q._kernels.interface import Floats
 from fp8q._planning.decisions import Decision
@@ -13,12 +15,29 @@ from fp8q._planning.decisions import Decision
 _INPUTS_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 
-class InputSquares(TorchFunctionMode):
-    """Enter it while the model runs. It watches products and not modules, since a stacked expert is no module."""
+class Products(TorchFunctionMode):
+    """Enter it while the model runs. It watches products and not modules, since a stacked expert is no module.
 
-    def __init__(self, model: StreamedModel) -> None:
+    `observe` is told of each product with a loaded weight: which matrices, and their inputs [matrices, tokens, inputs].
+    """
+
+    def __init__(self, model: StreamedModel, observe: Callable[[Matrices, torch.Tensor], None]) -> None:
         super().__init__()
-        self._model = model
+        self._model, self._observe = model, observe
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        at = _INPUTS_AT.get(getattr(func, "__name__", ""))
+        if at is not None and len(args) > at + 1 and args[at + 1].ndim in (2, 3):
+            inputs, weight = args[at : at + 2]
+            found, count = self._model.find(weight), weight.shape[:-2].numel()
+            if found is not None and count <= found.total:
+                self._observe(found, inputs.reshape(count, -1, inputs.shape[-1]))
+        return func(*args, **kwargs or {})
+
+
+class InputSquares(Products):
+    def __init__(self, model: StreamedModel) -> None:
+        super().__init__(model, self._add)
         self._sums: dict[str, torch.Tensor] = {}  # of squares, by parameter: [matrices, inputs]
         self._counts: dict[str, torch.Tensor] = {}  # of the tokens that reached each matrix: [matrices]
 
@@ -37,17 +56,8 @@ class InputSquares(TorchFunctionMode):
                 found[weight.name] = mean.float().numpy()
         return found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        at = _INPUTS_AT.get(getattr(func, "__name__", ""))
-        if at is not None and len(args) > at + 1 and args[at + 1].ndim in (2, 3):
-            self._observe(args[at], args[at + 1])
-        return func(*args, **kwargs or {})
-
-    def _observe(self, inputs: torch.Tensor, weight: torch.Tensor) -> None:
-        if (found := self._model.find(weight)) is None or weight.shape[:-2].numel() > found.total:
-            return
-        name, first, count = found
-        rows = inputs.reshape(weight.shape[:-2].numel(), -1, inputs.shape[-1])
+    def _add(self, matrices_used: Matrices, rows: torch.Tensor) -> None:
+        name, first, count = matrices_used
         if name not in self._sums:
             self._sums[name] = torch.zeros(count, rows.shape[-1], dtype=torch.float64, device=rows.device)
             self._counts[name] = self._sums[name].new_zeros(count)

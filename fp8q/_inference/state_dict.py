@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp8q._checkpoint.folder import Folder
+from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._dtypes import BYTE_CODES, E2M1, E8M0, FLOATS, DType
 from fp8q._errors import CheckpointError
@@ -39,7 +39,7 @@ def dequantized_tensors(model: Model, dtype: DType | None, executor: Executor) -
         by_file[weight.file].append(weight)
     with folder.fetching(list(by_file)):
         for weights in by_file.values():
-            yield from _read(folder, weights, dtype, executor)
+            yield from read_weights(folder, weights, dtype, executor)
 
 
 class WeightReader:
@@ -62,7 +62,7 @@ class WeightReader:
         group: list[Weight] = []
         size = 0
         for name, experts in wanted.items():
-            group.append(_select(self.weights[name], experts) if experts else self.weights[name])
+            group.append(select_experts(self.weights[name], experts) if experts else self.weights[name])
             size += dense_target(group[-1]).size
             if size >= _GROUP_BYTES:
                 yield from self._read_group(group)
@@ -71,10 +71,10 @@ class WeightReader:
 
     def _read_group(self, weights: list[Weight]) -> list[tuple[str, torch.Tensor]]:
         with self._lock:
-            return list(_read(self._folder, weights, None, self._executor))
+            return list(read_weights(self._folder, weights, None, self._executor))
 
 
-def _select(stack: Weight, experts: range) -> Weight:
+def select_experts(stack: Weight, experts: range) -> Weight:
     """Some of a stack's matrices, as a weight of their own."""
     count = stack.shape[0]
     if isinstance(stack, Tensor):
@@ -97,9 +97,10 @@ def _select_in_module(module: Module, experts: range) -> Module:
     return Module(module.name, module.tensors | stacked)
 
 
-def _read(
-    folder: Folder, weights: list[Weight], dtype: DType | None, executor: Executor
+def read_weights(
+    folder: Paths, weights: list[Weight], dtype: DType | None, executor: Executor
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights as tensors on the CPU. With `dtype`, every float tensor is given as that."""
     steps = [Pair(weight, dense_target(weight, dtype)) for weight in weights]
     buffers = {step.target.name: torch.empty(step.target.size, dtype=torch.uint8) for step in steps}
 

@@ -101,7 +101,7 @@ class StreamedModel:
         self.places = weight_map.places  # by weight; those that the model has no use for are absent
         self.reached: set[str] = set()  # the modules that a batch has called, of the layers and `pause_at`
         self._map, self._loader = weight_map, Loader(self.module, weight_map, reader, device)
-        self._experts_implementation = experts_implementation
+        self._reader, self._experts_implementation = reader, experts_implementation
         self.limit(budget)
         self._weights_of: dict[str, list[str]] = {}
         for name, place in self.places.items():
@@ -114,7 +114,8 @@ class StreamedModel:
 
     def __enter__(self) -> "StreamedModel":
         with failing_clearly(self.label, "load"):
-            if self._experts_implementation != "eager" and not self.plan.stacks:
+            can_choose = not self.plan.stacks and self.module._can_set_experts_implementation()
+            if self._experts_implementation != "eager" and can_choose:
                 self.module.set_experts_implementation(self._experts_implementation)
             for name, buffer in list(self.module.named_buffers(remove_duplicate=False)):
                 if name not in self._loader.blanks:
@@ -155,6 +156,9 @@ class StreamedModel:
 
         For a stack on disk whose module is loaded in parts, it has the loaded experts only.
         """
+        if name not in self.places:
+            [(_, unused)] = self._reader.read({name: None})
+            return unused.to(self.device, self.dtype)
         return self._residency.weight(name, replaced=False)
 
     def replace(self, values: dict[str, torch.Tensor]) -> None:

@@ -108,6 +108,12 @@ class Staging:
             if folder.exists():
                 shutil.rmtree(folder)
 
+    def discard_parts(self) -> None:
+        """Delete what the writer has done, and keep the calibrated layers."""
+        self._lock.check()
+        shutil.rmtree(self.staged.folder)
+        self.staged.folder.mkdir()
+
     def write(self, name: str, content: bytes) -> None:
         self._write(self.staged.path(name), content)
 

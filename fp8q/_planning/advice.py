@@ -19,7 +19,7 @@ from fp8q._planning.layout import bypasses_forward
 from fp8q._planning.plan import Plan
 from fp8q._planning.selection import FRAGILE, layer_pattern
 from fp8q._planning.support import COMFYUI, EXPERT_CAVEATS, SWEPT, TENSORRT, TRANSFORMERS
-from fp8q._schemes import NO_SEARCH, Scheme
+from fp8q._schemes import INT4_GROUP, NO_SEARCH, Scheme
 from fp8q._text import format_size, listed
 from fp8q._weights import Quantized
 
@@ -47,6 +47,11 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
         why = "diffusers reads none of the other formats" if config.present else bare
         suits_comfyui = not any(COMFYUI in naming.engines for naming in namings(decisions))
         yield f"Writing the native format, since {why}." + (" For ComfyUI, use --format comfyui." * suits_comfyui)
+    if not (choices.calibrated or choices.kept_schemes) and any(s.name == INT4_GROUP.name for s in choices.schemes):
+        yield (
+            "int4 without --calibrate loses much accuracy. With it, the same size gave about a sixth of the KL "
+            "divergence on the model that fp8q measures, SmolLM2-135M-Instruct."
+        )
     for scheme in choices.schemes:
         if choices.scales == "search" and scheme.search_range == NO_SEARCH:
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."

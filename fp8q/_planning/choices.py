@@ -28,6 +28,8 @@ from fp8q._weights import module_name
 SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
 
+_CALIBRATION_OPTIONS = ("text", "max_tokens", "sequence_length")
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -39,6 +41,7 @@ class Choices:
     weighted: bool  # an importance file weights the search
     engines: tuple[str, ...] = ()  # those that must load the output
     strict: bool = False
+    calibrated: bool = False
     scheme_given: bool = True  # False where `scheme` is only the default
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
     kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
@@ -71,19 +74,24 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
     rules = options.get("rules") or ()
     pairs = rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules))
+    calibrated = bool(options.get("calibrate")) or any(options.get(name) is not None for name in _CALIBRATION_OPTIONS)
     choices = Choices(
         scheme=find_scheme(options.get("scheme") or _default_scheme(format), size),
         format=format,
         skip=tuple(_several(options.get("skip") or ())),
         rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
-        scales=canonical(options.get("scales") or ("search" if options.get("importance") else "absmax")),
+        scales=canonical(options.get("scales") or ("search" if options.get("importance") or calibrated else "absmax")),
         weighted=bool(options.get("importance")),
         engines=engines,
         strict=bool(options.get("strict")),
+        calibrated=calibrated,
         scheme_given=bool(options.get("scheme")),
     )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
+    if calibrated and (choices.weighted or choices.scales != "search"):
+        flag = "--importance" if choices.weighted else f"--scales {choices.scales}"
+        raise UsageError(f"--calibrate measures the inputs and searches the scales itself. Leave {flag} out.")
     if choices.weighted and choices.scales != "search":
         raise UsageError(f"--importance weights the scale search, so it cannot go with --scales {choices.scales}.")
     if size is not None and all(scheme.name not in GROUPED for scheme in choices.schemes):

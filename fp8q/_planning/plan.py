@@ -53,6 +53,12 @@ class Repack(Method):
     name = "repack"
 
 
+class Gptq(Method):
+    """The codes and scales that calibration chose. It gives this method to the steps of `Round` that it reaches."""
+
+    name = "gptq"
+
+
 class Step(NamedTuple):
     """What becomes of one weight."""
 

@@ -7,7 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
+from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
@@ -17,7 +19,7 @@ from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
-from fp8q._planning.plan import Copy, Decode, Plan, Repack, Round, Step
+from fp8q._planning.plan import Copy, Decode, Gptq, Plan, Repack, Round, Step
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
@@ -39,6 +41,13 @@ class Written:
         self.notices += [notice for notice in other.notices if notice not in self.notices]
 
 
+class GivenCodes(NamedTuple):
+    """Where calibration has stored the codes of each weight that it rounded."""
+
+    paths: Paths
+    weights: dict[str, Quantized]
+
+
 def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
     return Extent(name, file, offset, len(content), PIECE_BYTES, 1, checksum(content))
 
@@ -46,7 +55,10 @@ def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent
 class Writer:
     """It holds no open file or thread between calls, so it can be sent to another machine."""
 
-    def __init__(self, plan: Plan, staged: StagedFiles, importance: Importance | None = None) -> None:
+    def __init__(
+        self, plan: Plan, staged: StagedFiles, importance: Importance | None = None, given: GivenCodes | None = None
+    ) -> None:
+        self._given = given
         self.plan, self.staged, self.importance = plan, staged, importance
         self._origin, self._sizes = plan.source.folder, plan.sizes
         self._headers = {shard.name: shard.header for shard in plan.shards}
@@ -75,7 +87,7 @@ class Writer:
         executor.devices.start(one_device=self.plan.searches)
 
     def write(self, names: Sequence[str], executor: Executor, advance: Advance) -> Written:
-        written = Written()
+        written, given = Written(), self._given.weights if self._given else {}
         with closing(Writeback(self.staged)) as writeback:
             resumable = Resumable(executor, self.staged, writeback, advance)
             # A shard that is still being downloaded would hold up every other in its wave.
@@ -83,7 +95,7 @@ class Writer:
                 for name in wave:
                     self._create(name)
                 specs = partial(self._specs, self._find_amaxes(wave, resumable))
-                queues = {name: make_jobs(self._steps[name], specs) for name in wave}
+                queues = {name: make_jobs(self._steps[name], specs, given) for name in wave}
                 written.resumed += resumable.run(queues)
                 for name, queue in queues.items():
                     self._seal(name, dict(take_results(queue)), written)
@@ -121,6 +133,8 @@ class Writer:
                 return coded_specs(origin, source, staged, target, quantize)
             case Step(Quantized() as source, Quantized() as target, Repack()):
                 return repack_specs(origin, source, staged, target, origin, source)
+            case Step(source, Quantized() as target, Gptq()) if given := self._given:
+                return repack_specs(origin, source, staged, target, given.paths, given.weights[target.name])
         raise AssertionError(f"{step.target.name} cannot be made by the method {step.method.name}")
 
     def _create(self, name: str) -> None:

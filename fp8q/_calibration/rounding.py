@@ -1,0 +1,90 @@
+"""Rounding the matrices that share an input: from their statistics to their codes in the store."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fp8q._calibration.cholesky import Outcome
+from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
+from fp8q._calibration.statistics import Statistics
+from fp8q._calibration.store import LayerStore
+from fp8q._executor.actions import NotFiniteError
+from fp8q._executor.packing import Unpacked, global_scales, shared_context
+from fp8q._kernels.interface import KernelConfig
+from fp8q._weights import Quantized
+
+# How far a weight is moved towards the one that would best give the source's outputs. All the way overfits the text.
+AIM = 0.5
+
+
+class Matrix(NamedTuple):
+    """One matrix of a weight, as [outputs, inputs]."""
+
+    target: Quantized
+    expert: int  # which of the weight's matrices it is
+    source: Tensor
+    rounded: Tensor  # is filled with code * scale
+
+
+class FusedBatch:
+    """A batch of equally shaped fused sets: one for a linear, or one for each of several experts.
+
+    A set's members are solved as one matrix, so they take one factorization and share any tensor-wide scale.
+    """
+
+    def __init__(self, sets: list[list[Matrix]], config: KernelConfig) -> None:
+        self._sets, self._config = sets, config
+        self._encoding = sets[0][0].target.encoding
+        self._block_rows = config.block[0] or 1
+        self.weight = torch.stack([torch.cat([*map(self._padded, others), last.source]) for *others, last in sets])
+
+    def round(self, statistics: Statistics, store: LayerStore) -> None:
+        """Fill each matrix's `rounded`, and hand its codes to the store."""
+        contexts = [shared_context(self._encoding, amax) for amax in self._amaxes()]
+        factors = self.weight.new_tensor([(c.multiplier, c.divisor) for c in contexts], dtype=torch.float32)
+        hessian, drift = statistics.finish()
+        codes, scales, values, outcomes = round_with_feedback(
+            self.weight,
+            hessian,
+            self._config,
+            GlobalScale(multiplier=factors[:, :1], divisor=factors[:, 1:]),
+            drift.mul_(AIM),
+            damping_for(factors.new_tensor(statistics.tokens), self.weight.shape[2]),
+        )
+        code_bytes, scale_bytes = codes.cpu().numpy(), np.ascontiguousarray(scales.cpu()).view(np.uint8)
+        for index, members in enumerate(self._sets):
+            global_scale = global_scales([contexts[index]], self._encoding)
+            for member, rows, blocks in self._spans(members):
+                member.rounded.copy_(values[index, rows])
+                unpacked = Unpacked(code_bytes[index, None, rows], scale_bytes[index, None, blocks], global_scale)
+                outcome = outcomes[index]
+                store.put(
+                    member.target.name, member.expert, unpacked, outcome is Outcome.PLAIN, outcome is Outcome.DAMPED
+                )
+
+    def _padded(self, member: Matrix) -> Tensor:
+        """With whole blocks of rows, so that no block spans two members."""
+        missing = -len(member.source) % self._block_rows
+        return pad(member.source, (0, 0, 0, missing)) if missing else member.source
+
+    def _spans(self, members: list[Matrix]) -> Iterator[tuple[Matrix, slice, slice]]:
+        """Each member with its rows of the joined matrix, and its rows of the scales."""
+        start = 0
+        for member in members:
+            count = len(member.source)
+            blocks = -(-count // self._block_rows)
+            first_block = start // self._block_rows
+            scale_rows = slice(first_block, first_block + blocks) if self._config.block[0] else slice(None)
+            yield member, slice(start, start + count), scale_rows
+            start += blocks * self._block_rows
+
+    def _amaxes(self) -> list[float]:
+        amaxes = self.weight.abs().amax((1, 2)).float()
+        if not amaxes.isfinite().all():
+            members = (member for members in self._sets for member in members)
+            raise NotFiniteError.in_tensor(next(m.target.name for m in members if not m.source.isfinite().all()))
+        return amaxes.tolist()

@@ -67,18 +67,24 @@ def column_order(diagonal: Tensor, block_cols: int, group: int) -> Tensor:
     return pad(order, (0, -block_cols % group), value=columns).flatten(1).clamp_max(columns)
 
 
+def take_rows(matrices: Tensor, rows: Tensor) -> Tensor:
+    """From each of `matrices` [B, R, C], the rows that `rows` [B, P] lists, as [B, P, C]."""
+    starts = torch.arange(len(matrices), device=rows.device)[:, None] * matrices.shape[1]
+    return matrices.flatten(0, 1).index_select(0, (starts + rows).flatten()).unflatten(0, rows.shape)
+
+
 def _try_cholesky(hessian: Tensor, order: Tensor, median: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
     """The factor F with H = FᵀF, and whether each one exists.
 
     GPTQ factors the inverse of H, which takes three passes. Factoring H itself with its columns reversed takes one,
     and gives the same rounding (LDLQ: https://arxiv.org/abs/2307.13304).
     """
-    batch, columns, _ = hessian.shape
+    columns = hessian.shape[1]
     backwards = order.flip(1)
     real = backwards < columns
     index = backwards.clamp_max(columns - 1)
-    matrices = torch.arange(batch, device=hessian.device)[:, None, None]
-    damped = hessian[matrices, index[:, :, None], index[:, None, :]].float()
+    # Indexing both axes at once would, on a GPU, build int64 indices that take six times the Hessian's memory.
+    damped = take_rows(hessian, index).gather(2, index[:, None].expand(-1, index.shape[1], -1)).float()
     damped *= (real / median[:, None])[:, :, None]
     if order.shape[1] > columns:
         damped *= real[:, None, :]

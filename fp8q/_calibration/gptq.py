@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fp8q._calibration.cholesky import Factorization, Outcome, factorize
+from fp8q._calibration.cholesky import Factorization, Outcome, factorize, take_rows
 from fp8q._calibration.gptq_kernels import SolverKernels, Workspace, solver_kernels
 from fp8q._dtypes import F32
 from fp8q._kernels.interface import KernelConfig
@@ -45,7 +45,15 @@ def damping_for(tokens: Tensor | int, columns: int) -> Tensor:
     return DAMPING + columns / torch.as_tensor(tokens).clamp_min(columns / 4)
 
 
+def working_bytes(rows: int, columns: int) -> int:
+    """The most memory that `round_with_feedback` takes for each matrix of a batch, its results included."""
+    columns += -columns % 128
+    return 4 * (3 * columns**2 + 5 * rows * columns)
+
+
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)  # the kernels take fp32
+@torch.autocast("cuda", enabled=False)
 def round_with_feedback(
     weight: Tensor,
     hessian: Tensor,
@@ -68,7 +76,7 @@ def round_with_feedback(
 
     No Hessian or drift raises an error: `outcomes` tells which matrices needed more damping or got the plain search.
     """
-    batch, _, columns = weight.shape
+    batch, rows, columns = weight.shape
     searched = config.block in _SEARCHED_BLOCKS
     group = config.block[1] if searched else _SHORT_GROUP
     block_cols = config.block[1] or columns
@@ -90,9 +98,8 @@ def round_with_feedback(
         kernels = solver_kernels(weight.device, config, group, pool)
         if not searched:
             scales = _search_scales_first(kernels, _from_order(aim, turns), importance, config)
-            workspace.scales.copy_(
-                _scale_of_each_group(scales, order[:, ::group] // block_cols, config, weight.shape[1])
-            )
+            block_of_group = order[:, ::group] // block_cols
+            workspace.scales.copy_(_scale_of_each_group(scales, block_of_group, config, rows))
         _round_groups(kernels, workspace, 0, order.shape[1] // group)
     if searched:
         scales = _from_order(workspace.scales, turns[:, ::group] // group)
@@ -106,7 +113,7 @@ def round_with_feedback(
 
 def _round_groups(kernels: SolverKernels, workspace: Workspace, first: int, stop: int) -> None:
     """Round the first half of the groups, pass its errors to the second half in one matmul, and round that."""
-    calls = -((first - stop) // kernels.groups_per_call)
+    calls = len(range(first, stop, kernels.groups_per_call))
     if calls <= 1:
         kernels.round_groups(workspace, first, stop)
         return
@@ -154,6 +161,7 @@ def _correction(drift: Tensor, factorization: Factorization) -> Tensor:
 
 
 def _search_scales_first(kernels: SolverKernels, weight: Tensor, importance: Tensor, config: KernelConfig) -> Tensor:
+    """The ordinary search, with each column weighted by what its rounding error will cost."""
     batch, rows, columns = weight.shape
     block_rows, block_cols = config.block[0] or rows, config.block[1] or columns
     scales = weight.new_empty(batch, -(-rows // block_rows), -(-columns // block_cols))
@@ -164,20 +172,15 @@ def _search_scales_first(kernels: SolverKernels, weight: Tensor, importance: Ten
 def _scale_of_each_group(scales: Tensor, blocks: Tensor, config: KernelConfig, rows: int) -> Tensor:
     """[B, groups, N], from `scales` as they are stored and the column of blocks that each group lies in."""
     by_row = scales.repeat_interleave(config.block[0] or rows, 1)[:, :rows]
-    return by_row.mT.take_along_dim(blocks.clamp_max(scales.shape[2] - 1)[:, :, None], 1)
+    return take_rows(by_row.mT, blocks.clamp_max(scales.shape[2] - 1))
 
 
 def _in_order(matrices: Tensor, order: Tensor) -> Tensor:
     """[B, N, K] as fp32 [B, P, N]."""
     transposed = pad(matrices.mT, (0, 0, 0, 1)).contiguous()  # padding columns read the row of zeros
-    return _take_rows(transposed, order).float()
+    return take_rows(transposed, order).float()
 
 
 def _from_order(transposed: Tensor, turns: Tensor) -> Tensor:
     """[B, P, N] as [B, N, K]."""
-    return _take_rows(transposed, turns).mT.contiguous()
-
-
-def _take_rows(matrices: Tensor, rows: Tensor) -> Tensor:
-    starts = torch.arange(len(matrices), device=rows.device)[:, None] * matrices.shape[1]
-    return matrices.flatten(0, 1).index_select(0, (starts + rows).flatten()).unflatten(0, rows.shape)
+    return take_rows(transposed, turns).mT.contiguous()

@@ -1,13 +1,14 @@
 """The GPTQ solver against its reference. The Triton kernel runs in the interpreter, and on a GPU if there is one."""
 
 import math
+from itertools import accumulate
 
 import pytest
 import torch
 
 from fp8q._calibration import gptq, gptq_kernels
 from fp8q._calibration.cholesky import Outcome
-from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
+from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback, working_bytes
 from fp8q._dtypes import BF16, E4M3, F16, F32
 from fp8q._kernels.interface import Context, KernelConfig
 from fp8q._schemes import INT4_GROUP, SCHEMES, SearchRange
@@ -32,7 +33,8 @@ def config_of(scheme):
 
 NAMES = ["nvfp4", "mxfp4", "fp8-row", "fp8-block", "int8-row", "fp8-tensor"]
 CONFIGS = {name: config_of(SCHEMES[name]) for name in NAMES}
-CONFIGS |= {f"int4-{size}": config_of(INT4_GROUP._replace(block=(1, size))) for size in (32, 128)}
+CONFIGS |= {f"int4-{size}": config_of(INT4_GROUP._replace(block=(1, size))) for size in (32, 64, 128)}
+CONFIGS["int4-64"] = CONFIGS["int4-64"]._replace(held_as=F16, ceiling=F16.ceiling)
 CONFIGS["fp8-group-48"] = config_of(SCHEMES["fp8-group"]._replace(block=(1, 48)))
 
 
@@ -216,9 +218,32 @@ def test_the_magnitudes_of_weight_and_hessian_do_not_matter(device, factor):
 def test_values_stay_finite_in_fp16(device):
     weight, inputs = layer(1, 16, 96)
     weight = (weight.float() * 1e6).clamp(-F16.qmax, F16.qmax)
-    config = CONFIGS["int4-32"]._replace(held_as=F16, ceiling=F16.ceiling)
+    config = CONFIGS["int4-64"]
     result = solve(device, weight, inputs.mT @ inputs, config)
     assert result.values.half().isfinite().all() and torch.equal(result.scales.half().float(), result.scales)
+
+
+@COMPILED
+@pytest.mark.parametrize("name", ["nvfp4", "fp8-row"])
+@pytest.mark.parametrize(("rows", "columns"), [(2048, 256), (32, 1024)])
+def test_working_bytes_bounds_the_memory(device, name, rows, columns):
+    weight, inputs = (tensor.to(device) for tensor in layer(2, rows, columns))
+    hessian, drift = inputs.mT @ inputs, torch.zeros(weight.shape, device=device)
+    round_with_feedback(weight, hessian, CONFIGS[name], drift=drift)  # the libraries allocate on their first call
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        round_with_feedback(weight, hessian, CONFIGS[name], drift=drift)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    most = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    assert 0.6 < most / (2 * working_bytes(rows, columns)) <= 1
+
+
+@COMPILED
+def test_the_callers_autocast_changes_nothing(device):
+    weight, inputs = layer(1, 16, 96)
+    hessian = inputs.mT @ inputs
+    with torch.autocast(device, torch.bfloat16):
+        inside = solve(device, weight, hessian, CONFIGS["nvfp4"])
+    assert torch.equal(inside.codes, solve(device, weight, hessian, CONFIGS["nvfp4"]).codes)
 
 
 def test_threads_give_the_same_result(monkeypatch):

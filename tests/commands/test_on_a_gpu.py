@@ -41,4 +41,4 @@ def test_a_hidden_gpu_is_an_error_for_cuda_and_a_notice_for_auto(source, tmp_pat
     assert failed.returncode == 2 and "CUDA_VISIBLE_DEVICES" in failed.stderr
     assert os.listdir(tmp_path) == ["model"]
     done = run("quantize", source, env=hidden)
-    assert done.returncode == 0 and "device     cpu\n" in done.stdout and "The GPU was not used" in done.stderr
+    assert done.returncode == 0 and "device     cpu\n" in done.stdout and "The CPU took over" in done.stderr

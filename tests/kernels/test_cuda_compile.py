@@ -40,6 +40,7 @@ LAUNCHES = {
     "amax": plans.amax(BF16, 4096, pdl=True),
     "dequantize": plans.dequantize(MATRIX, KernelConfig(E4M3, MXFP8.block, MXFP8.scales)),
     "compare": plans.dequantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block), measure=True),
+    "feedback": plans.feedback(for_checkpoints(NVFP4).variant.spec.config, 16, 1, 4096, 4096, range(8)),
     "page-table": plans.page_table(1, Pages(1, 1), (32, 32, 64)),
 }
 
@@ -59,6 +60,12 @@ def test_compiles_to_exact_arithmetic_and_wide_loads(name, arch):
 def test_the_passes_share_one_read_of_the_values(scheme):
     variant = for_ops(scheme).variant
     assert compile_variant(variant, 90).asm["ttgir"].count("tt.load") == 1
+
+
+def test_the_solver_sums_each_row_within_a_thread():
+    """In another layout the results are the same, but each column costs dozens of shuffles."""
+    ptx = compile_variant(LAUNCHES["feedback"].variant, 90).asm["ptx"]
+    assert ptx.count("shfl.sync") < 32
 
 
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=list(SCHEMES))

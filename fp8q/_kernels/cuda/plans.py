@@ -41,7 +41,9 @@ AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
 _STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
-_FEEDBACK_WARPS, _PANEL = 4, 16
+_FEEDBACK_WARPS = 4
+# The width of a panel, by the size of the group. With 8, groups of 128 are 6% faster but compile three times as long.
+_PANELS = {16: 16, 32: 16, 64: 8, 128: 16}
 FEEDBACK_COLUMNS = 128  # that one launch of the GPTQ solver rounds
 
 _cached = lru_cache(maxsize=1024)
@@ -191,10 +193,13 @@ def columns(matrices: Matrices, config: KernelConfig, pdl: bool = False) -> tupl
 
 @_cached
 def feedback(config: KernelConfig, group: int, batches: int, rows: int, columns: int, groups: range) -> Launch:
-    """Pointers: the fields of the GPTQ solver's workspace. Its tile's height is the number of candidate scales."""
+    """Pointers: the fields of the GPTQ solver's workspace.
+
+    A program takes `down` rows under `height` candidate scales each, in groups of `width` and panels of `across`.
+    """
     candidates = _next_power_of_two(config.search_range.size) if config.block == (1, group) else 1
     warps = 1 if candidates == 1 else max(_FEEDBACK_WARPS, candidates // 16)
-    tile = Tile(32 * warps // candidates, _PANEL, candidates, group, warps)
+    tile = Tile(down=32 * warps // candidates, across=_PANELS[group], height=candidates, width=group, warps=warps)
     tiles_down = ceil_div(rows, tile.down)
     sizes = Groups(rows, columns, groups.start * group, groups.stop * group, tiles_down)
     pointers = ("fp32", "fp32", "u8", "fp32" if config.scales == F32 else "u8", "fp32", "fp32", "fp32", "fp32")

@@ -3,7 +3,10 @@
 A column's amax needs all of its rows before any code can be made. So each program finds the amaxes of one tile, and
 makes the codes of the tile `lag` places earlier, whose strip is by now complete and still in the L2 cache.
 The program with a strip's last tile turns its amaxes into scales.
-A program only ever waits for programs with lower ids, which the GPU starts first.
+
+A program only ever waits for programs with lower ids. That assumes that the GPU starts programs in order of id, which
+CUDA does not promise; in another order the waiting programs could fill the GPU and never finish. Taking tile numbers
+from an atomic counter would remove the assumption, but on an H100 it costs up to 5% on large inputs and 14% on small.
 """
 
 from typing import NamedTuple

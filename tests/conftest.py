@@ -5,6 +5,7 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have the Ctrl-C tests ignore it
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup likewise
 
 
 def pytest_collection_modifyitems(items):

@@ -9,7 +9,7 @@ from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import Folder, LocalFolder
 from fp8q._checkpoint.importance import is_importance_file, model_identity, render_importance
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import CalibrateOptions, check_names, device_and_memory, sequence_length, token_limit
+from fp8q._commands.options import CalibrateOptions, device_and_memory, sequence_length, token_limit
 from fp8q._errors import OutputError
 from fp8q._formats.reading import read_model
 from fp8q._inference.text_file import TextFile
@@ -32,7 +32,6 @@ def calibrate(
     The options: max_tokens, sequence_length, revision, device, max_memory (on the device) and progress.
     """
     started = time.monotonic()
-    check_names(options, CalibrateOptions)
     device, max_memory = device_and_memory(options)
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))

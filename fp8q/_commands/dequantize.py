@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
-from fp8q._commands.options import WriteOptions, check_names, find_float
+from fp8q._commands.options import WriteOptions, find_float
 from fp8q._formats.reading import read_model
 from fp8q._planning.dequantization import plan_dequantization
 from fp8q._results import Conversion
@@ -24,7 +24,6 @@ def dequantize(
     The options: exclude, dry_run, overwrite, fsync, max_memory, revision, device and progress.
     """
     started = time.monotonic()
-    check_names(options, WriteOptions)
     float_type = find_float(dtype)
     runner = start_runner(options)
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))

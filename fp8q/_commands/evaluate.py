@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import TextOptions, check_names, device_and_memory, sequence_length, token_limit
+from fp8q._commands.options import TextOptions, device_and_memory, sequence_length, token_limit
 from fp8q._errors import CheckpointError
 from fp8q._executor.executor import Executor
 from fp8q._formats.reading import Model, read_model
@@ -32,7 +32,6 @@ def evaluate(
     The options: max_tokens, sequence_length, device, max_memory (on the device) and progress.
     """
     started = time.monotonic()
-    check_names(options, TextOptions)
     device, max_memory = device_and_memory(options)
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     folder = open_folder(output)

@@ -1,6 +1,7 @@
 """Notices and progress, both on stderr."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,6 @@ from fp8q._text import printable
 
 LOG = logging.getLogger("fp8q")
 
-_BAR_STYLE = {"unit_scale": True, "miniters": 1, "leave": False, "dynamic_ncols": True}
 _LINE_SECONDS = 10.0  # between lines of progress in a log
 _LINE_FORMAT = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left, {rate_noinv_fmt}"
 
@@ -31,10 +31,18 @@ def progress_bar(label: str, total: int, shown: bool, unit: str = "B") -> Iterat
     elif sys.stderr.isatty():
         from fp8q._bar import Bar
 
-        with Bar(desc=label, total=total, unit=unit, **_BAR_STYLE) as bar:
+        with Bar(desc=label, total=total, unit=unit, unit_scale=True, miniters=1, leave=False, **_bar_size()) as bar:
             yield bar.update
     else:
         yield _ProgressLines(label, total, unit).advance
+
+
+def _bar_size() -> dict[str, int]:
+    """Follow the terminal's size. Some report none, as in a container or CI, and tqdm would draw nothing there."""
+    with suppress(OSError):
+        if all(os.get_terminal_size(sys.stderr.fileno())):
+            return {"dynamic_ncols": True}
+    return {"ncols": 79, "nrows": 24}
 
 
 class _ProgressLines:

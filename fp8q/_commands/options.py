@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._dtypes import FLOATS, DType
@@ -52,13 +52,6 @@ class TextOptions(RunOptions, total=False):
 
 class CalibrateOptions(TextOptions, total=False):
     revision: str | None
-
-
-def check_names(options: Mapping[str, Any], allowed: Any) -> None:
-    if unknown := sorted(set(options) - allowed.__optional_keys__):
-        raise UsageError(
-            f"There is no option {unknown[0]!r}. The options: {', '.join(sorted(allowed.__optional_keys__))}."
-        )
 
 
 def device_and_memory(options: RunOptions) -> tuple[str, int | None]:

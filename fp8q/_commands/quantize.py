@@ -11,7 +11,7 @@ from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
-from fp8q._commands.options import QuantizeOptions, check_names, device_and_memory, sequence_length, token_limit
+from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import parse_choices
@@ -34,7 +34,6 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     ray, device and progress.
     """
     started = time.monotonic()
-    check_names(options, QuantizeOptions)
     choices = parse_choices(options)
     runner = start_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))

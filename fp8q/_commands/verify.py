@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import RunOptions, check_names, start_executor
+from fp8q._commands.options import RunOptions, start_executor
 from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._output.destination import Destination
@@ -43,7 +43,6 @@ def verify(
     The options: device, max_memory and progress.
     """
     started = time.monotonic()
-    check_names(options, RunOptions)
     if checksums_only and (source or min_sqnr is not None):
         raise UsageError("--checksums-only reads no source, so it cannot go with --source or --min-sqnr.")
     if min_sqnr is not None and not isfinite(min_sqnr):

@@ -1,7 +1,6 @@
 """A single file that a command writes: checked before the work, and published whole after it."""
 
 import os
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,7 +32,7 @@ class Destination:
         self._write_draft(content, lambda draft: draft.replace(self.path))
 
     def _write_draft(self, content: bytes, finish: Callable[[Path], object]) -> None:
-        draft = self.path.with_name(f".fp8q-{secrets.token_hex(8)}.part")
+        draft = self.path.with_name(f".fp8q-{os.urandom(8).hex()}.part")
         try:
             with open(draft, "xb") as file:
                 try:

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -25,7 +24,7 @@ class Lock:
     def __init__(self, folder: Path, output: Path) -> None:
         self._folder, self._output = folder, output
         self._file = folder / "lock"
-        self._marker = folder / f"run-{secrets.token_hex(8)}"
+        self._marker = folder / f"run-{os.urandom(8).hex()}"
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -114,7 +114,9 @@ run()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_a_signal_stops_the_run_and_the_same_command_resumes(tmp_path, number):
     source = save(tmp_path / "model", {"model.layers.0.mlp.fc.weight": noise(65536, 1024)})
     arguments = ["quantize", source, "-o", tmp_path / "out", "--max-memory", "8MB"]

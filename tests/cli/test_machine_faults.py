@@ -94,3 +94,12 @@ def test_a_terminal_gets_a_bar_that_leaves_the_callers_tqdm_alone(monkeypatch):
         advance(1000)
     assert "\rQuantizing:   0%|" in sys.stderr.getvalue()
     assert tqdm.get_lock() is lock and set(threading.enumerate()) <= threads
+
+
+def test_a_terminal_that_reports_no_size_gets_a_bar(monkeypatch):
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        with feedback.progress_bar("Quantizing", 4000, shown=True):
+            print("end", file=stream, flush=True)
+            assert b"Quantizing:   0%|" in shown.read(4096)

@@ -1,18 +1,22 @@
 """A GPU that starts and then cannot run the kernels, behind a stand-in for the CUDA driver's library."""
 
 import ctypes
+import functools
 import json
 import logging
 import os
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 import fp8q
 from fp8q._cli.main import main
+from fp8q._dtypes import BF16
 from fp8q._executor import devices
-from fp8q._kernels.cuda import cache, driver, gpu
+from fp8q._kernels.cuda import cache, driver, gpu, plans
 from tests.models import contents
 
 pytest.importorskip("triton")
@@ -78,6 +82,21 @@ def test_auto_goes_on_with_the_cpu_whichever_call_fails(source, tmp_path, cuda, 
 def test_auto_goes_on_with_the_cpu_when_a_kernel_does_not_compile(source, tmp_path, cuda, monkeypatch, options):
     monkeypatch.setattr(cache, "_compile", mock.Mock(side_effect=fp8q.DeviceError("Triton cannot compile.")))
     assert_the_cpu_took_over(source, tmp_path, "Triton cannot compile", **options)
+
+
+def test_waiting_threads_share_a_failed_compilation_and_a_later_call_tries_again(cuda, monkeypatch):
+    def fail_slowly(variant, arch):
+        time.sleep(0.5)
+        raise fp8q.DeviceError("Triton cannot compile.")
+
+    monkeypatch.setattr(cache, "_compile", compiler := mock.Mock(side_effect=fail_slowly))
+    launch = functools.partial(gpu.find_gpu(0).launch, plans.amax(BF16, 16), 0, [0, 0])
+    with ThreadPoolExecutor(4) as pool:
+        launches = [pool.submit(launch) for _ in range(4)]
+    assert all(isinstance(future.exception(), fp8q.DeviceError) for future in launches)
+    assert compiler.call_count < 4
+    monkeypatch.setattr(cache, "_compile", lambda variant, arch: bytes(64))
+    launch()
 
 
 def test_a_driver_older_than_the_compiler_is_named_before_anything_is_staged(source, tmp_path, cuda):

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import struct
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -115,5 +116,6 @@ def _explaining_triton(arch: int) -> Iterator[None]:
             "set TMPDIR to another, or use the CPU."
         ) from error
     except Exception as error:  # its compiler's errors have no common base
-        cause = " ".join(str(error).split())[-300:]  # they quote the source first
+        message = getattr(error, "error_message", None) or str(error)  # the former leaves out the quoted source
+        cause = textwrap.shorten(message, 200)
         raise DeviceError(f"Triton cannot compile for sm_{arch} ({cause}). Update it, or use the CPU.") from error

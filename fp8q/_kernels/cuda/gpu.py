@@ -3,11 +3,12 @@
 import ctypes
 import struct
 import threading
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8q._errors import DeviceError
-from fp8q._kernels.cuda.cache import compiler_version, find_binary, toolchain
+from fp8q._kernels.cuda.cache import Binary, compiler_version, find_binary, toolchain
 from fp8q._kernels.cuda.driver import call, fetch
 from fp8q._kernels.cuda.launch import Launch, Variant, field_types
 
@@ -61,6 +62,8 @@ class Gpu:
         self._has_pdl = self.arch >= _PDL_ARCH and self._driver >= _PDL_DRIVER
         self._context = fetch("cuDevicePrimaryCtxRetain", device)
         self._functions: dict[Variant, _Function] = {}
+        self._failure: DeviceError | None = None  # of the last compilation that failed
+        self._failed_at = 0.0
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self._context, brief=True)
@@ -90,11 +93,10 @@ class Gpu:
         call("cuLaunchKernelEx", buffer, handle, _request.slots, None, brief=brief)
 
     def _load(self, launch: Launch) -> _Function:
-        variant = launch.variant
+        variant, asked_at = launch.variant, time.monotonic()
         with _loader:
             if variant not in self._functions:
-                self.check_driver()
-                cubin, shared_bytes = find_binary(variant, self.arch)
+                cubin, shared_bytes = self._find_binary(variant, asked_at)
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
                 call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)
                 kinds = [kind for group in variant.scalars for kind in field_types(group)]
@@ -105,6 +107,17 @@ class Gpu:
                 threads = 32 * variant.spec.tile.warps
                 self._functions[variant] = _Function(handle, threads, shared_bytes, attributes, packing)
             return self._functions[variant]
+
+    def _find_binary(self, variant: Variant, asked_at: float) -> Binary:
+        """Threads that waited behind a failed compilation share its error, and do not each repeat it."""
+        if self._failure and self._failed_at > asked_at:
+            raise self._failure
+        try:
+            self.check_driver()
+            return find_binary(variant, self.arch)
+        except DeviceError as error:
+            self._failure, self._failed_at = error, time.monotonic()
+            raise
 
 
 def find_gpu(index: int) -> Gpu:

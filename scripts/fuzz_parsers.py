@@ -1,7 +1,7 @@
 """Fuzz the parsers of files that come from strangers. `python -m scripts.fuzz_parsers TARGET [SECONDS]`.
 
 A header must be read as the safetensors library reads it, or refused. An index, config or manifest goes through
-whole commands, which must give a result or an fp8q.Error.
+whole commands, which must give a result or refuse the input.
 """
 
 import json
@@ -97,7 +97,7 @@ def try_header(folder: Path, generator: random.Random) -> bool:
 def try_commands(folder: Path) -> bool:
     accepted = False
     for command in (fp8q.verify, fp8q.inspect, lambda path: fp8q.quantize(path, scheme="mxfp4", dry_run=True)):
-        with suppress(fp8q.Error):
+        with suppress(fp8q.CheckpointError, fp8q.UsageError):  # any other Error is a bug here
             accepted |= bool(getattr(command(folder), "ok", False))
     return accepted
 

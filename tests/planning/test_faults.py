@@ -101,7 +101,7 @@ def test_values_of_the_wrong_type_raise_only_fp8qs_errors(tmp_path, declared):
     for changed in mutations(config | {"architectures": ["LlamaForCausalLM"], "text_config": {"model_type": "t5"}}):
         hollow(tmp_path, coded(layer(), declared) | {"visual.0.fc.weight": (64, 64)}, **changed)
         for command in (fp8q.inspect, lambda source: plan(source, scheme="mxfp8")):
-            with contextlib.suppress(fp8q.Error):
+            with contextlib.suppress(fp8q.CheckpointError, fp8q.UsageError):  # any other Error is a bug here
                 command(tmp_path)
 
 

@@ -1,6 +1,8 @@
 """How many cores and how much memory this process may really use, in a container or not."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from math import ceil
@@ -50,6 +52,12 @@ def free_memory(root: Path = Path("/")) -> int:
                 limit = int((folder / files.limit).read_text())
                 free = min(free, limit - _memory_in_use(folder, files))
     return max(0, free)
+
+
+def release_freed_memory() -> None:
+    """Have glibc return its free pages to the system. Small allocations among large freed ones otherwise keep them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _memory_in_use(folder: Path, files: _MemoryFiles) -> int:

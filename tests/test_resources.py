@@ -1,10 +1,11 @@
 import os
+import platform
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from fp8q._resources import free_memory, usable_cores
+from fp8q._resources import free_memory, release_freed_memory, usable_cores
 
 
 def machine(root, files):
@@ -65,3 +66,12 @@ def test_free_memory_is_the_least_that_any_cgroup_has_left(tmp_path, monkeypatch
 def test_cores_follow_a_containers_quota(tmp_path, monkeypatch, files, expected_cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     assert usable_cores(machine(tmp_path, files)) == expected_cores
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps these pages")
+def test_freed_memory_between_live_allocations_is_released():
+    blocks = [b"x" * size for _ in range(1000) for size in (100_000, 30_000)]
+    del blocks[::2]
+    before = psutil.Process().memory_info().rss
+    release_freed_memory()
+    assert before - psutil.Process().memory_info().rss > 50_000_000

@@ -15,6 +15,7 @@ from fp8q._inference.lockstep import current_pass
 from fp8q._inference.memory_plan import MemoryPlan
 from fp8q._inference.skeleton import bind
 from fp8q._inference.weight_map import WeightMap
+from fp8q._resources import release_freed_memory
 
 
 class Matrices(NamedTuple):
@@ -48,6 +49,7 @@ class Residency:
         """Free all but the layers in `keep`, load this one, and start to read the next."""
         kept = {name for other in (layer, *keep) for name in self._plan.layers[other]}
         self.free([name for name in self._source if name not in kept])
+        release_freed_memory()  # or the process would grow by about a layer for each layer
         self._add(self._take_prefetched(layer))
         self._add(self._loader.load(name for name in self._plan.layers[layer] if name not in self._source))
         following = self._following.get(layer)
@@ -59,6 +61,7 @@ class Residency:
         """Load one part of a module of experts, in place of the last."""
         parameters = self._plan.stacks[module].parameters
         self.free(parameters)
+        release_freed_memory()
         values = self._loader.load(parameters, experts)
         self._ranges |= dict.fromkeys(parameters, experts)
         self._add(values)

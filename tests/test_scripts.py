@@ -31,6 +31,11 @@ SHORT_RUNS = {
     "benchmarks/accuracy.py": Run(
         "nvfp4 --model {model} --text {text} --calibration {text} --device cpu", r"\| importance \| [\d.]+ dB"
     ),
+    "benchmarks/calibration_accuracy.py": Run(
+        "int4 --model {model} --text {text} --calibration {text} --ways text --tokens 64 --device cpu",
+        r"\| text \| 1\d\d \| 0\.\d+ \|",
+    ),
+    "benchmarks/calibration_speed.py": Run("--help", "a layer"),
     "benchmarks/checkpoint.py": Run("--layers 1 --hidden 256 --repeats 1 --parts cold", r"fp8-row, synced +[\d.]+ s"),
     "benchmarks/io_floor.py": NotRun("benchmarks/checkpoint.py runs it"),
     "benchmarks/kernel_speed.py": NotRun("it needs a GPU"),

@@ -14,6 +14,7 @@ from tests.language_models import build, load_fp32, publish, write_text
 from tests.models import contents, raw, save, stored
 
 TOKENS = 1024
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
@@ -58,11 +59,12 @@ def count_solves(monkeypatch):
     ],
     ids=str,
 )
-def test_calibration_beats_the_search_and_verifies(tmp_path, text, family, options):
+@on_each_device
+def test_calibration_beats_the_search_and_verifies(tmp_path, text, family, options, device):
     every_expert = {"num_experts_per_tok": 4} if family in ("mixtral", "gpt_oss") else {}  # so no choice can flip
     source = publish(tmp_path / "model", build(family, **every_expert))
     quantize(source, tmp_path / "plain", scales="search", **options)
-    quantize(source, tmp_path / "calibrated", text=text, **options)
+    quantize(source, tmp_path / "calibrated", text=text, device=device, **options)
     assert set(methods(tmp_path / "calibrated").values()) == {"gptq"}
     layouts = [{n: (t.dtype, t.shape) for n, t in stored(tmp_path / name).items()} for name in ("plain", "calibrated")]
     assert layouts[0] == layouts[1]
@@ -79,9 +81,10 @@ def test_a_fused_set_has_the_global_scale_of_a_plain_run(language_model, tmp_pat
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_a_run_resumes_after_the_last_finished_layer(tmp_path, monkeypatch, damaged):
+@on_each_device
+def test_a_run_resumes_after_the_last_finished_layer(tmp_path, monkeypatch, damaged, device):
     source = publish(tmp_path / "model", build(num_hidden_layers=3))
-    options = {"max_tokens": 256, "sequence_length": 16}
+    options = {"max_tokens": 256, "sequence_length": 16, "device": device}
     whole = quantize(source, tmp_path / "whole", **options)
     finish = LayerStore.finish_layer
 

@@ -5,7 +5,6 @@ group of a row, that loop is run under every candidate scale, and the cheapest r
 scale are rounded together, so the result is an ordinary checkpoint with no `g_idx`.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from fp8q._calibration.cholesky import Factorization, Outcome, factorize, take_r
 from fp8q._calibration.gptq_kernels import SolverKernels, Workspace, solver_kernels
 from fp8q._dtypes import F32
 from fp8q._kernels.interface import KernelConfig
+from fp8q._threads import ThreadPool
 
 DAMPING = 0.2  # the usual 1% of the mean diagonal overfits the calibration text
 
@@ -94,7 +94,7 @@ def round_with_feedback(
     workspace = _make_workspace(aim, factorization.factor, config, group, global_scale or GlobalScale())
     del factorization
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPool(torch.get_num_threads(), "fp8q-solver") as pool:
         kernels = solver_kernels(weight.device, config, group, pool)
         if not searched:
             scales = _search_scales_first(kernels, _from_order(aim, turns), importance, config)

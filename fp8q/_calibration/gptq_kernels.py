@@ -1,6 +1,5 @@
 """The GPTQ solver's calls into the kernels, on torch tensors that are on the CPU or on a GPU."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +15,7 @@ from fp8q._kernels.cuda.launch import Factors
 from fp8q._kernels.interface import Context, Dense, KernelConfig
 from fp8q._ops.cuda import run
 from fp8q._schemes import WHOLE
+from fp8q._threads import ThreadPool
 
 _LEAST_PER_THREAD = 1 << 19  # roundings; less work is over before another thread has woken
 
@@ -50,7 +50,7 @@ class SolverKernels(Protocol):
 class CpuSolver:
     groups_per_call = 1
 
-    def __init__(self, config: KernelConfig, group: int, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, config: KernelConfig, group: int, pool: ThreadPool) -> None:
         self._config, self._pool = config, pool
         self._kernel = feedback_kernel(config, group)
 
@@ -97,5 +97,5 @@ class CudaSolver:
         run(plans.feedback(self._config, workspace.group, batch, rows, columns, range(first, stop)), *workspace)
 
 
-def solver_kernels(device: torch.device, config: KernelConfig, group: int, pool: ThreadPoolExecutor) -> SolverKernels:
+def solver_kernels(device: torch.device, config: KernelConfig, group: int, pool: ThreadPool) -> SolverKernels:
     return CudaSolver(config, group) if device.type == "cuda" else CpuSolver(config, group, pool)

@@ -24,6 +24,7 @@ from fp8q._inference.streaming import StreamedModel
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.tokens import start_tokens
 from fp8q._inference.windows import calibration_windows, even_shape, window_length
+from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Gptq, Plan, Round
 from fp8q._planning.selection import layer_pattern
@@ -54,9 +55,8 @@ class CalibrationStage:
     def __init__(self, model: Model, plan: Plan, request: CalibrationRequest) -> None:
         self._source, self._plan, self._request = model, plan, request
         self._architecture = find_architecture(model.checkpoint)
-        self._device = find_device(request.device)
+        self._device, self.notices = _usable_device(request.device)
         self._room = usable_memory(self._device, request.max_memory)
-        self.notices: list[str] = []
         limit = request.max_tokens or DEFAULT_TOKENS[self._device.type]
         self._tokens: torch.Tensor | None = None
         if request.text:
@@ -211,6 +211,19 @@ class CalibrationStage:
 
 def _patterns(names: list[str]) -> str:
     return listed(dict.fromkeys(map(layer_pattern, names)))
+
+
+def _usable_device(name: str) -> tuple[torch.device, list[str]]:
+    """The device to calibrate on, and notices. torch can use some GPUs on which the solver's kernels do not load."""
+    device = find_device(name)
+    try:
+        if device.type == "cuda":
+            find_gpu(device.index).check()
+    except DeviceError as error:
+        if name != "auto":
+            raise
+        return torch.device("cpu"), [f"Calibration runs on the CPU in place of the GPU. {error}"]
+    return device, []
 
 
 def _digest(tokens: torch.Tensor) -> str:

@@ -6,7 +6,7 @@ the error of those before it, so a run resumes after the last record of an unbro
 """
 
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -21,6 +21,7 @@ from fp8q._checkpoint.header import lay_out
 from fp8q._executor.packing import Unpacked
 from fp8q._formats.registry import NATIVE
 from fp8q._output.checksum import PIECE_BYTES
+from fp8q._threads import ThreadPool
 from fp8q._weights import Encoding, Quantized, stored_tensors
 
 _TOKENS = "tokens"
@@ -65,7 +66,7 @@ class LayerStore:
             self.weights |= {weight.name: weight for weight in weights}
         self._records: list[_Record] = []
         self._unfinished: dict[str, Outcomes] = {}
-        self._thread = ThreadPoolExecutor(1, "fp8q-store")  # so that the device does not wait for the disk
+        self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
         self._writes: list[Future[None]] = []
         folder.mkdir(exist_ok=True)
         self._restore()

@@ -100,8 +100,8 @@ class Devices:
     def _start_gpu(self) -> None:
         try:
             _gpu_kernels(self._index)
-            if not self._auto:  # `auto` finds out at the first launch, since on a first run this imports Triton
-                _check_driver(self._index)
+            if not self._auto:  # `auto` finds out at the first launch, and need not compile a trial kernel
+                _check_gpu(self._index)
         except DeviceError as error:
             self._give_up_gpu(error)
         except Exception as error:  # a broken driver or Triton fails in ways of its own
@@ -158,10 +158,10 @@ def _gpu_kernels(index: int) -> Kernels:
     return CudaKernels(index)
 
 
-def _check_driver(index: int) -> None:
+def _check_gpu(index: int) -> None:
     from fp8q._kernels.cuda.gpu import find_gpu
 
-    find_gpu(index).check_driver()
+    find_gpu(index).check()
 
 
 def _has_driver() -> bool:

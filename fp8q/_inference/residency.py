@@ -1,7 +1,7 @@
 """Which of a model's parameters are in memory, and which of two values each has."""
 
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from fp8q._inference.memory_plan import MemoryPlan
 from fp8q._inference.skeleton import bind
 from fp8q._inference.weight_map import WeightMap
 from fp8q._resources import release_freed_memory
+from fp8q._threads import ThreadPool
 
 
 class Matrices(NamedTuple):
@@ -36,7 +37,7 @@ class Residency:
         self._ranges: dict[str, range] = {}  # of the stacks that are loaded in part
         self._use_replaced = True
         self._following = dict(pairwise(plan.layers))
-        self._thread = ThreadPoolExecutor(1, "fp8q-prefetch")
+        self._thread = ThreadPool(1, "fp8q-prefetch")
         self._prefetched: tuple[str, Future[dict[str, torch.Tensor]]] | None = None
         divided = {name for stacks in plan.stacks.values() for name in stacks.parameters}
         self._absent: dict[str, Absent] = {}

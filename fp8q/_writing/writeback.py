@@ -7,16 +7,16 @@ from pathlib import Path
 
 from fp8q._checkpoint.disk import sync, unwritable
 from fp8q._output.staging import StagedFiles
+from fp8q._threads import ThreadPool
 
 _EVERY_BYTES = 64 * 2**20
 _MOST_PENDING = 6  # beyond this the writers wait, which bounds what is not yet on the disk
 
 
 class Writeback:
-    """Each sync has a thread of its own: a ThreadPoolExecutor refuses work once the caller's main thread has ended."""
-
     def __init__(self, staged: StagedFiles) -> None:
         self._staged = staged
+        self._pool = ThreadPool(_MOST_PENDING, "fp8q-writeback")
         self._lock = threading.Lock()
         self._unsynced: Counter[str] = Counter()  # bytes, by file
         self._pending: deque[Future[None]] = deque()
@@ -39,25 +39,19 @@ class Writeback:
             self._pending.popleft().result()
 
     def close(self) -> None:
-        """Abandon the pending syncs. Neither the caller nor the process's exit waits for them."""
-        self._pending.clear()
+        """Cancel the syncs that have not started, and do not wait for the others."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _start(self, name: str, *paths: Path) -> None:
         del self._unsynced[name]
         if self._staged.durable:
             self.wait(_MOST_PENDING - 1)
-            done: Future[None] = Future()
-            threading.Thread(target=_sync, args=(name, paths, done), name="fp8q-writeback", daemon=True).start()
-            self._pending.append(done)
+            self._pending.append(self._pool.submit(_sync, name, paths))
 
 
-def _sync(name: str, paths: tuple[Path, ...], done: Future[None]) -> None:
+def _sync(name: str, paths: tuple[Path, ...]) -> None:
     try:
         for path in paths:
             sync(path)
     except OSError as error:
-        done.set_exception(unwritable(name, error))
-    except BaseException as error:
-        done.set_exception(error)
-    else:
-        done.set_result(None)
+        raise unwritable(name, error) from None

@@ -28,7 +28,7 @@ def ready(monkeypatch):
 
     monkeypatch.setattr(backend, "CudaKernels", Pretend)
     monkeypatch.setattr(devices, "_has_driver", lambda: True)
-    monkeypatch.setattr(devices, "_check_driver", lambda index: None)
+    monkeypatch.setattr(devices, "_check_gpu", lambda index: None)
     monkeypatch.setattr(devices, "_PATIENCE_SECONDS", 0.01)
     monkeypatch.setattr(checksum, "_PIECE_WEIGHTS", 4096)
     monkeypatch.setattr(executor, "_MIN_BUFFER", 20_000)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 
 import fp8q
 from fp8q._cli.main import main
@@ -105,6 +106,16 @@ def test_a_driver_older_than_the_compiler_is_named_before_anything_is_staged(sou
         fp8q.quantize(source, device="cuda")
     assert os.listdir(tmp_path) == ["model"]
     assert_the_cpu_took_over(source, tmp_path, "driver is too old")
+
+
+def test_calibration_stays_off_a_gpu_that_only_torch_can_use(language_model, text, tmp_path, cuda, monkeypatch):
+    monkeypatch.setattr("fp8q._calibration.stage.find_device", lambda name: torch.device("cuda", 0))
+    cuda.failing = {"cuModuleLoadData"}
+    options = {"scheme": "fp8-row", "text": text, "dry_run": True}
+    planned = fp8q.quantize(language_model, tmp_path / "out", **options)
+    assert planned.calibration.device == "cpu" and "cuModuleLoadData" in " ".join(planned.notices)
+    with pytest.raises(fp8q.DeviceError, match="cuModuleLoadData"):
+        fp8q.quantize(language_model, tmp_path / "out", device="cuda", **options)
 
 
 def test_an_older_driver_of_the_same_major_release_will_do(cuda):

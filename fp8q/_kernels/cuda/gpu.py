@@ -7,7 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fp8q._dtypes import BF16
 from fp8q._errors import DeviceError
+from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.cache import Binary, compiler_version, find_binary, toolchain
 from fp8q._kernels.cuda.driver import call, fetch
 from fp8q._kernels.cuda.launch import Launch, Variant, field_types
@@ -71,10 +73,14 @@ class Gpu:
     def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent_v2", None, brief=True)
 
-    def check_driver(self) -> None:
+    def check(self) -> None:
+        """Raise a DeviceError unless kernels compile and load here, by trying the smallest."""
+        with self:
+            self._load(plans.amax(BF16, 16))
+
+    def _check_driver(self) -> None:
         """Refuse a driver that cannot load the kernels: it loads only code from its own major release or before."""
-        with _loader:
-            compiler = compiler_version(self.arch)
+        compiler = compiler_version(self.arch)
         needed = int(compiler.partition(".")[0])
         major, minor = self._driver // 1000, self._driver % 1000 // 10
         if major < needed:
@@ -113,7 +119,7 @@ class Gpu:
         if self._failure and self._failed_at > asked_at:
             raise self._failure
         try:
-            self.check_driver()
+            self._check_driver()
             return find_binary(variant, self.arch)
         except DeviceError as error:
             self._failure, self._failed_at = error, time.monotonic()

@@ -218,7 +218,7 @@ def write_rows(rows: dict[str, LoaderRules]) -> None:
 
 def as_checkpoint(tensors: list[Tensor], config: dict) -> Checkpoint:
     shards = [Shard("model.safetensors", tensors, 0)]
-    return Checkpoint(LocalFolder(Path()), shards, {t.name: t for t in tensors}, Config(config), None, [], [])
+    return Checkpoint(LocalFolder(Path()), shards, {t.name: t for t in tensors}, Config(config), None, [], {}, [])
 
 
 def make_plan(built: Built, options: dict) -> Plan:

@@ -33,7 +33,7 @@ def check_companion(name: str, tensor: Tensor, dtypes: Collection[torch.dtype], 
 
 
 def check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
-    """Any of the shapes will do; the message names the first."""
+    """Raise unless the tensor has one of these shapes. The message names the first."""
     for shape in shapes:
         if tensor.dim() == len(shape) and tuple(tensor.shape) == tuple(shape):
             return

@@ -17,7 +17,7 @@ _E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).as
 
 
 def _matrices(tensor: Tensor, options: Options) -> Bytes:
-    """The bytes as [batches, rows, row bytes]; a view of a contiguous tensor. Only tall blocks need batches."""
+    """The tensor's bytes as [batches, rows, row bytes]. Leading dimensions count as rows unless blocks span rows."""
     shape: tuple[int, ...] = tensor.shape or (1,)
     rows = shape[-2] if options.block_rows > 1 else count_rows(shape)
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))

@@ -13,7 +13,7 @@ from fp8q._schemes import WHOLE
 
 
 def _pointers(launch: Launch, tensors: tuple[Tensor, ...]) -> list[int]:
-    """Those beyond the tensors are ones that this variant does not use."""
+    """The tensors' addresses, followed by nulls for the pointers that this variant does not use."""
     return [tensor.data_ptr() for tensor in tensors] + [0] * (len(launch.variant.pointers) - len(tensors))
 
 

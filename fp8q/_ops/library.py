@@ -1,4 +1,4 @@
-"""The custom ops. A fake form only allocates the results; the real one also has them filled."""
+"""The custom ops. Each has a fake form, which only allocates the results, and a real one, which fills them."""
 
 import functools
 import importlib

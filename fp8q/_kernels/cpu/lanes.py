@@ -82,11 +82,11 @@ def _pick(sign: str) -> Callable[..., ir.Value]:
 
 
 def minimum(a: Vector, b: Any) -> Vector:
-    """`b` where either is NaN, which is one instruction on x86."""
+    """The smaller of each pair of lanes. It is `b` where either is NaN, which is one instruction on x86."""
 
 
 def maximum(a: Vector, b: Any) -> Vector:
-    """`b` where either is NaN."""
+    """The larger of each pair of lanes, and `b` where either is NaN."""
 
 
 _define(operator.add, _arithmetic("fadd", "add"))
@@ -142,7 +142,7 @@ def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """Fused where the CPU can. Only error sums use it: codes and scales must round alike everywhere."""
+    """a * b + c, fused where the CPU can. Not for a plain run's codes and scales, which must round alike everywhere."""
     return a(a, b, c), lambda _, builder, sig, values: _call(builder, "llvm.fmuladd.v16f32", values[0].type, *values)
 
 

@@ -26,7 +26,7 @@ _SPACING = 256  # between the starts of buffers on the GPU
 
 
 class _Buffer(NamedTuple):
-    """What one of a kernel's pointers stands for. Along its first axis, the array has a part for each matrix."""
+    """The host array behind one of a kernel's pointers. Its first axis has an entry for each matrix."""
 
     array: NDArray[Any]
     written: bool = False
@@ -36,7 +36,7 @@ _UNUSED = _Buffer(np.empty((1, 0)))
 
 
 class CudaKernels:
-    """The matrices of a call share their copies and one wait. Each has a launch of its own, for its own context."""
+    """A call uploads all of its matrices, launches once for each with its own context, and waits once."""
 
     def __init__(self, index: int) -> None:
         self.device = f"cuda:{index}"
@@ -83,7 +83,7 @@ class CudaKernels:
         return self._measure(launches, _Buffer(values.data), _Buffer(coded.codes), _Buffer(coded.scales))
 
     def _borrow_results(self, matrices: int, each: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
-        """Pinned room for what each program reports. A copy to pageable memory would spin until the kernel ends."""
+        """Pinned memory for the programs' results. A copy to pageable memory would spin until the kernel ends."""
         size = matrices * each * np.dtype(dtype).itemsize
         if size > self._results.size:
             self._results = self.allocate(max(2 * size, 1 << 18))

@@ -33,7 +33,7 @@ _MOST_SMALL = 1 << 21  # elements in the whole input
 _MOST_IN_REGISTERS = 16384
 _RUN = 1024  # columns that a tile covers before it takes another row
 
-# Serves every width with one variant, for callers who wait on the bus and the compiler, not on the kernel.
+# One variant for rows of any width. A checkpoint run is limited by the bus and the compiler, not by the kernel.
 _ANY_ROW = Tile(1, 1, 1, 1024, 4, looped=True)
 _TRANSPOSING = Tile(64, 1, 1, 64, 4)
 _AMAX = Tile(1, 1, 1, 8192, 8)
@@ -73,6 +73,7 @@ def _next_power_of_two(count: int) -> int:
 
 
 def _warps_for(matrices: Matrices, block_rows: int, block_cols: int) -> dict[int, int]:
+    """The table of tile sizes and warp counts that suits these matrices."""
     extents = (matrices.columns, matrices.row_stride or 0, matrices.padding, block_cols)
     if not matrices.aligned or any(size % ALIGNMENT for size in extents):
         return _LEAN
@@ -81,33 +82,38 @@ def _warps_for(matrices: Matrices, block_rows: int, block_cols: int) -> dict[int
 
 
 def _tile_for(matrices: Matrices, block_rows: int, block_cols: int, measure: bool) -> Tile:
-    """With `measure` the tile depends on the block alone, so that a model's many shapes share a variant."""
+    """Choose a tile. With `measure` it depends on the block alone, so that a model's shapes share a variant."""
     warps = _LEAN if measure else _warps_for(matrices, block_rows, block_cols)
     in_a_row = ceil_div(matrices.columns, block_cols)
     block_rows, block_cols = _next_power_of_two(block_rows), _next_power_of_two(block_cols)
     size = min(max(block_rows * block_cols, min(warps)), max(warps))
     reread = size > _MOST_IN_REGISTERS
     if block_rows * block_cols > size:
-        return Tile(1, 1, max(size // block_cols, 1), min(block_cols, size), warps[size], looped=True, reread=reread)
+        height, width = max(size // block_cols, 1), min(block_cols, size)
+        return Tile(1, 1, height, width, warps[size], looped=True, reread=reread)
     blocks = size // (block_rows * block_cols)
     # Scales that are stored down the rows fill their memory sectors better from a taller tile.
-    downward = matrices.swizzled or (matrices.scale_strides is not None and matrices.scale_strides[2] > 1)
-    across = min(max((_RUN // 2 if downward and warps is _FAST else _RUN) // block_cols, 1), blocks)
+    column_major = matrices.scale_strides is not None and matrices.scale_strides[2] > 1
+    taller = warps is _FAST and (matrices.swizzled or column_major)
+    run = _RUN // 2 if taller else _RUN
+    across = min(max(run // block_cols, 1), blocks)
     while not measure and -in_a_row % across > in_a_row // 8:  # too much would hang over the row's end
         across //= 2
     return Tile(blocks // across, across, block_rows, block_cols, warps[size], reread=reread)
 
 
 def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, aligned: bool, *scalars: Any) -> Launch:
-    extents = (
-        size for group in scalars for size, kind in zip(group, field_types(type(group)), strict=True) if kind == Aligned
-    )
-    aligned = aligned and not any(size % ALIGNMENT for size in extents)
-    return Launch(Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned), programs, scalars)
+    """`aligned` describes the pointers. The variant is aligned only if the `Aligned` scalars are too."""
+    for group in scalars:
+        for size, kind in zip(group, field_types(type(group)), strict=True):
+            if kind == Aligned and size % ALIGNMENT:
+                aligned = False
+    variant = Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned)
+    return Launch(variant, programs, scalars)
 
 
 def _cover(matrices: Matrices, config: KernelConfig, tile: Tile, **options: Any) -> tuple[Spec, int, Shape]:
-    """Lay tiles over every block that has a scale, padding included."""
+    """Lay tiles over every block, padding included. Returns the spec, the number of programs and the shape."""
     rows, padded = matrices.rows, matrices.columns + matrices.padding
     block_rows, block_cols = config.block[0], config.block[1] or padded
     grid = ceil_div(rows, block_rows), ceil_div(padded, block_cols)

@@ -36,7 +36,7 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Unlike `tl.max`, a reduction by this keeps NaN."""
+    """The larger of two values. Unlike `tl.max`, a reduction by this keeps NaN."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 

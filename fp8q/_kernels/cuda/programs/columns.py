@@ -48,7 +48,7 @@ def _locate(tile: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec) -> 
 
 @triton.jit
 def _offsets(count: tl.constexpr, stride: tl.tensor) -> tl.tensor:
-    """A product of two 32-bit numbers is one instruction."""
+    """Multiples of `stride`. The casts tell the compiler that both factors fit 32 bits, which is one instruction."""
     return tl.arange(0, count).to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 

@@ -1,4 +1,4 @@
-"""Error sums. They are in fp64, which holds the square of any fp32 and, even on a small GPU, outruns the bus."""
+"""Error sums. They are in fp64, which holds the square of any fp32 and is fast enough to keep up with the bus."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def add_errors(errors: ErrorSums, original: tl.tensor, restored: tl.tensor) -> E
 
 @triton.jit
 def store_sums(sums: tl.tensor, errors: ErrorSums, mismatches: tl.tensor) -> None:
-    """Each program has its own four sums, so the total does not depend on the order in which they ran."""
+    """Store this program's own four sums, so that the total does not depend on the order in which programs ran."""
     signal, noise, max_abs_error = errors
     sums += tl.program_id(0).to(tl.int64) * 4
     tl.store(sums, tl.sum(signal))

@@ -79,7 +79,8 @@ def _run_feedback(
     width: tl.constexpr = spec.tile.across
     lanes = tl.arange(0, width)[:, None]
     inverse, limit = reciprocal(scale, spec.config), code_limit(scale, spec.config)
-    done, loss = (), tl.zeros_like(scale)
+    done: tl.tuple = ()
+    loss = tl.zeros_like(scale)
     for number in tl.static_range(len(panels)):
         panel = panels[number]
         for lane in range(width):
@@ -119,7 +120,8 @@ def _round_group(matrix: Matrix, first: tl.tensor, first_row: tl.tensor, groups:
     multiplier = tl.load(matrix.global_scales + row, has_row, 1.0)
     factors = Factors(0.0, multiplier, tl.load(matrix.global_scales + groups.rows + row, has_row, 1.0))
 
-    panels, amax = (), tl.zeros(row.shape, tl.float32)
+    panels: tl.tuple = ()
+    amax = tl.zeros(row.shape, tl.float32)
     for number in tl.static_range(spec.tile.width // width):
         panel = tl.load(targets + number * width * groups.rows, has_row, 0.0)
         panels += (panel,)

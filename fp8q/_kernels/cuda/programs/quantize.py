@@ -59,7 +59,7 @@ def quantize(
     factors: Factors,
     spec: Spec,
 ) -> None:
-    """Where a tile has one step, the compiler merges the passes' equal loads of it into one."""
+    """Find each block's amax and scale, then its codes. If a tile has one step, the compiler loads it only once."""
     config: tl.constexpr = spec.config
     blocks = find_blocks(shape, spec)
     await_inputs(spec)

@@ -27,7 +27,7 @@ class Cells(NamedTuple):
 
 @triton.jit
 def await_inputs(spec: Spec) -> None:
-    """Under programmatic dependent launch a kernel starts early, and must touch no memory before this."""
+    """Wait for the previous kernel. Under programmatic dependent launch, no memory may be touched before this."""
     if spec.pdl and spec.arch >= 90:
         tl.extra.cuda.gdc_wait()
 

@@ -11,7 +11,7 @@ from fp8q._formats.format import Format
 from fp8q._planning import selection
 from fp8q._planning.builds import Build
 from fp8q._planning.choices import Choices, matching
-from fp8q._planning.decisions import Decision, Rank
+from fp8q._planning.decisions import Decision, Rank, group_sets
 from fp8q._planning.fallbacks import STACKED, Fallback, Fallbacks
 from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import INT4_GROUP, INT4_GROUP_SIZES, find_scheme
@@ -36,7 +36,7 @@ def assign(
     for decision in decisions:
         _apply_built_in(decision, choices, format)
     notices = list(_apply_options(decisions, choices, format))
-    sets = _sets(decisions)
+    sets = group_sets(decisions)
     notices += _unify(sets)
     notices += _shrink_groups(sets, format)
     notices += _fall_back(sets, Fallbacks(config, format, builds, choices.engines))
@@ -108,14 +108,6 @@ def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Dec
         "compute garbage. Check the model's answers."
     )
     return possible, [Notice(text)]
-
-
-def _sets(decisions: list[Decision]) -> list[list[Decision]]:
-    sets = defaultdict(list)
-    for decision in decisions:
-        if decision.is_matrix:
-            sets[decision.set_name].append(decision)
-    return list(sets.values())
 
 
 def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:

@@ -1,6 +1,6 @@
 """One decision for each weight: what the built-in rules make of it, and the scheme that it has or gets."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -97,6 +97,15 @@ def _keeps(
         if kind not in judged:
             judged[kind] = selector.keep(weight)
         yield judged[kind]
+
+
+def group_sets(decisions: list[Decision]) -> list[list[Decision]]:
+    """The weight matrices, in lists that must each have one scheme."""
+    sets = defaultdict(list)
+    for decision in decisions:
+        if decision.is_matrix:
+            sets[decision.set_name].append(decision)
+    return list(sets.values())
 
 
 def leading_scheme(decisions: list[Decision]) -> Scheme | None:

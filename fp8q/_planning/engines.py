@@ -11,7 +11,7 @@ from fp8q._formats.model_types import ends_like, has_model_type, loader_rules
 from fp8q._formats.registry import COMPRESSED_TENSORS, FP8
 from fp8q._planning import selection
 from fp8q._planning.builds import Build, find_builds
-from fp8q._planning.decisions import Decision, leading_scheme
+from fp8q._planning.decisions import Decision, group_sets, leading_scheme
 from fp8q._planning.engine_tables import engine_table
 from fp8q._planning.experts import find_split
 from fp8q._planning.families import BROKEN_IN_COMPRESSED_TENSORS
@@ -97,12 +97,15 @@ def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tupl
                 yield engine, limit
 
 
-def breaks(limit: Limit, decision: Decision, scheme: Scheme) -> bool:
-    """Whether this weight, in this scheme, is one that the limit rules out."""
-    if (limit.schemes and scheme.name not in limit.schemes) or (limit.routed and not decision.routed):
+def breaks(limit: Limit, members: list[Decision], scheme: Scheme) -> bool:
+    """Whether the limit rules out this scheme for a fused set, or for a layer's routed experts."""
+    first = members[0]
+    if (limit.schemes and scheme.name not in limit.schemes) or (limit.routed and not first.routed):
         return False
-    module = f".{module_name(decision.weight.name)}"
-    return not limit.modules or any(module.endswith(f".{ending}") for ending in limit.modules)
+    if limit.sides:
+        return not first.routed and limit.sides(sum(member.sides[0] for member in members), first.sides[1])
+    endings = tuple(f".{module}.weight" for module in limit.modules)
+    return not endings or any(f".{member.weight.name}".endswith(endings) for member in members)
 
 
 def namings(decisions: list[Decision]) -> Iterator[Naming]:
@@ -177,8 +180,10 @@ def _for_experts(engine: str, scheme: str) -> str:
 
 
 def _of_limits(format: Format, decisions: list[Decision], config: Config, builds: list[Build]) -> Found:
+    sets = [(members, scheme) for members in group_sets(decisions) if (scheme := members[0].scheme)]
+    is_mixed = len({scheme.name for _, scheme in sets}) > 1
     for engine, limit in limits(format, config, builds):
-        if any(decision.scheme and breaks(limit, decision, decision.scheme) for decision in decisions):
+        if (is_mixed or not limit.mixed) and any(breaks(limit, members, scheme) for members, scheme in sets):
             yield engine, Obstacle(limit.what, limit.remedy or _add_engine(engine))
 
 

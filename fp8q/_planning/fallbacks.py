@@ -29,7 +29,7 @@ class Fallbacks:
         readers = engines.engines_of(format)
         heeded = readers if len(readers) == 1 else required
         limits = engines.limits(format, config, builds)
-        self._limits = [(engine, limit) for engine, limit in limits if engine in heeded and limit.modules]
+        self._limits = [(engine, limit) for engine, limit in limits if engine in heeded and not limit.remedy]
 
     def find(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         """The fallback for a fused set, or for a layer's routed experts. None if the scheme suits it."""
@@ -74,8 +74,8 @@ class Fallbacks:
 
     def _for_limits(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         for engine, limit in self._limits:
-            if any(engines.breaks(limit, member, scheme) for member in members):
+            if engines.breaks(limit, members, scheme):
                 other = self._format.fallback
-                usable = other and not any(engines.breaks(limit, member, other) for member in members)
+                usable = other and not engines.breaks(limit, members, other)
                 return Fallback(other if usable else None, f"{engine} cannot load {limit.what}")
         return None

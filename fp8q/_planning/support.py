@@ -1,7 +1,7 @@
 """What each engine reads, as found in its source. `engine_tables` holds what depends on the architecture."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI = "transformers", "vLLM", "SGLang", "TensorRT-LLM", "ComfyUI"
@@ -54,14 +54,22 @@ class Limit(NamedTuple):
 
     engines: Collection[str]
     what: str  # ends the sentence "SGLang cannot load ..."
-    remedy: str = ""  # none is needed with `modules`, since `--engine` moves those to another scheme
+    remedy: str = ""  # without one, `--engine` gives the weights that it rules out the format's fallback
     formats: Collection[str] = ()
     schemes: Collection[str] = ()
     modules: tuple[str, ...] = ()  # endings of module names
+    sides: Callable[[int, int], bool] | None = None  # holds for these outputs and inputs of a fused linear
     routed: bool = False  # only routed experts
+    mixed: bool = False  # only in a model with several schemes
     model_types: Collection[str] = ()
     trait: str = ""  # that the engine's table gives the architecture
     unless_trait: str = ""
+
+
+def _misses_marlin_tiles(outputs: int, inputs: int) -> bool:
+    """SGLang pads the outputs to a multiple of 64. The inputs must be one, and either side a multiple of 128."""
+    padded = outputs + -outputs % 64
+    return inputs % 64 != 0 or (inputs % 128 != 0 and padded % 128 != 0)
 
 
 _USE_CT = f"Use --format {_CT}"
@@ -90,7 +98,10 @@ LIMITS = (
     # Its MLA loaders read `kv_b_proj.weight`, which a packed module lacks.
     Limit((SGLANG,), "kv_b_proj in FP4", schemes=("nvfp4", "mxfp4"), modules=("kv_b_proj",)),
     Limit((SGLANG,), "kv_b_proj in int4", schemes=("int4",), modules=("kv_b_proj",), unless_trait="unpacks_int4_kv_b"),
-    # They also concatenate the pair's two tensor-wide scales, where the layer has room for one.
+    Limit((SGLANG,), "int4 weights that do not fill its kernel's tiles", schemes=("int4",), sides=_misses_marlin_tiles),
+    # Its int4 experts test the config's top-level `format`, which a mix changes.
+    Limit((SGLANG,), "int4 experts in a mix of schemes", "Use one scheme", schemes=("int4",), routed=True, mixed=True),
+    # Its MLA loaders concatenate the two scales of q_a_proj and kv_a_proj_with_mqa, where there is room for one.
     Limit(
         (SGLANG,),
         "q_a_proj with a tensor-wide scale",

@@ -59,6 +59,7 @@ class Scope:
     bases: tuple[Definition | str, ...] = ()  # the lineage of `self`
     owner: Definition | None = None  # the class whose method this is
     path: str = ""  # of `self` in the model
+    start: int = 0  # how many linears had been found before `self` was constructed
 
     def frozen(self) -> "Scope":
         return replace(self, variables=dict(self.variables))
@@ -130,7 +131,7 @@ class Model:
     """The linears of one model class, by their attribute paths with `#` for a number."""
 
     def __init__(self, cls: Definition, registry: dict[str, Definition]) -> None:
-        self.linears: dict[str, list[Linear]] = {}
+        self._found: list[tuple[str, Linear]] = []
         self.classes: dict[Definition, None] = {}  # every class that the model holds, in the order met
         self.calls: list[ast.Call] = []  # every call that might build a part
         self._registry = registry
@@ -138,6 +139,9 @@ class Model:
         self._where = ""
         self._active: list[ast.AST] = []
         self._construct(cls, _root_call(), Scope(cls.module), "")
+        self.linears: dict[str, list[Linear]] = {}  # a path has several where it is built in several ways
+        for path, linear in self._found:
+            self.linears.setdefault(path, []).append(linear)
 
     def _construct(self, cls: Definition, call: ast.Call, caller: Scope, path: str) -> None:
         bases = lineage(cls)
@@ -145,7 +149,7 @@ class Model:
         if TRANSFORMERS_BACKEND in cls.module.name:
             return
         self._where = f"{caller.module.name}:{call.lineno}"
-        self._initialize(bases, call, caller, Scope(cls.module, bases=bases, path=path))
+        self._initialize(bases, call, caller, Scope(cls.module, bases=bases, path=path, start=len(self._found)))
 
     def _initialize(self, bases: tuple[Definition | str, ...], call: ast.Call, caller: Scope, instance: Scope) -> Scope:
         """Run the first `__init__` among the bases, and return its scope."""
@@ -167,7 +171,7 @@ class Model:
     def _add(
         self, path: str, quantizable: bool = False, prefixes: frozenset[str] = frozenset(), is_head: bool = False
     ) -> None:
-        self.linears.setdefault(path, []).append(Linear(quantizable, prefixes, is_head, self._where))
+        self._found.append((path, Linear(quantizable, prefixes, is_head, self._where)))
 
     def _run(self, function: ast.FunctionDef, scope: Scope, path: str | None) -> None:
         """Follow a function's statements. What it returns is built at `path`."""
@@ -196,7 +200,7 @@ class Model:
         if isinstance(target, ast.Attribute) and name.startswith("self."):
             path = join(scope.path, name.removeprefix("self."))
             if certain:  # a subclass replaces what its base built
-                self.linears = {old: built for old, built in self.linears.items() if not is_under(old, path)}
+                self._found[scope.start :] = [old for old in self._found[scope.start :] if not is_under(old[0], path)]
             self._build(*held, path)
 
     def _perform(self, call: ast.Call, scope: Scope) -> None:
@@ -209,7 +213,7 @@ class Model:
                 else:
                     is_super = isinstance(receiver, ast.Call) and scope.owner in scope.bases
                     bases = scope.bases[scope.bases.index(scope.owner) + 1 :] if is_super else ()
-                instance = Scope(scope.module, _attributes(scope), bases=scope.bases, path=scope.path)
+                instance = replace(scope, variables=_attributes(scope))
                 scope.variables.update(_attributes(self._initialize(bases, call, scope.frozen(), instance)))
             case ast.Attribute(receiver, "append") if call.args:
                 name = dotted_name(receiver)
@@ -251,7 +255,7 @@ class Model:
             for callee, home in _callees(call.func, scope):
                 if isinstance(callee, ast.ClassDef):
                     self._construct(Definition(home.module, callee), call, scope, path)
-                elif isinstance(callee, ast.FunctionDef) and ".models" in home.module.name:
+                elif isinstance(callee, ast.FunctionDef) and (home.owner or ".models" in home.module.name):
                     self._run(callee, _bind(callee, call, scope, home), path)
 
     def _build_list(self, call: ast.Call, scope: Scope, path: str) -> None:

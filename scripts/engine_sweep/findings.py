@@ -12,7 +12,7 @@ from fp8q._planning.selection import is_table_or_router, layer_pattern
 from scripts.engine_sweep.constructors import NUMBER, UNKNOWN, Linear, Model
 from scripts.engine_sweep.wheel import Definition, Module, dotted_name, is_class, lineage, member, strings_in
 
-LOADER_CODE = re.compile(r"\.models\b|\.weight_utils$")
+LOADER_CODE = re.compile(r"\.(models|model_loader)\b")
 DRAFT_LAYER = re.compile(r"model(\.layers\.#)?\.\w+")
 PARAMETER = re.compile(r"\.(weight|bias)$")
 MODULE_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -31,6 +31,12 @@ def learn(model: Model) -> ModelRules:
         renamed=dict(renamed_on_load(replacements, model, sets)) | dict(renamed_in_config(linears)),
         traits=sorted(traits(model, loaders, replacements)),
     )
+
+
+def model_files(model: Model) -> list[Module]:
+    """The engine's model files that define the model's classes and their bases."""
+    modules = dict.fromkeys(base.module for cls in model.classes for base in lineage(cls) if is_class(base))
+    return [module for module in modules if ".models" in module.name]
 
 
 def asked_as(built: list[Linear]) -> list[str]:
@@ -69,8 +75,7 @@ def fused_sets(model: Model, linears: dict[str, list[Linear]]) -> list[FusedSet]
     for path in linears:
         *_, parent, leaf = f".{path}".split(".")
         parents[leaf].add(parent)
-    modules = dict.fromkeys(base.module for cls in model.classes for base in lineage(cls) if is_class(base))
-    declared = {each for module in modules if ".models" in module.name for each in declared_sets(module)}
+    declared = {each for module in model_files(model) for each in declared_sets(module)}
     built = [(name, members) for name, members in sorted(declared) if name in parents]
     sets = []
     for name, members in built:
@@ -186,15 +191,19 @@ def mapped(cls: Definition) -> Iterator[tuple[str, str]]:
 def renamed_on_load(
     replacements: list[tuple[str, str]], model: Model, sets: list[FusedSet]
 ) -> Iterator[tuple[str, str]]:
-    """The replacements that turn a name that the model lacks into one that it has."""
-    paths = "".join(f".{path}.\n" for path in model.linears if not is_table_or_router(path))
+    """The replacements that turn a name that the language model, or a tower, lacks into one that it has."""
+    parts = defaultdict(str)
+    for path in model.linears:
+        if not is_table_or_router(path):
+            parts[unwrapped(path).partition(".")[0]] += f".{path}.\n"
     members = {name for each in sets for name in each.members}.union(*FUSED_SETS.values())
     for pair in sorted(set(replacements)):
         old, new = (text.strip(".") for text in pair)
         if MODULE_NAME.fullmatch(old) and MODULE_NAME.fullmatch(new):
             is_joining = last_name(old) in members and last_name(new) != last_name(old)
             is_draft = "mtp" in old  # its new names are those of the main model's layers
-            if f".{new}." in paths and f".{old}." not in paths and not (is_joining or is_draft):
+            is_new = any(f".{new}." in paths and f".{old}." not in paths for paths in parts.values())
+            if is_new and not (is_joining or is_draft):
                 yield old, new
 
 

@@ -45,16 +45,25 @@ class Layer:
         self.side = Attention(prefix=f"{{prefix}}.side") if wide else None
         self.gate = nn.Linear(8, 2)
 
+class OtherLayer:
+    def __init__(self, quant_config, prefix):
+        self.delta = self.make_delta(quant_config, prefix)
+
+    def make_delta(self, quant_config, prefix):
+        return Tower()
+
 class Tower:
     def __init__(self):
         self.blocks = nn.ModuleList([nn.Linear(8, 8) for _ in range(2)])
+
+KINDS = {{"usual": Layer, "other": OtherLayer}}
 
 class Toy:
     packed_modules_mapping = {{"qkv_proj": ["q_proj", "k_proj", "v_proj"], "never_built": ["a", "b"]}}
 
     def __init__(self, quant_config=None, prefix=""):
         self.start_layer, self.end_layer, self.layers = make_layers(
-            2, lambda prefix: Layer(quant_config, prefix), prefix=maybe_prefix(prefix, "layers")
+            2, lambda prefix: KINDS[kind](quant_config, prefix), prefix=maybe_prefix(prefix, "layers")
         )
         self.visual = Tower()
         self.lm_head = ParallelLMHead(8, quant_config=quant_config, prefix=maybe_prefix(prefix, "lm_head"))
@@ -129,7 +138,7 @@ def test_what_is_learned(tmp_path, engine):
     side = [f"layers.#.side.{name}_proj" for name in ("g", "o", "qkv")]
     assert table["architectures"]["Toy"] == {
         "sets": [{"name": "qg_proj", "members": ["g_proj", "q_proj"], "parents": ["delta"]}],
-        "dense": ["layers.#.delta.decay", *side, "visual"],
+        "dense": ["layers.#.delta.blocks.#", "layers.#.delta.decay", *side, "visual"],
         "unnamed": ["layers.#.delta.out"],
         "renamed": {"attention": "self_attn", "#.delta.qg_proj": "#.mixer.qg_proj"},
         "traits": ["renames_fp8_scales"],

@@ -35,7 +35,7 @@ class Absent(torch.Tensor):
         single = isinstance(index, int) or (isinstance(index, torch.Tensor) and index.ndim == 0)
         return self.load_expert(int(index)) if single and self.load_expert else self.load()[index]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Absent({list(self.shape)}, {self.dtype})"
 
     @classmethod

@@ -203,12 +203,12 @@ def test_one_word_is_too_short(output, text):
 def test_a_long_text_is_tokenized_whole_in_constant_memory(tmp_path, language_model, monkeypatch):
     monkeypatch.setattr(text_file, "_PIECE_CHARACTERS", 1000)
     monkeypatch.setattr(text_file, "_SAMPLE_BYTES", 4096)
-    architecture, peaks = find_architecture(read_checkpoint(open_folder(language_model))), []
+    architecture, most_bytes = find_architecture(read_checkpoint(open_folder(language_model))), []
     for count in (5_000, 50_000):
         tokens = write_text(tmp_path / "text.txt", count)
         tracemalloc.start()
         with tokenized(TextFile(tmp_path / "text.txt"), architecture, None) as windows:
-            peaks.append(tracemalloc.get_traced_memory()[1])
+            most_bytes.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
             assert torch.equal(torch.cat([batch[:, 1:].flatten() for batch in windows.batches(512)]), tokens[1:])
-    assert peaks[1] < peaks[0] + 50_000
+    assert most_bytes[1] < most_bytes[0] + 50_000

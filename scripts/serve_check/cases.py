@@ -39,6 +39,14 @@ CONTROLS = [
     Case(REAL, "nvfp4", damaged="*.down_proj.weight_global_scale"),
 ]
 
+CALIBRATED = [
+    Case(REAL, "nvfp4", flags=("--calibrate",)),
+    Case(REAL, "int4", flags=("--calibrate",)),
+    Case(REAL, "fp8-row", flags=("--calibrate",)),
+    Case(MOE, "nvfp4", flags=("--calibrate", "--max-tokens", "8192")),
+    Case(MOE, "int4", flags=("--calibrate", "--max-tokens", "8192")),
+]
+
 # A new scheme or format is checked as soon as the package lists it.
 EVERY_SCHEME = [
     *(
@@ -55,6 +63,7 @@ MIXES = [
     Case(REAL, "nvfp4", flags=("--rule", "*.down_proj=fp8-row")),
     Case(DENSE, "fp8-row", flags=("--rule", "*.mlp.*=int8-row")),
     Case(MOE, "fp8-row", flags=("--rule", "*.experts.*=nvfp4")),
+    Case(MOE, "fp8-row", flags=("--rule", "*.experts.*=int4")),
 ]
 
 # Families whose loaders rename, fuse or split weights in a way of their own.
@@ -70,6 +79,7 @@ FAMILIES = [
     Case("deepseek_v3", "fp8-block", "fp8"),
     Case("deepseek_v3", "fp8-block"),
     Case("deepseek_v3", "nvfp4"),
+    Case("deepseek_v3", "int4"),
 ]
 
-CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *EVERY_SCHEME, *MIXES, *FAMILIES]
+CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *CALIBRATED, *EVERY_SCHEME, *MIXES, *FAMILIES]

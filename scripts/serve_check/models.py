@@ -3,6 +3,7 @@
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import tokenizers
 import torch
 import transformers
 
@@ -72,6 +73,10 @@ def save_tiny(model_type: str, folder: Path) -> None:
             spread = 2 ** torch.empty(*weight.shape[:-2], 1, 1).uniform_(-0.5, 0.5)
             weight *= spread * _GAINS.get(name.split(".")[-2], 1)
     model.save_pretrained(folder)
+    # Only --calibrate reads the tokenizer.
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), bos_token="w1")
+    tokenizer.save_pretrained(folder)
 
 
 def random_prompts() -> torch.Tensor:

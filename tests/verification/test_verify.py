@@ -134,7 +134,7 @@ def test_one_wrong_scale_fails_without_any_checksum(source, tmp_path, scheme, do
         ("model.norm.weight", lambda t: t["model.norm.weight"].mul_(2), "differs from the source's"),
         ("model.norm.weight", lambda t: t.pop("model.norm.weight"), "missing from the output"),
         ("model.norm.weight", lambda t: t.update({"model.norm.weight2": noise(1)}), "not in the source"),
-        (NAME, lambda t: t.pop(f"{NAME}_scale"), "scale .* is missing"),
+        (NAME, lambda t: t.pop(f"{NAME}_scale"), "weight_scale is missing"),
         (NAME, lambda t: t[f"{NAME}_scale"].fill_(float("nan")), "NaN or Inf"),
     ],
 )

@@ -17,7 +17,9 @@ from fp8q._dtypes import F32
 from fp8q._kernels.interface import KernelConfig
 from fp8q._threads import ThreadPool
 
-DAMPING = 0.2  # the usual 1% of the mean diagonal overfits the calibration text
+# Shares of each diagonal entry. The usual 1% of the mean diagonal overfits the calibration text.
+DAMPING = 0.2  # for a Hessian that is taken as exact
+_SAMPLED_DAMPING = 0.5  # for one that a sample of text gave, which other texts will differ from
 
 # Blocks whose scale is searched inside the feedback. Any other gets its scale first, and is rounded in short groups.
 _SEARCHED_BLOCKS = ((1, 16), (1, 32), (1, 64), (1, 128))
@@ -42,7 +44,7 @@ class Rounded(NamedTuple):
 
 def damping_for(tokens: Tensor | int, columns: int) -> Tensor:
     """The damping for Hessians made from this many tokens. An expert that saw few has correlations of mostly noise."""
-    return DAMPING + columns / torch.as_tensor(tokens).clamp_min(columns / 4)
+    return _SAMPLED_DAMPING + columns / torch.as_tensor(tokens).clamp_min(columns / 4)
 
 
 def working_bytes(rows: int, columns: int) -> int:
@@ -61,6 +63,7 @@ def round_with_feedback(
     global_scale: GlobalScale | None = None,
     drift: Tensor | None = None,
     damping: Tensor | float = DAMPING,
+    max_shift: float | None = None,
 ) -> Rounded:
     """Choose codes and scales that minimise trace(E H Eᵀ), where E = weight - codes * scales.
 
@@ -73,6 +76,7 @@ def round_with_feedback(
         Hessian was made from and y is the output wanted. The solver then aims at weight + drift @ H⁻¹, the
         least-squares fit to y. Multiply `drift` by a half to go half of the way.
     damping: the share of each diagonal entry that is added to it, for all or for each matrix. See `damping_for`.
+    max_shift: the drift moves no row by more than this share of its norm.
 
     No Hessian or drift raises an error: `outcomes` tells which matrices needed more damping or got the plain search.
     """
@@ -89,7 +93,7 @@ def round_with_feedback(
 
     aim = _in_order(weight, order)
     if drift is not None:
-        aim += _correction(_in_order(drift, order), factorization)
+        aim += _limited(_correction(_in_order(drift, order), factorization), aim, max_shift)
     importance = factorization.factor.diagonal(dim1=1, dim2=2).square().take_along_dim(turns, 1)
     workspace = _make_workspace(aim, factorization.factor, config, group, global_scale or GlobalScale())
     del factorization
@@ -158,6 +162,14 @@ def _correction(drift: Tensor, factorization: Factorization) -> Tensor:
             drift[index] = 0
     halfway = torch.linalg.solve_triangular(factorization.factor.mT, drift, upper=True)
     return torch.linalg.solve_triangular(factorization.factor, halfway, upper=False)
+
+
+def _limited(shift: Tensor, weight: Tensor, max_shift: float | None) -> Tensor:
+    """Both are [B, P, N]."""
+    if max_shift is None:
+        return shift
+    allowed, wanted = (torch.linalg.vector_norm(each, dim=1, keepdim=True) for each in (weight, shift))
+    return shift.mul_((max_shift * allowed / wanted).nan_to_num_(0).clamp_max_(1))
 
 
 def _search_scales_first(kernels: SolverKernels, weight: Tensor, importance: Tensor, config: KernelConfig) -> Tensor:

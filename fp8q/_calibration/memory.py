@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from fp8q._calibration.candidates import Candidates
+from fp8q._calibration.gptq import working_bytes
 from fp8q._inference.placement import token_bytes
 from fp8q._inference.streaming import StreamedModel
 
@@ -21,7 +22,7 @@ class Budget(NamedTuple):
 
 def solver_bytes(rows: int, columns: int) -> int:
     """The most that the statistics and the solver hold in fp32 for one matrix."""
-    return 4 * (5 * columns * columns + 8 * rows * columns)
+    return 4 * (2 * columns * columns + 3 * rows * columns) + working_bytes(rows, columns)
 
 
 def share_memory(

@@ -19,6 +19,8 @@ from fp8q._weights import Quantized
 
 # How far a weight is moved towards the one that would best give the source's outputs. All the way overfits the text.
 AIM = 0.5
+# Of a row's norm. The usual shift is about 2%, but a weight with faint inputs would have to change beyond recognition.
+MAX_SHIFT = 0.1
 
 
 class Matrix(NamedTuple):
@@ -54,6 +56,7 @@ class FusedBatch:
             GlobalScale(multiplier=factors[:, :1], divisor=factors[:, 1:]),
             drift.mul_(AIM),
             damping_for(factors.new_tensor(statistics.tokens), self.weight.shape[2]),
+            MAX_SHIFT,
         )
         code_bytes, scale_bytes = codes.cpu().numpy(), np.ascontiguousarray(scales.cpu()).view(np.uint8)
         for index, members in enumerate(self._sets):

@@ -88,7 +88,7 @@ class CalibrationStage:
 
         Returns where those are, and notices.
         """
-        with closing(LayerStore(staging.layers, self._candidates.layers, staging.staged.durable)) as store:
+        with closing(LayerStore(staging, self._candidates.layers)) as store:
             resumed = len(store.finished_layers)
             if not store.is_complete:
                 staging.discard_parts()  # they may hold the codes of layers that are about to be made again

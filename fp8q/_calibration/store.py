@@ -21,6 +21,8 @@ from fp8q._checkpoint.header import lay_out
 from fp8q._executor.packing import Unpacked
 from fp8q._formats.registry import NATIVE
 from fp8q._output.checksum import PIECE_BYTES
+from fp8q._output.lock import Lock
+from fp8q._output.staging import Staging
 from fp8q._threads import ThreadPool
 from fp8q._weights import Encoding, Quantized, stored_tensors
 
@@ -47,15 +49,17 @@ class StoreFiles:
     """All that the writer needs to find the codes, on this machine or on another."""
 
     folder: Path
+    lock: Lock
 
     def path(self, name: str) -> Path:
+        self.lock.check()
         return self.folder / name
 
 
 class LayerStore:
-    def __init__(self, folder: Path, layers: dict[str, list[Quantized]], durable: bool) -> None:
-        """`layers` has the targets that each layer may fill. The work that `folder` holds is taken up."""
-        self.files, self._durable = StoreFiles(folder), durable
+    def __init__(self, staging: Staging, layers: dict[str, list[Quantized]]) -> None:
+        """`layers` has the targets that each layer may fill. The work of an earlier run is taken up."""
+        self.files, self._durable = StoreFiles(staging.layers, staging.staged.lock), staging.staged.durable
         self.weights: dict[str, Quantized] = {}  # where each target's codes are, or will be
         self._file_of = {layer: f"layer-{number}" for number, layer in enumerate(layers)}
         self._sizes: dict[str, int] = {}
@@ -68,7 +72,7 @@ class LayerStore:
         self._unfinished: dict[str, Outcomes] = {}
         self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
         self._writes: list[Future[None]] = []
-        folder.mkdir(exist_ok=True)
+        staging.layers.mkdir(exist_ok=True)
         self._restore()
 
     @property

@@ -16,7 +16,7 @@ _USUAL_SQNR: dict[DType | None, str] = {
     E4M3: "for FP8, about 31 dB",
     INT8: "for int8, about 40 dB",
     E2M1: "for FP4, about 20 dB",
-    INT4: "for int4, about 19 dB",
+    INT4: "for int4, about 18 dB",
 }
 _OTHERS = "(others)"
 # By how tensor names start: a denoiser together with its VAE, and a text encoder. Any other file is a denoiser.

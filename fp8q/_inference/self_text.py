@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicLayer
@@ -17,6 +18,8 @@ _CACHE_BYTES = 2**31
 _MOST_AT_ONCE = 256  # windows; each needs a row of probabilities as long as the vocabulary
 # Most vocabularies list single bytes first, and then words from the common to the rare.
 _COMMON_WORDS = range(256, 20_000)
+# Not cuDNN's, which builds a plan for each new length of the keys, and so for every token.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -104,7 +107,7 @@ def _continue(
     cache: dict[str, Any] = {}
     advance(prompts.numel())
     for draw in draws.to(model.device).unbind(1):
-        with _GroupedQueries():
+        with _GroupedQueries(), sdpa_kernel(_ATTENTION_KERNELS):
             output = model(input_ids=written[-1], use_cache=True, **cache)
         if not cache:
             _preallocate(output, prompts.shape[1] + draws.shape[1])

@@ -138,7 +138,16 @@ def test_few_tokens_get_more_damping_which_does_better_on_unseen_inputs():
         for damping in (damping_for(128, 256), gptq.DAMPING)
     ]
     assert errors[0] < 0.8 * errors[1]
-    assert damping_for(torch.tensor([0, 256, 10**9]), 256).tolist() == pytest.approx([4.2, 1.2, 0.2], rel=1e-5)
+    assert damping_for(torch.tensor([0, 256, 10**9]), 256).tolist() == pytest.approx([4.5, 1.5, 0.5], rel=1e-5)
+
+
+def test_a_huge_drift_moves_each_row_only_as_far_as_is_allowed():
+    weight, inputs = layer(1, 32, 128)
+    weight[0, 0] = 0
+    drift = 1e6 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    values = solve("cpu", weight, inputs.mT @ inputs, CONFIGS["int8-row"], drift, max_shift=0.1).values
+    moved = (values - weight).norm(dim=2) / weight.float().norm(dim=2)
+    assert not values[0, 0].any() and moved[0, 1:].tolist() == pytest.approx([0.1] * 31, abs=0.01)
 
 
 @COMPILED

@@ -12,8 +12,9 @@ from fp8q._inference.jsonl import Conversation, is_record, read_records
 
 _SAMPLE_BYTES = 2**24  # these decide the encoding; they hold millions of tokens, more than a run uses
 _PIECE_CHARACTERS = 2**16
-# chardet often takes Windows-1252 text with few accents for one of these, its Latin relatives.
-_LOOKALIKES = ("cp1250", "cp1254", "cp1257", "cp1258")
+# chardet often takes Windows-1252 text with few accents for one of its Latin relatives, and Shift-JIS with much
+# English for Thai.
+_LOOKALIKES = ("cp1250", "cp1254", "cp1257", "cp1258", "tis-620", "cp874")
 _FILLER = dict.fromkeys(map(ord, "\ufeff\x1a\0"))  # byte order marks, DOS's end of file, and padding
 _UNDECODED = "\ufffd"
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")

@@ -8,9 +8,9 @@ REAL, DENSE, MOE = "real", "qwen2", "qwen3_moe"
 
 # The least SQNR of an engine's logits, in dB. Unrelated logits give -3.
 # Against the source, by the bits of the narrowest codes:
-MIN_SOURCE_DB = {16: 25.0, 8: 17.0, 4: 8.0}
+MIN_SOURCE_DB = {16: 25.0, 8: 20.0, 4: 8.0}
 # Against the checkpoint's own weights, run without quantizing any activation:
-MIN_DECODED_DB = 17.0
+MIN_DECODED_DB = 20.0
 
 
 class Case(NamedTuple):
@@ -75,6 +75,8 @@ FAMILIES = [
     Case("qwen2_moe", "fp8-row"),
     Case("granitemoe", "fp8-row"),
     Case("llama4_text", "fp8-row"),
+    Case("llama4_text", "fp8-block"),
+    Case("llama4_text", "int4"),
     Case("deepseek_v3", "fp8-row"),
     Case("deepseek_v3", "fp8-block", "fp8"),
     Case("deepseek_v3", "fp8-block"),

@@ -38,9 +38,10 @@ _DEEPSEEK = {
     "moe_intermediate_size": 256,
     "n_group": 1,
     "topk_group": 1,
-    # transformers assumes these two, and the engines read them from the config.
+    # transformers assumes these three, and the engines read them from the config.
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
 }
 
 # The config of each tiny random model, by model type.

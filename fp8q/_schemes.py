@@ -52,6 +52,7 @@ class Scheme(NamedTuple):
     swizzled: bool = False  # scales are stored in 128×4 tiles
     transposed: bool = False  # the scheme applies to, and stores, the weight's transpose
     narrow_scales: bool = False  # its float scales are stored in the model's dtype
+    static_inputs: bool = False  # inputs are rounded as the weights are, under a scale that calibration measures
 
     @property
     def weighted_search_range(self) -> SearchRange:
@@ -94,7 +95,20 @@ INT4_GROUP_SIZES = (128, 64, 32)  # those that serving engines have kernels for
 
 _FLOAT8 = (FP8_ROW, FP8_BLOCK, FP8_TENSOR, FP8_GROUP, MXFP8, MXFP8_SWIZZLED)
 SCHEMES = {scheme.name: scheme for scheme in (*_FLOAT8, INT8_ROW, INT8_COL_T, NVFP4, MXFP4, INT4_GROUP)}
+NVFP4_W4A4 = NVFP4._replace(name="nvfp4-w4a4", static_inputs=True)
+FP8_STATIC = FP8_TENSOR._replace(name="fp8-static", static_inputs=True)
+# Each of these stores its weights as one of SCHEMES does, and adds a scale for every linear's input.
+STATIC_SCHEMES = {scheme.name: scheme for scheme in (NVFP4_W4A4, FP8_STATIC)}
+ALL_SCHEMES = SCHEMES | STATIC_SCHEMES
 GROUPED = (FP8_GROUP.name, INT4_GROUP.name)  # the schemes whose group size can be chosen
+
+
+def with_static_inputs(scheme: Scheme) -> Scheme:
+    """The scheme that has the same weights and stored input scales. If there is none, the scheme itself."""
+    same_weights = (
+        each for each in STATIC_SCHEMES.values() if each._replace(name=scheme.name, static_inputs=False) == scheme
+    )
+    return next(same_weights, scheme)
 
 
 def canonical(name: str) -> str:
@@ -103,9 +117,9 @@ def canonical(name: str) -> str:
 
 
 def find_scheme(name: str, group_size: int | None = None) -> Scheme:
-    scheme = SCHEMES.get(canonical(name))
+    scheme = ALL_SCHEMES.get(canonical(name))
     if scheme is None:
-        raise UsageError(f"There is no scheme {name!r}. Choose one of: {', '.join(SCHEMES)}.")
+        raise UsageError(f"There is no scheme {name!r}. Choose one of: {', '.join(ALL_SCHEMES)}.")
     if group_size and scheme.name in GROUPED:
         return scheme._replace(block=(1, group_size))
     return scheme

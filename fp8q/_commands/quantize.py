@@ -12,6 +12,7 @@ from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
+from fp8q._errors import UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import parse_choices
@@ -39,6 +40,8 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     choices = for_quantized_source(model, choices)
     plan = plan_quantization(model, choices)
+    if scales := plan.scales_to_measure:
+        raise UsageError(f"fp8q cannot measure {scales[0].tensor.name} yet. Use -s nvfp4 or -s fp8-row.")
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
     recorded = choices.as_json() | {
         "importance": importance and importance.digest,

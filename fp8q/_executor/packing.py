@@ -75,7 +75,7 @@ def pack(unpacked: Unpacked, part: Part, encoding: Encoding, stored: Stored) -> 
     if scheme.swizzled:
         scales = swizzle(scales)
     if scheme.scales.bits > 8:
-        scales = _from_floats(scales, part.module.scales.dtype)
+        scales = from_floats(scales, part.module.scales.dtype)
     arrays: Stored = {"codes": _convert_nibbles(unpacked.codes, encoding.packing), "scales": scales}
     if unpacked.global_scale is not None:
         arrays["global_scale"] = unpacked.global_scale.view(np.uint8)
@@ -142,7 +142,7 @@ def as_floats(raw: Bytes, dtype: str) -> Floats:
     return raw.view(np.float16).astype(np.float32) if dtype == "F16" else raw.view(np.float32)
 
 
-def _from_floats(raw: Bytes, dtype: str) -> Bytes:
+def from_floats(raw: Bytes, dtype: str) -> Bytes:
     """The bytes of fp32 values as `dtype`, which holds them exactly."""
     if dtype == "BF16":
         return (raw.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)

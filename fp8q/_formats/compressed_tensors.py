@@ -4,16 +4,17 @@ import struct
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from fp8q._activations import ActivationScale, InputRounding, input_qmax
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT4, INT8
+from fp8q._dtypes import BYTE_CODES, E2M1, E4M3, E8M0, F32, INT4, INT8, DType
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, with_suffix_patterns
-from fp8q._schemes import FP8_ROW, WHOLE, Scheme
+from fp8q._schemes import FP8_ROW, WHOLE, Scheme, with_static_inputs
 from fp8q._weights import Encoding, Module, Packing, Quantized, Role, module_name
 
 
@@ -37,9 +38,16 @@ _GROUPS = {
     "mxfp8": _Group("mxfp8-quantized", _MX, _MX),
     "int8-row": _Group("int-quantized", {"strategy": "channel"}, {"strategy": "token"}),
     "nvfp4": _Group("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": 16}, None),
+    "nvfp4-w4a4": _Group(
+        "nvfp4-pack-quantized",
+        {"strategy": "tensor_group", "group_size": 16},
+        {"strategy": "tensor_group", "group_size": 16, "dynamic": "local", "scale_dtype": "torch.float8_e4m3fn"},
+    ),
+    "fp8-static": _Group("float-quantized", {"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}),
     "mxfp4": _Group("mxfp4-pack-quantized", _MX, None),
     "int4": _Group("pack-quantized", {"strategy": "group"}, None),
 }
+_FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 _PACKINGS = {INT4: Packing("I32", offset=8)}
 _SHAPE = struct.Struct("<2q")  # the rows and columns of a module whose codes are packed in words
 _CODE_TYPES = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1, ("int", 4): INT4}
@@ -72,6 +80,17 @@ class CompressedTensors(Format):
             tensors["shape"] = Tensor(f"{weight_name}_shape", "I64", (2,))
         return Module(module_name(weight_name), tensors)
 
+    def input_scale(self, module: str, scheme: Scheme, dtype: DType) -> ActivationScale:
+        if scheme.has_global_scale:
+            tensor = Tensor(f"{module}.input_global_scale", F32.name, (1,))
+        else:
+            tensor = Tensor(f"{module}.input_scale", dtype.name, (1,))
+        return ActivationScale(tensor, "input", module, divides=scheme.has_global_scale, qmax=input_qmax(scheme))
+
+    def cache_scales(self, attention: str, dtype: DType) -> tuple[ActivationScale, ...]:
+        keys, values = (Tensor(f"{attention}.{leaf}", dtype.name, (1,)) for leaf in ("k_scale", "v_scale"))
+        return ActivationScale(keys, "keys", attention), ActivationScale(values, "values", attention)
+
     def constant(self, role: Role, weight: Quantized) -> bytes:
         part = next(weight.parts())
         return _SHAPE.pack(part.rows, part.columns)
@@ -90,6 +109,7 @@ class CompressedTensors(Format):
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": with_suffix_patterns(layout.dense, layout.quantized_but()),
+            **({"kv_cache_scheme": _FP8_CACHE} if layout.cache_scales else {}),
             **({"dequantize": True} if decode_on_load and not rest else {}),
         }
 
@@ -118,7 +138,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "targets": targets,
         "format": storage,
         "weights": number | weights | {"dynamic": False},
-        "input_activations": activations and number | activations | {"dynamic": True},
+        "input_activations": activations and number | activations | {"dynamic": activations.get("dynamic", True)},
     }
 
 
@@ -132,9 +152,7 @@ class _Reader(Reader):
         try:
             if declared.get("transform_config") or (type(sparse) is dict and sparse.get("format", "dense") != "dense"):
                 raise ValueError("rotated or sparse weights")
-            schemes = [
-                _declared_scheme(group["weights"], group.get("format") or declared.get("format")) for group in groups
-            ]
+            schemes = [_group_scheme(group, group.get("format") or declared.get("format")) for group in groups]
         except ValueError as error:
             raise CheckpointError(
                 f"{checkpoint.folder.label}: already quantized as compressed-tensors with {error}, which fp8q does "
@@ -176,6 +194,16 @@ class _Reader(Reader):
             case dict(static) if static:
                 return (f"{module}.input_scale",)
         return ()
+
+    def input_rounding(self, module: str) -> InputRounding | None:
+        declared = self._groups[self._numbers[module] - 1].get("input_activations")
+        if not declared:
+            return None
+        if (scheme := _input_scheme(declared)) is None:
+            raise Fault(f"config.json rounds the inputs of {module} in a way that fp8q does not know")
+        stored = (self.tensors[name] for name in self.input_scale_names(module) if name in self.tensors)
+        scales = (ActivationScale(t, "input", module, scheme.has_global_scale, input_qmax(scheme)) for t in stored)
+        return InputRounding(scheme, next(scales, None), symmetric=declared.get("symmetric") is not False)
 
     def config_faults(self, modules: Collection[str]) -> Iterator[str]:
         if modules and self._declared.get("quantization_status") != "compressed":
@@ -241,6 +269,30 @@ def _storage_names(scheme: Scheme) -> tuple[str, ...]:
     if scheme.codes.bits == 8:
         return ("float-quantized", "int-quantized", "naive-quantized")
     return ("nvfp4-pack-quantized",) if scheme.codes == E2M1 else ("pack-quantized",)
+
+
+def _group_scheme(group: dict[str, Any], storage: Any) -> Scheme:
+    scheme, inputs = _declared_scheme(group["weights"], storage), group.get("input_activations")
+    is_static = _input_scheme(inputs) == scheme and inputs and inputs.get("dynamic") is not True
+    return with_static_inputs(scheme) if is_static else scheme
+
+
+def _input_scheme(inputs: Any) -> Scheme | None:
+    """The scheme that `input_activations` describes, with a row for each token. None if it is not known."""
+    match inputs:
+        case {"strategy": "tensor"}:
+            block, scales = (WHOLE, WHOLE), F32
+        case {"strategy": "token"}:
+            block, scales = (1, WHOLE), F32
+        case {"strategy": "tensor_group", "group_size": int(size)} if size > 0:
+            block, scales = (1, size), E4M3
+        case {"strategy": "group", "group_size": int(size)} if size > 0:
+            block, scales = (1, size), E8M0 if inputs.get("scale_dtype") == _MX["scale_dtype"] else F32
+        case _:
+            return None
+    bits = inputs.get("num_bits")
+    codes = _CODE_TYPES.get((str(inputs.get("type")), bits)) if type(bits) is int else None
+    return describe(codes, block, scales) if codes else None
 
 
 def _declared_scheme(weights: Any, storage: Any) -> Scheme:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fp8q._activations import ActivationScale, InputRounding
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
+from fp8q._dtypes import DType
 from fp8q._kernels.swizzle import swizzled_shape
 from fp8q._schemes import Scheme
 from fp8q._weights import Encoding, Module, Quantized, Role, Weight
@@ -25,6 +27,7 @@ class Layout:
     heads: list[str]  # quantized output heads, which engines do not count as linears
     pow2: bool
     bypasses_forward: bool  # its layers may run before the model's own forward pass does, or without it
+    cache_scales: bool = False  # attention modules have scales for an FP8 KV cache
 
     def quantized_but(self, scheme: Scheme | None = None) -> list[str]:
         return [name for used, names in self.quantized.items() if used != scheme for name in names]
@@ -53,6 +56,10 @@ class Reader(ABC):
         """The names that a quantized module's activation scale may have. Empty if the config asks for none."""
         return ()
 
+    def input_rounding(self, module: str) -> InputRounding | None:
+        """How the config has engines round a quantized module's input. None leaves it in 16 bits."""
+        return None
+
     def config_faults(self, modules: Collection[str]) -> Iterator[str]:
         """Where the config would mislead a loader about these quantized modules, though fp8q can read them."""
         return iter(())
@@ -80,6 +87,14 @@ class Format(ABC):
     @abstractmethod
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         """The tensors that hold a matrix of this stored shape. Each one's name is the module's and a fixed suffix."""
+
+    def input_scale(self, module: str, scheme: Scheme, dtype: DType) -> ActivationScale:
+        """The scale of a module's input, for a scheme with static inputs. `dtype` is the model's."""
+        raise NotImplementedError(f"{self.name} stores no input scales")
+
+    def cache_scales(self, attention: str, dtype: DType) -> tuple[ActivationScale, ...]:
+        """The scales of an attention module's cached keys and values. Empty if the format has no place for them."""
+        return ()
 
     def unpadded(self, weight: Weight, original: Weight) -> Weight:
         """A weight as read, with its original's shape if it is only padded."""

@@ -5,15 +5,16 @@ from collections.abc import Collection, Iterator
 from math import prod
 from typing import Any
 
+from fp8q._activations import ActivationScale, InputRounding
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS
+from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, Endings, as_pattern
-from fp8q._schemes import MXFP8, WHOLE
+from fp8q._schemes import FP8_ROW, FP8_TENSOR, MXFP8, WHOLE
 from fp8q._text import counted, listed
 from fp8q._weights import Encoding, Module, Quantized, module_name
 
@@ -86,6 +87,14 @@ class _Reader(Reader):
 
     def input_scale_names(self, module: str) -> tuple[str, ...]:
         return (f"{module}.input_scale", f"{module}.activation_scale") if self._static else ()
+
+    def input_rounding(self, module: str) -> InputRounding:
+        if stored := [self.tensors[name] for name in self.input_scale_names(module) if name in self.tensors]:
+            return InputRounding(FP8_TENSOR, ActivationScale(stored[0], "input", module))
+        if self._block is None:
+            return InputRounding(FP8_ROW)
+        is_pow2 = self.declares_pow2_scales or self._block == MXFP8.block
+        return InputRounding(describe(E4M3, (1, self._block[1]), E8M0 if is_pow2 else F32))
 
     def config_faults(self, modules: Collection[str]) -> Iterator[str]:
         """transformers skips a module if an entry is its ending, or matches its start up to a dot as a pattern."""

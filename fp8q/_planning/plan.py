@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from fp8q._activations import ActivationScale
 from fp8q._checkpoint import inventory, json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.folder import leaves_folder
@@ -67,6 +68,7 @@ class Step(NamedTuple):
     method: Method
     reason: str | None = None  # why it is kept, or why its scheme is not the one asked for
     joined: str | None = None  # as in `Decision`
+    scales: tuple[ActivationScale, ...] = ()  # for activations; they are stored in the target's file
 
     @property
     def fused_set(self) -> str:
@@ -94,6 +96,10 @@ class Plan:
     def searches(self) -> bool:
         methods = (step.method for step in self.steps)
         return any(isinstance(method, Round) and method.config.search_range != NO_SEARCH for method in methods)
+
+    @property
+    def scales_to_measure(self) -> list[ActivationScale]:
+        return [scale for step in self.steps for scale in step.scales if scale.origin is None]
 
     @cached_property
     def documents(self) -> dict[str, bytes]:
@@ -130,6 +136,8 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
     targets: dict[str, list[Weight]] = defaultdict(list)
     for step in steps:
         targets[renamed[step.source.file]].append(step.target)
+        for scale in step.scales:
+            targets[renamed[step.source.file]].append(scale.tensor)
     shards = [
         _lay_out(name, weights, carried[name] | (format.metadata(weights) if format else {}))
         for name, weights in targets.items()

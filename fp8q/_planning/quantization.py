@@ -8,6 +8,7 @@ from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
 from fp8q._planning import advice, engines, repacking, tensor_parallel
+from fp8q._planning.activation_scales import add_input_scales
 from fp8q._planning.assignment import assign
 from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
@@ -15,7 +16,7 @@ from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.experts import SPLIT_FLAG, find_split, restack
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
-from fp8q._planning.steps import make_steps
+from fp8q._planning.steps import make_steps, model_dtype
 from fp8q._schemes import FP8_BLOCK
 from fp8q._weights import Quantized
 
@@ -50,6 +51,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     obstacles = engines.obstacles(format, decisions, config)
     engines.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
+    steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
     repacking.check_steps(model, steps, format)
     notices += repacking.notices(model, steps, format)
     targets = [step.target for step in steps]

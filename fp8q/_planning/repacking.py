@@ -110,6 +110,7 @@ def _equivalent(scheme: Scheme, format: Format) -> Scheme | None:
     """The format's scheme that holds the same codes and scales: by preference, one of the same name."""
     candidates = [find_scheme(name, scheme.block[1]) for name in format.schemes]
     holding = [candidate for candidate in candidates if _holds(candidate, scheme)]
+    holding = [candidate for candidate in holding if scheme.static_inputs or not candidate.static_inputs]
     return max(holding, key=lambda other: (other.name == scheme.name, other.scales == scheme.scales), default=None)
 
 

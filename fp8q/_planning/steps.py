@@ -34,7 +34,7 @@ def make_steps(
     """A large model has a hundred thousand weights of a few kinds, so each kind is worked out once."""
     # transformers casts such a format's scales to the model's dtype, but 5.17 forgets to for a module that it renames.
     cast_on_disk = format.scales_in_model_dtype and _renames_linears(decisions, config)
-    maker = _StepMaker(format, config, choices, _model_dtype(decisions, config), cast_on_disk, may_repack)
+    maker = _StepMaker(format, config, choices, model_dtype(decisions, config), cast_on_disk, may_repack)
     examples: dict[Hashable, Step] = {}
     for decision in decisions:
         weight, scheme = decision.weight, decision.scheme
@@ -48,7 +48,7 @@ def make_steps(
             yield examples.setdefault(kind, maker.step(decision, scheme))
 
 
-def _model_dtype(decisions: list[Decision], config: Config) -> DType:
+def model_dtype(decisions: list[Decision], config: Config) -> DType:
     return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
 
 

@@ -25,6 +25,8 @@ SUPPORT = (
     Support(format=_CT, scheme="int8-row", linears=_THREE, experts=(VLLM,)),
     Support(format=_CT, scheme="mxfp8", linears=(TRANSFORMERS, VLLM), experts=(VLLM,)),
     Support(format=_CT, scheme="nvfp4", linears=_THREE, experts=(VLLM, SGLANG)),
+    Support(format=_CT, scheme="nvfp4-w4a4", linears=(*_THREE, TENSORRT), experts=(VLLM, SGLANG)),
+    Support(format=_CT, scheme="fp8-static", linears=_THREE, experts=_THREE),
     Support(format=_CT, scheme="mxfp4", linears=_THREE, experts=_THREE),
     Support(format=_CT, scheme="int4", linears=_THREE, experts=_THREE),
     Support(format="fp8", scheme="fp8-block", linears=(*_THREE, TENSORRT), experts=(*_THREE, TENSORRT)),
@@ -96,7 +98,7 @@ LIMITS = (
         unless_trait="reads_packed_experts",
     ),
     # Its MLA loaders read `kv_b_proj.weight`, which a packed module lacks.
-    Limit((SGLANG,), "kv_b_proj in FP4", schemes=("nvfp4", "mxfp4"), modules=("kv_b_proj",)),
+    Limit((SGLANG,), "kv_b_proj in FP4", schemes=("nvfp4", "nvfp4-w4a4", "mxfp4"), modules=("kv_b_proj",)),
     Limit((SGLANG,), "kv_b_proj in int4", schemes=("int4",), modules=("kv_b_proj",), unless_trait="unpacks_int4_kv_b"),
     Limit((SGLANG,), "int4 weights that do not fill its kernel's tiles", schemes=("int4",), sides=_misses_marlin_tiles),
     # Its int4 experts test the config's top-level `format`, which a mix changes.
@@ -106,7 +108,7 @@ LIMITS = (
         (SGLANG,),
         "q_a_proj with a tensor-wide scale",
         formats=(_CT,),
-        schemes=("fp8-tensor", "nvfp4"),
+        schemes=("fp8-tensor", "fp8-static", "nvfp4", "nvfp4-w4a4"),
         modules=("q_a_proj",),
     ),
     # It tells the architecture from the columns of these, which packing halves (comfy/model_detection.py at 0b61ce5).

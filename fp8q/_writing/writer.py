@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
 from fp8q._planning.plan import Copy, Decode, Gptq, Plan, Repack, Round, Step
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
+from fp8q._writing.activation_scales import scale_bytes
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
 
@@ -42,10 +43,11 @@ class Written:
 
 
 class GivenCodes(NamedTuple):
-    """Where calibration has stored the codes of each weight that it rounded."""
+    """Where calibration has stored the codes of each weight that it rounded, and what it measured."""
 
     paths: Paths
     weights: dict[str, Quantized]
+    activation_amaxes: Mapping[str, float] = {}  # by the name of each stored activation scale
 
 
 def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
@@ -147,9 +149,9 @@ class Writer:
             written.files[name] = done[name].extents[0]
             return
         with open(self.staged.path(name), "r+b") as file:
-            for target in (step.target for step in self._steps[name] if isinstance(step.target, Quantized)):
-                extents = []
-                for tensor, content in self._constants(target):
+            for step in self._steps[name]:
+                target, extents = step.target, []
+                for tensor, content in self._constants(step):
                     file.seek(tensor.offset)
                     file.write(content)
                     extents.append(constant_extent(tensor.name, name, tensor.offset, content))
@@ -161,7 +163,12 @@ class Writer:
         written.weights |= done
         written.files[name] = constant_extent(name, name, 0, self._headers[name])
 
-    def _constants(self, weight: Quantized) -> Iterator[tuple[Tensor, bytes]]:
+    def _constants(self, step: Step) -> Iterator[tuple[Tensor, bytes]]:
+        """A step's stored tensors that do not follow from its source's values."""
+        for scale in step.scales:
+            yield scale.tensor, scale_bytes(scale, self._given.activation_amaxes if self._given else {}, self._origin)
+        if not isinstance(weight := step.target, Quantized):
+            return
         assert self.plan.format
         for role in weight.modules[0].tensors:
             if CUTS[role] is Cut.CONSTANT:

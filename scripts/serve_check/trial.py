@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fp8q._schemes import SCHEMES
+from fp8q._schemes import ALL_SCHEMES
 from scripts.serve_check import engines
 from scripts.serve_check.cases import MIN_DECODED_DB, MIN_SOURCE_DB, Case
 from scripts.serve_check.reference import Reference, kl_divergence, sqnr_db
@@ -52,7 +52,7 @@ class Result:
     def close_enough(self) -> bool:
         if self.source_db is None or self.decoded_db is None:
             return False
-        bits = min((SCHEMES[name].codes.bits for name in self.schemes), default=16)
+        bits = min((ALL_SCHEMES[name].codes.bits for name in self.schemes), default=16)
         return self.source_db >= MIN_SOURCE_DB[bits] and self.decoded_db >= MIN_DECODED_DB
 
     @property

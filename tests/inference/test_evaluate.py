@@ -18,6 +18,7 @@ from fp8q._inference import text_file
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.windows import tokenized
+from fp8q._schemes import SCHEMES
 from tests.language_models import build, load_fp32, publish, write_text
 from tests.models import stored
 
@@ -52,7 +53,9 @@ def output(language_model, tmp_path_factory):
     return fp8q.quantize(language_model, tmp_path_factory.mktemp("evaluated") / "output").output
 
 
-@pytest.mark.parametrize(("format", "scheme"), [(f.name, scheme) for f in FORMATS.values() for scheme in f.schemes])
+@pytest.mark.parametrize(
+    ("format", "scheme"), [(f.name, s) for f in FORMATS.values() for s in f.schemes if s in SCHEMES]
+)
 def test_figures_match_plain_torch(tmp_path, wide, format, scheme):
     tokens = write_text(tmp_path / "text.txt", 150)
     output = fp8q.quantize(wide, tmp_path / "output", scheme=scheme, format=format, fsync=False).output

@@ -40,14 +40,14 @@ class Candidates:
 
     @property
     def weights(self) -> int:
-        """How many numbers they have in all."""
+        """The total number of values in the target weights."""
         return sum(prod(target.shape) for target in self.targets.values())
 
     def fused_set(self, name: str) -> tuple[str, ...]:
         return self._sets[name]
 
     def is_expert(self, name: str) -> bool:
-        """Whether the model holds it in a stack."""
+        """Whether the model holds this weight in a stack of experts."""
         place = self._model.places.get(name)
         return len(self.targets[name].shape) == 3 or (place is not None and place.expert is not None)
 

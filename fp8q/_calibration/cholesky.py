@@ -21,7 +21,10 @@ class Outcome(Enum):
 
 
 class Factorization(NamedTuple):
-    """P is K with each block of columns padded to whole groups. A padding column has the index K."""
+    """An order for each Hessian's columns, and its Cholesky factor in that order.
+
+    P is the K columns with each block padded to whole groups. A padding column has the index K.
+    """
 
     order: Tensor  # [B, P]: the column that is rounded at each turn
     factor: Tensor  # [B, P, P], lower triangular: FᵀF is the damped Hessian in that order, divided by `median`

@@ -165,7 +165,7 @@ def _correction(drift: Tensor, factorization: Factorization) -> Tensor:
 
 
 def _limited(shift: Tensor, weight: Tensor, max_shift: float | None) -> Tensor:
-    """Both are [B, P, N]."""
+    """Shrink `shift` in place, so that it moves no row by more than `max_shift` of its norm. Tensors are [B, P, N]."""
     if max_shift is None:
         return shift
     allowed, wanted = (torch.linalg.vector_norm(each, dim=1, keepdim=True) for each in (weight, shift))
@@ -188,11 +188,11 @@ def _scale_of_each_group(scales: Tensor, blocks: Tensor, config: KernelConfig, r
 
 
 def _in_order(matrices: Tensor, order: Tensor) -> Tensor:
-    """[B, N, K] as fp32 [B, P, N]."""
+    """Transpose [B, N, K] to fp32 [B, P, N], with the columns in the order of rounding."""
     transposed = pad(matrices.mT, (0, 0, 0, 1)).contiguous()  # padding columns read the row of zeros
     return take_rows(transposed, order).float()
 
 
 def _from_order(transposed: Tensor, turns: Tensor) -> Tensor:
-    """[B, P, N] as [B, N, K]."""
+    """The inverse of `_in_order`: [B, P, N] back to [B, N, K], in the original order."""
     return take_rows(transposed, turns).mT.contiguous()

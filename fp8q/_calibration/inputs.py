@@ -22,14 +22,14 @@ class Inputs(Protocol):
 
 
 class LinearInputs:
-    """A linear's are its first argument."""
+    """The inputs of a linear, which are the first argument of its call."""
 
     def __init__(self, pause: Pause, residual: ResidualStream | None, batch_tokens: list[int]) -> None:
         self._pause, self._residual, self._batch_tokens = pause, residual, batch_tokens
 
     @staticmethod
     def width(pause: Pause) -> int | None:
-        """None if the module's first argument is not activations."""
+        """The number of input features, or None if the module's first argument is not activations."""
         inputs = pause.calls[0].inputs
         is_activations = inputs and isinstance(inputs[0], Tensor) and inputs[0].is_floating_point()
         return inputs[0].shape[-1] if is_activations else None
@@ -47,7 +47,7 @@ class LinearInputs:
 
 
 class RoutedInputs:
-    """For transformers' common interface of experts, whose arguments are hidden states, experts and routing weights.
+    """The inputs of experts that transformers calls with hidden states, chosen experts and routing weights.
 
     Each token counts as much as its routing weight, and both models follow the quantized one's routing.
     """
@@ -105,7 +105,7 @@ class RoutedInputs:
 
 
 class ObservedInputs:
-    """For any other module of stacked experts: it is called, and its products are watched. There is no drift."""
+    """The inputs of any other stacked experts, found by watching the module's matmuls. They give no drift."""
 
     def __init__(self, pause: Pause, model: StreamedModel) -> None:
         self._pause, self._model = pause, model

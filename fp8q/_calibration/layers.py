@@ -95,7 +95,7 @@ class LayerByLayer:
         self._model.replace(values)
 
     def _round_linears(self, pause: Pause, names: list[str]) -> None:
-        """Each with the rest of its fused set, whose members have the same input."""
+        """Round these linears, each together with the rest of its fused set, whose members have the same input."""
         for members in dict.fromkeys(self._candidates.fused_set(name) for name in names):
             if all(self._candidates.targets[name].inputs == LinearInputs.width(pause) for name in members):
                 # Only a module that is rounded alone can be the one that adds to the residual stream.
@@ -107,7 +107,7 @@ class LayerByLayer:
             self._mark_done(list(members), None)
 
     def _round_experts(self, pause: Pause, names: list[str]) -> None:
-        """One stacked parameter after another, so that the last sees what the rounded first one gives."""
+        """Round one stacked parameter after another, so that the last is fitted to the rounded first one's outputs."""
         model = self._model
         inputs = (
             RoutedInputs(pause, self._residual, model) if RoutedInputs.fits(pause) else ObservedInputs(pause, model)

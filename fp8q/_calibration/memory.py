@@ -47,7 +47,7 @@ def share_memory(
 
 
 def _widest_activations(model: StreamedModel, candidates: Candidates) -> int:
-    """Before a linear, a waiting pass holds its input, and may still hold what another linear gave."""
+    """The most values for each token that a paused pass holds: one linear's input, and another linear's output."""
     targets = [target for target in candidates.targets.values() if target.name in model.places]
     linears = [target for target in targets if not candidates.is_expert(target.name)]
     outputs = [t.stored_sides[0] for t in linears if model.places[t.name].module != candidates.head]

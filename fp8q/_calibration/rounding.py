@@ -70,7 +70,7 @@ class FusedBatch:
                 )
 
     def _padded(self, member: Matrix) -> Tensor:
-        """With whole blocks of rows, so that no block spans two members."""
+        """The member's matrix, padded to whole blocks of rows so that no block spans two members."""
         missing = -len(member.source) % self._block_rows
         return pad(member.source, (0, 0, 0, missing)) if missing else member.source
 

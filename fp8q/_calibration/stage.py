@@ -50,7 +50,7 @@ class CalibrationRequest(NamedTuple):
 
 
 class CalibrationStage:
-    """Making one reads the text and no weights, so a dry run can give `summary`."""
+    """One calibration run. The constructor reads the text but no weights, so a dry run can give `summary`."""
 
     def __init__(self, model: Model, plan: Plan, request: CalibrationRequest) -> None:
         self._source, self._plan, self._request = model, plan, request
@@ -154,7 +154,7 @@ class CalibrationStage:
         )
 
     def _dtypes(self) -> list[torch.dtype]:
-        """The fastest first. fp16 is never used, since the activations of sound models overflow it."""
+        """The dtypes to run the model in, fastest first. fp16 is left out, since ordinary activations overflow it."""
         if self._device.type == "cuda":
             return [torch.bfloat16 if torch.cuda.get_device_capability(self._device) >= (8, 0) else torch.float32]
         return [torch.float32, torch.bfloat16]

@@ -8,7 +8,7 @@ _STRIP_COLUMNS = {"cpu": 384, "cuda": 2048}
 
 
 class Statistics:
-    """For a batch of weights [B, N, K].
+    """The Hessians and drifts of a batch of weights [B, N, K].
 
     x is a weight's input in the model as quantized so far, and x₀ its input in the source. The Hessian is Σ xᵀx.
     The drift is Σ (y - x Wᵀ)ᵀ x, where y is the output that is wanted: x₀ Wᵀ, and any correction.

@@ -30,7 +30,7 @@ _TOKENS = "tokens"
 
 
 class Outcomes(msgspec.Struct):
-    """How many of a weight's matrices are stored, and for how many of those the Hessian was a trouble."""
+    """How many of a weight's matrices are stored, and how many of those had a Hessian that could not be used as is."""
 
     matrices: int = 0
     plain: int = 0  # they got the plain search, most often because no token reached them
@@ -86,7 +86,7 @@ class LayerStore:
 
     @property
     def outcomes(self) -> dict[str, Outcomes]:
-        """For every weight of the finished layers."""
+        """The counts for every weight of the finished layers, by name."""
         return {name: outcomes for record in self._records for name, outcomes in record.weights.items()}
 
     @property

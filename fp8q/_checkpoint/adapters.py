@@ -16,7 +16,7 @@ _MERGE = "merge it first: `PeftModel.from_pretrained(base, adapter).merge_and_un
 
 
 def refuse_adapter_files(label: str, names: Iterable[str]) -> None:
-    """`names` are the folder's files, less those that the user has excluded."""
+    """Raise if the folder holds an adapter. `names` are its files, less those that the user has excluded."""
     present = set(names)
     if found := next((name for name in _FILES if name in present), None):
         remedy = f"To keep the fine-tune, {_MERGE}."

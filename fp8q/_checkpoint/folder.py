@@ -60,10 +60,10 @@ class Folder(Paths, Protocol):
         """While this is open, these files are brought to this machine in the background, in order."""
 
     def stamp(self, name: str) -> str:
-        """Text that tells the file, as `sizes` listed it, from any other file and any other version of it."""
+        """A string that identifies this version of this file, as it was when `sizes` listed it."""
 
     def has_changed(self, name: str) -> bool:
-        """Since it was listed."""
+        """Whether the file has changed since it was listed."""
 
     def origin(self, output: Path) -> dict[str, str]:
         """What a manifest in `output` says to find this folder again."""
@@ -118,7 +118,7 @@ class LocalFolder:
         return nullcontext()
 
     def stamp(self, name: str) -> str:
-        """One `touch` gives two models the same times, and disk images repeat inode numbers, so bytes count too."""
+        """It includes a sample of the bytes, because different files can have the same times and inode number."""
         status = self._listing.files[name]
         sample = xxhash.xxh3_64_hexdigest(self.read(name, status.st_size // 2, _SAMPLE_BYTES))
         return f"{_version(status)} {status.st_ino} {sample}"
@@ -154,7 +154,7 @@ class _Listing:
                 self.files[name] = status
 
     def add_folder(self, folder: Path, prefix: str, entered: list[Path]) -> None:
-        """`entered` holds the real paths of this folder and those that led to it."""
+        """List a folder's files recursively. `entered` holds the real paths of this folder and those that led to it."""
         for path in folder.iterdir():
             name = prefix + path.name
             if not os.path.isdir(path):
@@ -202,7 +202,7 @@ def leaves_folder(name: str) -> bool:
 
 
 def check_inside(name: object, where: str) -> str:
-    """A file name taken from an index or a manifest, which must not lead out of their folder."""
+    """Raise if a file name from an index or a manifest leads out of their folder."""
     if not isinstance(name, str) or not name or "\0" in name:
         raise CheckpointError(f"{where}: {name!r} is not a file name. Fetch the file again.")
     if leaves_folder(name):

@@ -92,7 +92,7 @@ def _read_header(folder: Folder, name: str, where: str) -> bytes:
 
 
 def _parse(raw: bytes, where: str) -> dict[str, Any]:
-    """Python's parser takes more than the library's does. Refuse the difference."""
+    """Parse a header's JSON, refusing what Python's parser accepts and the safetensors library does not."""
 
     def finite(number: str) -> float:
         if not isfinite(value := float(number)):

@@ -140,7 +140,7 @@ class HubFolder:
         return path
 
     def _check_space(self, names: list[str]) -> None:
-        """A file that an earlier commit had too takes no more room."""
+        """Raise if the cache lacks room for these files. Those that it holds from another commit take no more."""
         if not names:
             return
         where = f"The Hub cache {self._cache.parent}"
@@ -160,7 +160,7 @@ class HubFolder:
         return commit if COMMIT.fullmatch(commit) else ""
 
     def _remember_revision(self) -> None:
-        """Files are fetched by commit, which leaves the cache no record of the branch to find them by offline."""
+        """Record in the cache which commit the revision stands for, so that an offline run can find it."""
         if self._cached_commit() != self._commit:
             with suppress(OSError):  # a read-only cache
                 ref = self._cache / "refs" / self._revision

@@ -38,7 +38,7 @@ _requested: ContextVar[str | None] = ContextVar("requested", default=None)  # th
 
 
 class RateLimitError(UnreachableError):
-    """The Hub is up and may hold a newer commit, so the cache is no stand-in for it."""
+    """The Hub's rate limit is used up. The cache is not used instead, because the Hub may have a newer commit."""
 
 
 class Listed(NamedTuple):
@@ -49,7 +49,7 @@ class Listed(NamedTuple):
 
 
 class HubClient:
-    """The token is looked up for each request and never held, so a client can be sent to another machine."""
+    """Requests for one repository. It never stores the token, so it can be sent to another machine."""
 
     def __init__(self, repo_id: str) -> None:
         self.repo_id = repo_id

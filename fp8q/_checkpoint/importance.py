@@ -59,7 +59,7 @@ class Importance:
 
 
 def read_importance(location: Location, source: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> Importance:
-    """`shapes` is what the importance of each weight to be quantized must look like."""
+    """Read and check an importance file. `shapes` gives the expected shape for each weight to be quantized."""
     again = "Make one for this model with `fp8q calibrate`."
     if not os.path.isfile(path := os.path.expanduser(location)):
         raise CheckpointError(f"{location}: no such importance file. {again}")

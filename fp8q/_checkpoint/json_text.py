@@ -44,7 +44,7 @@ def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
 
 
 def parse_document(raw: bytes, where: str) -> dict[str, Any]:
-    """A config or an index."""
+    """Parse a config or an index."""
     if not raw:
         raise CheckpointError(f"{where}: it is empty. Download or copy it again.")
     document = parse(raw, where)
@@ -63,7 +63,7 @@ def check_depth(document: dict[str, Any] | list[Any], where: str) -> None:
 
 
 def render(document: dict[str, Any]) -> bytes:
-    """The same bytes, whatever order the keys came in."""
+    """A document as JSON, whose bytes do not depend on the order of its keys."""
     text = json.dumps(document, indent=2, sort_keys=True)
     if len(text) >= MAX_CONFIG_BYTES:  # escapes and indentation can take a config past the limit that it was read under
         text = json.dumps(document, sort_keys=True, ensure_ascii=False)

@@ -63,7 +63,7 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _refuse_second_config(checkpoint: Checkpoint) -> None:
-    """transformers would read the other file's copy, which says nothing of quantization."""
+    """Raise if transformers would read another config file, whose copy would not describe the quantization."""
     others = checkpoint.config.document.get("configuration_files")
     if isinstance(others, list) and (found := [name for name in checkpoint.extras if name in others]):
         raise CheckpointError(
@@ -73,7 +73,7 @@ def _refuse_second_config(checkpoint: Checkpoint) -> None:
 
 
 def _reason_on_disk(folder: Folder, name: str) -> str | None:
-    """Why a local file with a harmless name stays behind all the same. What is on the Hub is published already."""
+    """The reason to leave a local file behind despite its name, if any. Hub files are already published."""
     if folder.remote:
         return None
     path = folder.path(name)

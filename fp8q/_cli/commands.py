@@ -32,7 +32,7 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def _offering(*names: str) -> dict[str, Any]:
-    """Complete these in a shell, and leave it to the library to read what was typed."""
+    """A shell completer that offers these words. The library, and not click, checks the value that was typed."""
     return {"shell_complete": lambda context, option, typed: [name for name in names if name.startswith(typed)]}
 
 

@@ -85,7 +85,7 @@ def _destination(output: Location, source: Folder) -> Destination:
 
 
 def _uncovered(decisions: list[Decision], means: dict[str, Floats]) -> list[Decision]:
-    """Of the weights that are quantized by default, those with a matrix that no token reached."""
+    """The weights that are quantized by default and have a matrix that no token reached."""
     covered = {name for name, mean in means.items() if mean.any(axis=-1).all()}
     quantized = (decision for decision in decisions if decision.keep in (None, CONV1D))
     return [decision for decision in quantized if decision.weight.name not in covered]

@@ -69,7 +69,7 @@ def evaluate(
 
 
 def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
-    """With --source, an output can be evaluated even if its manifest is damaged."""
+    """The output's manifest, or None if it has none. A damaged one raises only if it is `needed` to find the source."""
     try:
         return read_manifest(folder) if MANIFEST in folder.sizes else None
     except CheckpointError:
@@ -79,7 +79,7 @@ def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
 
 
 def _check_source(source: Model, output: Model, manifest: Manifest | None, progress: bool) -> list[str]:
-    """Refuse a source that is not as the manifest recorded it. Returns notices of lesser signs."""
+    """Refuse a source that differs from the manifest's record. Returns notices of weaker signs of a wrong source."""
     comparison, folder = Comparison(source, output, manifest), output.checkpoint.folder
     shards = [shard.name for shard in output.checkpoint.shards]
     with progress_bar("Checking the source", comparison.size, progress) as advance, folder.fetching(shards):

@@ -103,7 +103,7 @@ def _page_destination(html: Location, output: Folder, manifest: Manifest | None,
 
 
 def _read_output(folder: Folder, manifest: Manifest | None) -> tuple[Model | None, list[str]]:
-    """Damage is a finding. An empty folder, or a format that fp8q does not read, is an error."""
+    """The output's model and its problems. Damage is a problem, but an empty folder or an unknown format raises."""
     checkpoint = None
     try:
         model = read_model(checkpoint := read_checkpoint(folder))

@@ -64,7 +64,7 @@ class Devices:
         return [f"The CPU took over from the GPU. {self._gpu_failure}"] if self._gpu_failure else []
 
     def start(self, one_device: bool = False) -> None:
-        """Load the back end. One that must be used and cannot be fails here, before anything is staged.
+        """Load the back end. If the requested device is unusable, this raises before anything is staged.
 
         `one_device` is for a search, whose near ties must not depend on the moment at which the GPU joined.
         """

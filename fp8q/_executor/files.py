@@ -73,7 +73,7 @@ class Files:
                 raise unwritable(file, error) from None
 
     def close(self) -> list[OutputError]:
-        """Returns the failures: NFS reports a failed write here."""
+        """Close every file, and return the errors. NFS may report a failed write only here."""
         errors = []
         for (_, name), file in self._open.items():
             try:

@@ -1,4 +1,4 @@
-"""Jobs, the one shape of all work: how they are cut into pieces, dealt into batches and added up again."""
+"""Jobs: how they are cut into pieces and grouped into batches, and how the pieces' results are summed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -99,7 +99,7 @@ Batch = list[JobGroup]
 
 
 def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
-    """Deal the unfinished pieces out: a large one alone, and small neighbours together, as one stretch of the file."""
+    """Group the unfinished pieces into batches. A large piece is a batch alone, and small neighbours share one."""
     groups: dict[tuple[JobSpec, int], list[Job]] = defaultdict(list)
     room, least = capacity, capacity // _MAX_PIECES
     for job in jobs:

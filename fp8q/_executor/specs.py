@@ -32,7 +32,7 @@ T = TypeVar("T", Step, Pair)
 def make_jobs(
     steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]], given: Mapping[str, Weight] | None = None
 ) -> list[Job]:
-    """`specs_for` is asked once for each kind of step, so its specs must not depend on a weight's name.
+    """The jobs for these steps. `specs_for` is called once for each kind, so it must not depend on a weight's name.
 
     `given` has the codes to repack, by the target's name, where they are not the source's.
     """
@@ -107,7 +107,7 @@ def repack_specs(
 
 
 def amax_specs(origin: Paths, source: Weight) -> Iterator[JobSpec]:
-    """One for each expert."""
+    """The specs that find a weight's amax, one for each of its matrices."""
     matrices = matrices_of(source, isinstance(source, Quantized) and source.transposed)
     progress_bytes = source.size // len(matrices)
     for matrix in matrices:
@@ -125,7 +125,7 @@ def amax_specs(origin: Paths, source: Weight) -> Iterator[JobSpec]:
 
 
 def checksum_specs(paths: Paths, size: int, matrices: int, piece_bytes: int) -> list[JobSpec]:
-    """For bytes that a manifest describes as an extent."""
+    """The specs that checksum the bytes of one of a manifest's extents."""
     each = size // matrices
     views = (TensorView(paths, Locator(), matrix * each, rows=each, width=1) for matrix in range(matrices))
     return [JobSpec(Checksum(), stored=[v], rows=each, piece_rows=piece_bytes, progress_bytes=each) for v in views]

@@ -143,5 +143,5 @@ def _update(hashers: list[Hasher], matrices: Bytes) -> None:
 
 
 def _digests(hashers: list[Hasher], count: int) -> list[int]:
-    """Checksums are added up, so bytes that are not hashed count as zero."""
+    """Each hasher's digest, or `count` zeros if nothing was hashed. A zero leaves a sum of checksums unchanged."""
     return [hasher.intdigest() for hasher in hashers] or [0] * count

@@ -53,7 +53,10 @@ class Fp8(Format):
 
 
 def _skip_list(layout: Layout) -> list[str]:
-    """transformers reads each entry both as a pattern and as an ending, so a plain `proj` would skip `q_proj` too."""
+    """The config's list of unquantized modules.
+
+    transformers reads each entry both as a pattern and as an ending, so a plain `proj` would skip `q_proj` too.
+    """
     quantized = layout.quantized_but()
     endings = Endings(quantized)
     entries = [
@@ -122,7 +125,7 @@ class _Reader(Reader):
 
 
 def _as_regex(entry: str) -> str:
-    """Tools write patterns, with or without `re:`, and globs."""
+    """A skip list's entry as a regular expression. Tools write globs, and patterns with or without `re:`."""
     return (
         entry.removeprefix(REGEX) if entry.startswith(REGEX) else re.sub(r"(?<![.)\]])\*|(?<=\.)\*(?=\.)", ".*", entry)
     )

@@ -1,4 +1,4 @@
-"""Matching module names against the regular expressions in a stranger's config."""
+"""Matching module names against the regular expressions in an untrusted config."""
 
 import itertools
 import json

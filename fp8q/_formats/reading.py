@@ -131,7 +131,7 @@ def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | No
 
 
 def _first_of_each_module(faults: dict[str, str]) -> dict[str, str]:
-    """A weight that cannot be read orphans its scales, which is not worth a second message."""
+    """Keep each module's first fault. An unreadable weight also orphans its scales, which needs no second message."""
     first: dict[str, tuple[str, str]] = {}
     for name, fault in faults.items():
         first.setdefault(name.rpartition(".")[0], (name, fault))

@@ -13,7 +13,7 @@ _LAST_NUMBER = re.compile(r"(.*\.|)([0-9]+)(\..*|)")
 
 
 class Endings:
-    """Holds every text that one of some names ends with. Each name counts as starting with a dot."""
+    """`text in Endings(names)` says whether any name ends with `text`. Each name counts as starting with a dot."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._backwards = sorted(f"{name[::-1]}." for name in names)

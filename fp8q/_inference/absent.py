@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Absent(torch.Tensor):
-    """It has the parameter's shape, dtype and device, which models read at any time, and holds no data.
+    """A tensor with no data, but with the parameter's shape, dtype and device, which models read at any time.
 
     Some models compute with a parameter outside its module, such as a head with the embedding's weight. Any operation
     therefore calls `load` and uses the result. Indexing a stack with one number calls `load_expert`, if that is given.

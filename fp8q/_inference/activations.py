@@ -16,7 +16,7 @@ _INPUTS_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "add
 
 
 class Products(TorchFunctionMode):
-    """Enter it while the model runs. It watches products and not modules, since a stacked expert is no module.
+    """A context that observes a running model's matmuls. Hooks on modules would miss experts within a stack.
 
     `observe` is told of each product with a loaded weight: which matrices, and their inputs [matrices, tokens, inputs].
     """

@@ -14,7 +14,7 @@ class Predictor:
     loss: float = 0.0  # Σ −log p(the token that follows)
 
     def add(self, logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
-        """Returns the log-probabilities."""
+        """Add the loss of predicting `following` from `logits`, and return the log-probabilities."""
         log_p = logits.float().log_softmax(-1)
         self.loss -= log_p.gather(-1, following[:, None].to(log_p.device)).sum().item()
         return log_p

@@ -54,7 +54,7 @@ def read_records(lines: Iterable[str], label: str) -> Iterator[str | Conversatio
 
 
 def _read_record(line: str, place: str) -> str | Conversation:
-    """A line with both keys is a conversation. One that holds nothing gives an empty string."""
+    """One line's conversation or text. "messages" wins over "text", and an empty record gives an empty string."""
     try:
         fields = json.loads(line)
         record = msgspec.convert(fields, _Record)
@@ -74,7 +74,7 @@ def _read_record(line: str, place: str) -> str | Conversation:
 
 
 def _plain(content: str | list[_Part] | None) -> str:
-    """Every chat template takes a string, and only some take a list of parts."""
+    """A message's content as one string, because only some chat templates take a list of parts."""
     if isinstance(content, list):
         return "".join(part.text for part in content)
     return content or ""

@@ -11,7 +11,7 @@ from fp8q._inference.weight_map import Slice, WeightMap
 
 
 class Loader:
-    """`experts`, wherever it is given, limits stacked parameters to that range of their first axis."""
+    """Reads parameters onto a device. An `experts` argument limits a stacked one to that range of its first axis."""
 
     def __init__(self, model: Any, weight_map: WeightMap, reader: WeightReader, device: torch.device) -> None:
         self.blanks: dict[str, torch.Tensor] = model.state_dict()  # each parameter's shape and dtype
@@ -53,12 +53,12 @@ class Loader:
         }
 
     def is_sliced(self, parameter: str) -> bool:
-        """Whether each of its weights is a view of it."""
+        """Whether each weight that makes up this parameter is a view of the parameter."""
         first = next(iter(self._map.conversion(parameter).patterns))
         return self._map.places[first].slice is not None
 
     def is_divisible(self, parameter: str) -> bool:
-        """Whether it is a stack of which a range of experts can be loaded."""
+        """Whether this parameter is a stack from which a range of experts can be loaded."""
         blank = self.blanks[parameter]
         if blank.ndim != 3 or not self.is_sliced(parameter):
             return False

@@ -90,7 +90,7 @@ class ModuleState:
         running.state = {(index, name): self._attributes[index].get(name, _UNSET) for index, name in self._found}
 
     def restore(self, running: Pass) -> None:
-        """What the pass has not set itself is as the model was built."""
+        """Give the modules this pass's attributes. Any that it has not set get their initial values."""
         for index, name in {*self._found, *running.state}:
             value = running.state.get((index, name), self._as_built[index].get(name, _UNSET))
             if value is _UNSET:
@@ -100,6 +100,6 @@ class ModuleState:
 
 
 def current_pass() -> Pass | None:
-    """None in code that calls a module directly."""
+    """The pass that is running, or None in code that calls a module directly."""
     running = getcurrent()
     return running if isinstance(running, Pass) else None

@@ -24,7 +24,7 @@ class MemoryPlan:
 
 
 def plan_memory(model: Any, is_divisible: Callable[[str], bool], budget: int | None) -> MemoryPlan:
-    """`model` is on the meta device, and `budget` is in bytes of parameters."""
+    """Plan how to load the layers of a meta-device `model` within `budget` bytes of parameters."""
     blanks = model.state_dict()
     layers, stacks, sizes = {}, {}, {}
     for layer, names in find_layers(model).items():

@@ -113,7 +113,7 @@ def _holds_scores(model: StreamedModel) -> bool:
 
 
 def _size(config: Any, name: str, default: int) -> int:
-    """The largest, where a config gives one for each layer."""
+    """A size from the config. Where the config gives one for each layer, it is the largest."""
     value = getattr(config, name, None)
     sizes = value if isinstance(value, list | tuple) else [value]
     return max((size for size in sizes if isinstance(size, int)), default=default)

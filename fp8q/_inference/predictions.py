@@ -54,7 +54,7 @@ class _Progress:
 def _logits(
     model: StreamedModel, batches: list[torch.Tensor], on_layer: Callable[[], None]
 ) -> Generator[torch.Tensor, None, None]:
-    """In the batches' order, whichever comes out of the model first."""
+    """Yield each batch's logits in the batches' order, even if they finish in another order."""
     ready: dict[int, torch.Tensor] = {}
     wanted = 0
     with closing(model.run([batch[:, :-1] for batch in batches], pause_at=model.plan.layers)) as events:

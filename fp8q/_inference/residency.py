@@ -1,4 +1,4 @@
-"""Which of a model's parameters are in memory, and which of two values each has."""
+"""Which of a model's parameters are in memory, and whether each has its source value or a replacement."""
 
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -68,7 +68,7 @@ class Residency:
         self._add(values)
 
     def free(self, parameters: Collection[str] | None = None) -> None:
-        """By default, all of them."""
+        """Free these parameters, or all of them."""
         if parameters is None:
             self._take_prefetched(None)
         for name in list(self._source) if parameters is None else parameters:

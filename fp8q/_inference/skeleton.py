@@ -36,7 +36,7 @@ def build_skeleton(architecture: Architecture, dtype: torch.dtype) -> Any:
 
 
 def find_text_model(model: Any) -> Any:
-    """The model itself, unless it only holds others, as those that also speak do; then the first that makes text."""
+    """The model that predicts text: this one, or its first such part if it only wraps others, as speech models do."""
     runnable = (module for module in model.modules() if type(module).forward is not torch.nn.Module.forward)
     return next((module for module in runnable if isinstance(module, GenerationMixin) or module is model), model)
 

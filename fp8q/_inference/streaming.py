@@ -50,7 +50,7 @@ from fp8q._text import listed
 
 @dataclass(frozen=True)
 class Pause:
-    """The batches stand before a module. The lists are emptied when the run goes on, to free the activations."""
+    """The batches are paused before a module. The lists are emptied when the run goes on, to free the activations."""
 
     name: str
     module: torch.nn.Module
@@ -70,7 +70,7 @@ class Finished:
 
 
 class StreamedModel:
-    """Making one reads no tensor's data, so a dry run can ask for `plan.bytes`. Enter it to run it.
+    """A model to enter and run. The constructor reads no tensor's data, so a dry run can ask for `plan.bytes`.
 
     budget: the bytes of parameters that may be loaded at once. Replaced values take as much again.
     source: the unquantized model, which tells the shapes from which a format has padded its weights.
@@ -261,7 +261,7 @@ class StreamedModel:
             del logits
 
     def _loaded_weights(self, module: str, experts: range | None) -> list[str]:
-        """Of a divided module, those in this part. Its weights that are not divided come with the first."""
+        """The names of a module's weights in this range of experts. Weights that are not stacked go with the first."""
         names = self._weights_of.get(module, [])
         if experts is None:
             return names

@@ -65,7 +65,7 @@ class TextFile:
         return encoding
 
     def _is_jsonl(self, start: str) -> bool:
-        """By the file's name, or by its first line, since a pipe has no name."""
+        """Whether the file is JSONL, judged by its name or, since a pipe has none, by its first line."""
         start = start.lstrip("\ufeff\x1a\0 \t\r\n")
         if not start:
             raise UsageError(f"{self.label}: it is empty. Pass --text a file with a few thousand words or more.")

@@ -114,7 +114,7 @@ def _match(model: Any, weights: Iterable[str], needed: dict[str, torch.Tensor]) 
 
 
 def _tied_origins(model: Any, filled: Mapping[str, Conversion]) -> dict[str, str]:
-    """A checkpoint may hold any one of a set of tied parameters."""
+    """For each tied parameter that the checkpoint lacks, the member of its set that the checkpoint holds."""
     sets: dict[str, list[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
         sets.setdefault(source, [source]).append(target)

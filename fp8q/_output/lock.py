@@ -69,7 +69,7 @@ class Lock:
             raise self._taken()
 
     def _tidy(self) -> None:
-        """The lock goes last, since the next run may start the moment that it is gone."""
+        """Remove the folder if no work is left. The lock goes last, since another run may start once it is gone."""
         with suppress(OSError):
             self._marker.unlink()
             if os.listdir(self._folder) == [self._file.name]:

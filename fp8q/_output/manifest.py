@@ -91,7 +91,7 @@ def _render_list(key: str, rows: Iterable[str], ending: str) -> Iterator[str]:
 
 
 def _render_entry(entry: Entry) -> str:
-    """By hand, since building and encoding a table for each tensor takes longer than quantizing a small one."""
+    """One tensor's line. It is built by hand, since encoding a dict takes longer than quantizing a small tensor."""
     extents = [
         f'{{"name": {_quote(name)}, "file": {_quote(file)}, "offset": {offset}, "size": {size}, '
         f'"piece_bytes": {piece_bytes}, "matrices": {matrices}, "checksum": "{checksum:016x}"}}'

@@ -146,7 +146,7 @@ def _entry(row: _Tensor) -> Entry:
 
 
 def _check_paths(manifest: Manifest, extents: list[Extent], where: str) -> None:
-    """Only the source may lie outside the folder, and its path is relative."""
+    """Raise unless every file is inside the folder, and the source's path is relative."""
     named = {extent.file for extent in extents} | {entry.file for entry in manifest.tensors}
     for name in sorted(named):
         check_inside(name, where)
@@ -159,7 +159,7 @@ def _check_paths(manifest: Manifest, extents: list[Extent], where: str) -> None:
 
 
 def _check_extents(extents: list[Extent], sizes: dict[str, int], where: str) -> None:
-    """Every byte is under exactly one checksum, so a manifest cannot pass a file by saying less about it."""
+    """Raise unless exactly one checksum covers each byte, so that a manifest cannot leave bytes unchecked."""
     ends = dict.fromkeys(sizes, 0)
     extra_pieces = 0  # beyond one for each extent
     for name, file, offset, size, piece_bytes, matrices, _ in sorted(extents, key=attrgetter("offset", "size")):

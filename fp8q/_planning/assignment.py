@@ -71,7 +71,7 @@ def _keep_scheme(decision: Decision, choices: Choices, format: Format) -> None:
 
 
 def _apply_options(decisions: list[Decision], choices: Choices, format: Format) -> Iterator[Notice]:
-    """Each `--rule` in turn, then `--skip`."""
+    """Apply each `--rule` in turn, and then `--skip`."""
     by_name = {decision.weight.name: decision for decision in decisions}
     for rank, (glob, scheme) in enumerate(choices.rules, Rank.FIRST_RULE):
         chosen, notices = _reach(glob, [by_name[name] for name in matching("--rule", glob, by_name)], format)
@@ -86,7 +86,7 @@ def _apply_options(decisions: list[Decision], choices: Choices, format: Format) 
 
 
 def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[Notice]]:
-    """Which of its matches a rule selects. It takes a weight that loaders would misread only if it names no other."""
+    """The matches that a rule selects, and notices. Possible non-linears are selected only if nothing else matches."""
     barred = () if format.holds_stacks else (selection.CONV1D, selection.PARAMETER, selection.TIED)
     possible = [decision for decision in matched if decision.is_matrix and decision.keep not in barred]
     if not possible:

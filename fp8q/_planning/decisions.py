@@ -87,7 +87,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
 def _keeps(
     selector: Selector, weights: list[Weight], layers: list[str | None], stacks: Container[str]
 ) -> Iterator[Keep | None]:
-    """The experts of a layer differ only in their numbers, so one is judged for all."""
+    """Why each weight is kept, or None. A layer's experts differ only in their numbers, so one is judged for all."""
     judged: dict[tuple[object, ...], Keep | None] = {}
     for weight, layer in zip(weights, layers, strict=True):
         if layer is None or weight.name in stacks:

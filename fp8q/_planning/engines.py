@@ -114,7 +114,7 @@ def namings(decisions: list[Decision]) -> Iterator[Naming]:
 
 
 def _one_of_each_kind(decisions: list[Decision]) -> list[Decision]:
-    """Nearly all of a large model's weights are routed experts, and one speaks for its layer's in each scheme."""
+    """The decisions, with one routed expert standing for all those in its layer that have the same scheme."""
     experts = {(d.experts, d.scheme, d.keep): d for d in reversed(decisions) if d.routed}
     return [*(decision for decision in decisions if not decision.routed), *reversed(experts.values())]
 

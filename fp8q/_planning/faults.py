@@ -49,7 +49,7 @@ def _missing_input_scales(model: Model) -> Iterator[str]:
 
 
 def _missing_cache_scales(model: Model) -> Iterator[str]:
-    """Only some of a model's attention modules have a cache, so each is held to the like modules of other layers."""
+    """Faults for missing KV cache scales. Not all attention has a cache, so modules are compared across layers."""
     if not (model.reader and model.reader.declares_cache_scales):
         return
     tensors = model.checkpoint.tensors

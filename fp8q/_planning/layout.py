@@ -48,7 +48,10 @@ def describe_layout(
 
 
 def bypasses_forward(source: Checkpoint) -> bool:
-    """generate() runs an encoder before the model's forward pass, and embedding libraries skip that pass's hooks."""
+    """Whether the model's layers may run before its own forward pass, or without it.
+
+    generate() runs an encoder first, and embedding libraries skip the forward pass's hooks.
+    """
     config = source.config
     only_encodes = config.architecture is not None and not any(word in config.architecture for word in _GENERATES)
     return config.is_encoder_decoder or only_encodes or _SENTENCE_MODULES in source.folder.sizes

@@ -55,7 +55,7 @@ class Repack(Method):
 
 
 class Gptq(Method):
-    """The codes and scales that calibration chose. It gives this method to the steps of `Round` that it reaches."""
+    """The codes and scales that calibration chose. Calibration replaces `Round` with this in the steps that it does."""
 
     name = "gptq"
 
@@ -156,7 +156,7 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
 
 
 def _check_pieces(plan: Plan) -> None:
-    """Each matrix of a stack is a piece, and `verify` refuses a manifest with too many small ones."""
+    """Refuse a plan with more small checksum pieces than `verify` accepts. Each matrix of a stack is one piece."""
     pieces = 0
     for source, target, *_ in (step for step in plan.steps if len(step.source.shape) == 3):
         if isinstance(target, Quantized):
@@ -197,7 +197,7 @@ def _check_readable(plan: Plan) -> None:
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:
-    """Codes go last, so that neighbouring weights' codes are one write, and their scales another."""
+    """Lay out one shard. Codes go last, so that neighbouring weights' codes are one write, and their scales another."""
     front: list[Tensor] = []
     codes = []
     for weight in weights:

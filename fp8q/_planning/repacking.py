@@ -120,7 +120,7 @@ def _rounded_again(steps: list[Step]) -> list[str]:
 
 
 def _may_round_again(model: Model) -> bool:
-    """Only FP8 releases may, since many models are published in no finer form."""
+    """Whether the source may be rounded again. Only FP8 releases may, since many models have no finer form."""
     codes = {weight.encoding.scheme.codes for weight in model.quantized}
     is_fp8 = all(dtype.bits == 8 and dtype != INT8 for dtype in codes)
     return is_fp8 and model.format is not None and model.format.needs_config

@@ -56,7 +56,7 @@ _LAYER = re.compile(r"\.layers\.(\d{1,9})\.", re.ASCII)
 
 class Selector:
     def __init__(self, config: Config, loader: LoaderRules, towers: bool = False) -> None:
-        """With `towers`, they are quantized: for a model that is nothing else."""
+        """`towers` selects vision and audio towers too, for a model that consists of nothing else."""
         self._towers = towers
         self._own_name = f"{config.model_type}_".replace("-", "_")
         self._tied = config.ties_head

@@ -31,7 +31,7 @@ class ScaleTypes(NamedTuple):
 def make_steps(
     decisions: list[Decision], format: Format, config: Config, choices: Choices, may_repack: bool
 ) -> Iterator[Step]:
-    """A large model has a hundred thousand weights of a few kinds, so each kind is worked out once."""
+    """Yield each decision's step. A large model has 100,000 weights of a few kinds, so each kind is worked out once."""
     # transformers casts such a format's scales to the model's dtype, but 5.17 forgets to for a module that it renames.
     cast_on_disk = format.scales_in_model_dtype and _renames_linears(decisions, config)
     maker = _StepMaker(format, config, choices, model_dtype(decisions, config), cast_on_disk, may_repack)

@@ -12,7 +12,7 @@ SIZES = (1, 2, 4, 8)
 
 
 def unquantized_sizes(config: Config) -> list[int]:
-    """Attention heads are divided. Key-value heads are divided, or else replicated."""
+    """The sizes that divide the attention heads, and that divide or replicate the key-value heads evenly."""
     heads = config.number("num_attention_heads", "n_head", "num_heads")
     if heads is None:
         return list(SIZES)

@@ -161,7 +161,7 @@ def _test_blocks(blocks: Blocks, codes: DType) -> dict[str, Mask]:
 
 
 def _test_rows(rows: Blocks, codes: DType) -> dict[str, Mask]:
-    """A row takes the tests of a block, and is long enough to show that it does not follow its source at all."""
+    """The rows that fail each test: a block's tests, and one for a row that is unrelated to its source."""
     unclipped = rows.without(rows.clipped(codes))
     beyond_rounding = np.count_nonzero(unclipped.errors() > MISMATCH_FROM * rows.scales, axis=1) >= 2
     fit = unclipped.sums()

@@ -20,13 +20,13 @@ _BY_METHOD = {
 
 
 def recorded_method(entry: Entry | None) -> str | None:
-    """None where there is no manifest, or one that names a method from a later release."""
+    """A weight's method, or None if there is no manifest or it names a method from a later release."""
     method = entry and (entry.method or "round")
     return method if method in _BY_METHOD else None
 
 
 def limits_for(method: str | None) -> Limits:
-    """A method that is not recorded, or not known, is held to the limits of plain rounding."""
+    """A method's limits. One that is unrecorded or unknown gets those of plain rounding."""
     return _BY_METHOD.get(method or "", _ROUNDED)
 
 

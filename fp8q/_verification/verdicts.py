@@ -78,7 +78,7 @@ def _damage(weight: Quantized, stats: ErrorStats, found: Findings) -> str | None
 
 
 def _describe(weight: Quantized, place: Place) -> str:
-    """Rows and columns are those of the stored codes."""
+    """A place in a weight, in words. Its row and column are those of the stored codes."""
     expert = f"expert {place.matrix}, " if len(weight.shape) > 2 else ""
     column = f", column {place.column}" if place.column else ""
     return f"{expert}row {place.row}{column}"

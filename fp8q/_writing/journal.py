@@ -82,7 +82,7 @@ class Journal:
         return sum(job.spec.progress(first) for job, _ in claimed for first in job.done)
 
     def _read(self) -> dict[tuple[str, str], dict[int, PieceResult]]:
-        """By the weight's name and its spec's label, then by the piece's first row."""
+        """The recorded pieces, by the weight's name and its spec's label, and then by the piece's first row."""
         claims: dict[tuple[str, str], dict[int, PieceResult]] = {}
         for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
@@ -94,7 +94,7 @@ class Journal:
         return claims
 
     def _forget_cached(self) -> None:
-        """After a failed sync, the page cache can hold bytes that the disk does not."""
+        """Drop the file from the page cache, which after a failed sync can hold bytes that the disk does not."""
         if self._staged.durable and hasattr(os, "posix_fadvise"):
             with open(self._staged.path(self._name), "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -55,7 +55,7 @@ def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent
 
 
 class Writer:
-    """It holds no open file or thread between calls, so it can be sent to another machine."""
+    """Fills a plan's staged files. It holds no open file or thread between calls, so it can go to another machine."""
 
     def __init__(
         self, plan: Plan, staged: StagedFiles, importance: Importance | None = None, given: GivenCodes | None = None

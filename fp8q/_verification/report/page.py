@@ -55,7 +55,7 @@ def render(result: Verification) -> bytes:
 
 
 def _row(tensor: TensorReport) -> list[object]:
-    """In the order of the table's columns."""
+    """One tensor's values, in the order of the table's columns."""
     fate = (tensor.scheme or "kept") + (f": {tensor.reason}" if tensor.reason else "")
     sqnr_db = tensor.sqnr_db and round(tensor.sqnr_db, 3)
     max_abs_error = tensor.max_abs_error and float(f"{tensor.max_abs_error:.3g}")

@@ -90,7 +90,9 @@ def _about_experts(plan: Plan, decisions: list[Decision], builds: list[Build]) -
     routed = {decision.experts: decision.scheme for decision in decisions if decision.routed and decision.is_matrix}
     names = {scheme.name for scheme in routed.values() if scheme}
     for caveat in EXPERT_CAVEATS:
-        if caveat.engine in plan.engines and caveat.format == plan.format.name and caveat.scheme in names:
+        of_model = not caveat.model_type or caveat.model_type in plan.source.config.model_types
+        of_experts = caveat.format == plan.format.name and caveat.scheme in names
+        if caveat.engine in plan.engines and of_model and of_experts:
             yield caveat.text
     shared = (d for d in decisions if d.is_matrix and _SHARED_EXPERT.search(d.weight.name))
     unlike = [d for d in shared if routed.get(_SHARED_EXPERT.sub(".experts", d.weight.name), d.scheme) != d.scheme]

@@ -111,6 +111,23 @@ LIMITS = (
         schemes=("fp8-tensor", "fp8-static", "nvfp4", "nvfp4-w4a4"),
         modules=("q_a_proj",),
     ),
+    # Their Llama 4 loaders reorder the rows of q and k. vLLM reorders the scales too, and raises on a block's.
+    Limit(
+        (VLLM,),
+        "Llama 4's q_proj and k_proj as fp8-block",
+        formats=(_CT,),
+        schemes=("fp8-block",),
+        modules=("q_proj", "k_proj"),
+        model_types=("llama4_text",),
+    ),
+    # SGLang leaves the scales and any packed codes in their old order, with no error.
+    Limit(
+        (SGLANG,),
+        "Llama 4's q_proj and k_proj with scales for each row",
+        schemes=("fp8-row", "int8-row", "mxfp8", "nvfp4", "mxfp4", "int4"),
+        modules=("q_proj", "k_proj"),
+        model_types=("llama4",),
+    ),
     # It tells the architecture from the columns of these, which packing halves (comfy/model_detection.py at 0b61ce5).
     Limit(
         (COMFYUI,),
@@ -174,6 +191,7 @@ class Caveat(NamedTuple):
     format: str
     scheme: str  # of the routed experts
     text: str
+    model_type: str = ""  # if it holds for only one
 
 
 EXPERT_CAVEATS = (
@@ -182,5 +200,13 @@ EXPERT_CAVEATS = (
         format=_CT,
         scheme="fp8-tensor",
         text="vLLM runs fp8-tensor experts weight-only, even on a GPU with FP8 arithmetic. -s fp8-row uses it.",
+    ),
+    Caveat(
+        engine=VLLM,
+        format=_CT,
+        scheme="fp8-row",
+        text="Warning: vLLM's CUTLASS kernel for fp8-row experts applies Llama 4's router weights twice. "
+        "Start vLLM with --moe-backend triton.",
+        model_type="llama4_text",
     ),
 )

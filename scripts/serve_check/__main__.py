@@ -4,6 +4,7 @@ Exits 1 if the engine does not serve a checkpoint whose plan names it, or if a d
 """
 
 import argparse
+import json
 import shutil
 import sys
 import tempfile
@@ -29,7 +30,7 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     add("globs", nargs="*", default=["*"], metavar="GLOB", help="run only the cases with such names, such as '* nvfp4'")
     add("--engine", choices=ENGINES, default="vllm")
     add("--python", default=sys.executable, help="the interpreter that the engine is installed for")
-    add("--engine-options", default="{}", metavar="JSON", help="keyword arguments for the engine's constructor")
+    add("--engine-options", type=json.loads, default={}, metavar="JSON", help="keyword arguments for the engine")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the real model, as a folder or a Hub id")
     add("--unclaimed", action="store_true", help="also try the checkpoints whose plan does not name the engine")
     add("--jobs", type=int, default=4, help="how many engines run at once")

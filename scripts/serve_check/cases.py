@@ -1,6 +1,7 @@
 """The checkpoints that the serving check writes, and how close an engine's logits must be."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
 
@@ -19,6 +20,7 @@ class Case(NamedTuple):
     format: str = COMPRESSED_TENSORS.name
     flags: tuple[str, ...] = ()  # more arguments of `fp8q quantize`
     damaged: str | None = None  # a control, which must fail: the scales that match this glob are doubled
+    engine_options: Mapping[str, dict[str, Any]] = {}  # by engine, where the plan tells its user to set them
 
     @property
     def name(self) -> str:
@@ -74,7 +76,7 @@ FAMILIES = [
     Case("mixtral", "fp8-row", flags=("--skip", "*.layers.0.*.experts.*")),
     Case("qwen2_moe", "fp8-row"),
     Case("granitemoe", "fp8-row"),
-    Case("llama4_text", "fp8-row"),
+    Case("llama4_text", "fp8-row", engine_options={"vllm": {"moe_backend": "triton"}}),
     Case("llama4_text", "fp8-block"),
     Case("llama4_text", "int4"),
     Case("deepseek_v3", "fp8-row"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -32,7 +33,7 @@ class Verdict(Enum):
 class Engine:
     name: str
     python: str  # the interpreter that it is installed for
-    options: str  # keyword arguments for its constructor, as JSON
+    options: dict[str, Any]  # keyword arguments for its constructor
     timeout: float  # seconds, for each case
 
 
@@ -121,7 +122,8 @@ class Trial:
     def _serve(self, engine: Engine) -> None:
         prompts, answer = self.folder / "prompts.npz", self.folder / "answer.npz"
         np.savez(prompts, prompts=self.reference.prompts, candidates=self.reference.candidates)
-        command = [engine.python, engines.__file__, engine.name, self.checkpoint, prompts, answer, engine.options]
+        options = json.dumps(self.case.engine_options.get(engine.name, {}) | engine.options)
+        command = [engine.python, engines.__file__, engine.name, self.checkpoint, prompts, answer, options]
         with self.log.open("a") as log:
             subprocess.run(command, stdout=log, stderr=log, timeout=engine.timeout, check=True)
 

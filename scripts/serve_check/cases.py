@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
+from fp8q._schemes import SCHEMES
 
 REAL, DENSE, MOE = "real", "qwen2", "qwen3_moe"
 
@@ -55,10 +56,11 @@ EVERY_SCHEME = [
         Case(model, scheme, format.name)
         for format in FORMATS.values()
         if format.needs_config
-        for scheme in format.schemes
+        for scheme in SCHEMES
+        if scheme in format.schemes
         for model in (DENSE, MOE)
     ),
-    *(Case(REAL, scheme) for scheme in COMPRESSED_TENSORS.schemes),
+    *(Case(REAL, scheme) for scheme in SCHEMES if scheme in COMPRESSED_TENSORS.schemes),
 ]
 
 MIXES = [

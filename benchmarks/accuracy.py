@@ -1,4 +1,4 @@
-"""Size, SQNR and KL divergence for every scheme and way of choosing scales, as the tables of docs/choosing-a-scheme.md.
+"""Size, SQNR and KL divergence for every scheme and way of choosing scales, as the table of docs/choosing-a-scheme.md.
 
     python benchmarks/accuracy.py [--model SOURCE] [--text FILE] [--calibration FILE] [SCHEME]...
 
@@ -24,7 +24,6 @@ import xxhash
 import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._formats.reading import Model, read_model
-from fp8q._formats.registry import COMFYUI
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.divergence import Divergence
 from fp8q._inference.placement import place
@@ -37,17 +36,6 @@ from fp8q._text import decibels, format_size
 
 # The chapters that are mostly prose.
 CHAPTERS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "comparisons", "types")
-
-# As read from the engines' sources.
-HARDWARE = {
-    "fp8-row": "FP8 matmuls from SM 8.9 (Ada, Hopper); weight-only on older GPUs",
-    "fp8-block": "FP8 matmuls from SM 8.9",
-    "fp8-tensor": "FP8 matmuls from SM 8.9; weight-only on older GPUs",
-    "mxfp8": "MXFP8 matmuls from SM 10.0 (Blackwell)",
-    "int8-row": "int8 matmuls from SM 7.5 (Turing)",
-    "nvfp4": "weight-only; in ComfyUI, FP4 matmuls from SM 10.0",
-    "mxfp4": "weight-only; on Blackwell, vLLM rounds activations to 4 bits too",
-}
 
 
 class Judge:
@@ -124,12 +112,6 @@ def accuracy_rows(source: str, scheme: str, judge: Judge, importance: Path) -> I
         yield [*size, way, sqnr, f"{divergence.kl:.4f}", change, agreement, perplexity]
 
 
-def serving_row(source: str, scheme: str) -> list[str]:
-    plan = fp8q.quantize(source, scheme=scheme, dry_run=True)
-    engines = ", ".join(plan.engines) + "; ComfyUI with `--format comfyui`" * (scheme in COMFYUI.schemes)
-    return [f"`{scheme}`", f"`{plan.format}`", engines, HARDWARE.get(scheme, "whatever your own kernels need")]
-
-
 def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
     for row in chain([head, ["---"] * len(head)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
@@ -159,8 +141,7 @@ def main() -> None:
         )
     itself = judge.judge_source()
     print(f"Calibrated on {calibrated.tokens:,} tokens and measured on {itself.tokens:,} others,", end=" ")
-    print(f"where the source's perplexity is {itself.perplexity:.2f}.\n")
-    print_table(["Scheme", "Format", "Engines", "Hardware"], (serving_row(source, s) for s in arguments.schemes))
+    print(f"where the source's perplexity is {itself.perplexity:.2f}.")
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ class CompressedTensors(Format):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": with_suffix_patterns(layout.dense, layout.quantized_but()),
+            "ignore": with_suffix_patterns(layout.dense, layout.quantized_but()) + layout.exact_dense,
             **({"kv_cache_scheme": _FP8_CACHE} if layout.cache_scales else {}),
             **({"dequantize": True} if decode_on_load and not rest else {}),
         }

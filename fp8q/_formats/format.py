@@ -24,6 +24,7 @@ class Layout:
 
     quantized: dict[Scheme, list[str]]  # the leading scheme first
     dense: list[str]  # modules that a loader may take for linears, and must leave alone
+    exact_dense: list[str]  # more of them, for which no shorter ending is safe to list
     heads: list[str]  # quantized output heads, which engines do not count as linears
     pow2: bool
     bypasses_forward: bool  # its layers may run before the model's own forward pass does, or without it

@@ -65,6 +65,7 @@ def _skip_list(layout: Layout) -> list[str]:
     # In the bare model, as AutoModel builds it, the layers' names lack their first segment.
     prefixes = {name.partition(".")[0] for name in quantized}
     bare = [rest for first, _, rest in (name.partition(".") for name in layout.dense) if first in prefixes and rest]
+    entries += layout.exact_dense
     return entries + [f"{name}$" for name in bare if NUMBER not in name and f".{name}" not in endings]
 
 

@@ -39,7 +39,7 @@ def assign(
     sets = group_sets(decisions)
     notices += _unify(sets)
     notices += _shrink_groups(sets, format)
-    notices += _fall_back(sets, Fallbacks(config, format, builds, choices.engines))
+    notices += _fall_back(sets, Fallbacks(config, format, builds, choices.engines), bool(choices.engines))
     if choices.strict and (departures := [notice.text for notice in notices if notice.departs]):
         raise UsageError(f"{departures[0]} --strict forbids that. Change -s or --rule to suit them, or --skip them.")
     if not any(decision.scheme for decision in decisions):
@@ -149,11 +149,15 @@ def _shrink_groups(sets: list[list[Decision]], format: Format) -> Iterator[Notic
         yield Notice(f"Groups of {size} are the largest that divide the inputs of {count}: {patterns}.", departs=True)
 
 
-def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks) -> Iterator[Notice]:
+def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks, for_engines: bool) -> Iterator[Notice]:
     moved: dict[Fallback, list[Decision]] = defaultdict(list)
     for members in sets:
         if (scheme := members[0].scheme) and (fallback := fallbacks.find(members, scheme)):
             moved[fallback] += members
+    lost = sum(len(members) for fallback, members in moved.items() if fallback.scheme is None)
+    if not for_engines and lost == sum(len(members) for members in sets if members[0].scheme):
+        # Nothing would be left to quantize. The output can still serve transformers, so the engines give way.
+        moved = {fallback: members for fallback, members in moved.items() if not fallback.built_in}
     for fallback, members in moved.items():
         for member in members:
             member.settle(fallback.scheme, fallback.reason, member.rank)

@@ -87,8 +87,9 @@ def engine_names(decisions: list[Decision], builds: list[Build]) -> Iterator[tup
     for decision in layers.values():
         yield decision, [*expert_names(decision.set_name), *_names(decision, builds)]
     for decision in decisions:
-        if decision.is_matrix and not decision.routed and decision.weight.name.endswith(".weight"):
-            yield decision, _names(decision, builds)
+        if decision.is_matrix and not decision.routed:
+            # A bare parameter is no module, though an engine may rename it to one.
+            yield decision, [name for name in _names(decision, builds) if name != decision.weight.name]
 
 
 def _names(decision: Decision, builds: list[Build]) -> list[str]:

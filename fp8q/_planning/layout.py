@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import NamedTuple
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._formats.format import Layout
@@ -10,7 +11,7 @@ from fp8q._formats.model_types import LoaderRules, loader_rules, suffixes
 from fp8q._planning.builds import Build, engine_names, expert_names
 from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.engine_tables import unwrapped
-from fp8q._planning.selection import HEAD
+from fp8q._planning.selection import HEAD, TOWER
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight, module_name
 
@@ -30,21 +31,39 @@ def describe_layout(
             modules = coded.setdefault(decision.scheme, [])
             modules += [module.name for module in target.modules]
             modules.append(decision.set_name)  # engines ask about a fused set, or a layer's experts, under one name
-    in_engines: dict[Scheme | None, list[str]] = defaultdict(list)
-    for decision, names in engine_names(decisions, builds):
-        in_engines[decision.scheme] += names
+    aliases = _aliases(decisions, builds)
     quantized = {
-        scheme: list(dict.fromkeys([*_all_names(modules, loader), *in_engines[scheme]]))
+        scheme: list(dict.fromkeys([*_all_names(modules, loader), *aliases.quantized[scheme]]))
         for scheme, modules in coded.items()
     }
     heads = _all_names((module_name(d.weight.name) for d in decisions if d.scheme and d.keep is HEAD), loader)
     kept = _all_names((name for d in decisions if d.scheme is None for name in _kept_modules(d, loader)), loader)
-    # An engine's name for a dense module must not be its name for a quantized one, under any wrapper.
-    quantized_in_engines = {unwrapped(name) for scheme in coded for name in in_engines[scheme]}
-    kept += [name for name in in_engines[None] if unwrapped(name) not in quantized_in_engines]
     taken = set().union(*quantized.values())
-    dense = [name for name in dict.fromkeys([*_unseen(loader, heads), *kept]) if name not in taken]
-    return Layout(quantized, dense, heads, pow2, bypasses_forward(source))
+    dense = [name for name in dict.fromkeys([*_unseen(loader, heads), *kept, *aliases.dense]) if name not in taken]
+    taken.update(dense)
+    exact = [name for name in dict.fromkeys(aliases.towers) if name not in taken]
+    return Layout(quantized, dense, exact, heads, pow2, bypasses_forward(source))
+
+
+class _Aliases(NamedTuple):
+    """The names that serving engines have for a plan's modules."""
+
+    quantized: dict[Scheme, list[str]]
+    dense: list[str]
+    # Dense too. A pattern for a tower's `qkv_proj` might match a name in the language model that the tables lack.
+    towers: list[str]
+
+
+def _aliases(decisions: list[Decision], builds: list[Build]) -> _Aliases:
+    aliases = _Aliases(defaultdict(list), [], [])
+    for decision, names in engine_names(decisions, builds):
+        if decision.scheme:
+            aliases.quantized[decision.scheme] += names
+        else:
+            (aliases.towers if decision.keep is TOWER else aliases.dense).extend(names)
+    # A dense module's name must not be a quantized one's under another wrapper.
+    taken = {unwrapped(name) for names in aliases.quantized.values() for name in names}
+    return aliases._replace(dense=[name for name in aliases.dense if unwrapped(name) not in taken])
 
 
 def bypasses_forward(source: Checkpoint) -> bool:

@@ -198,11 +198,12 @@ def renamed_on_load(
             parts[unwrapped(path).partition(".")[0]] += f".{path}.\n"
     members = {name for each in sets for name in each.members}.union(*FUSED_SETS.values())
     for pair in sorted(set(replacements)):
-        old, new = (text.strip(".") for text in pair)
+        old, new = (PARAMETER.sub("", text.strip(".")) for text in pair)
         if MODULE_NAME.fullmatch(old) and MODULE_NAME.fullmatch(new):
             is_joining = last_name(old) in members and last_name(new) != last_name(old)
             is_draft = "mtp" in old  # its new names are those of the main model's layers
-            is_new = any(f".{new}." in paths and f".{old}." not in paths for paths in parts.values())
+            having = (paths.replace(f".{new}.", "\n") for paths in parts.values() if f".{new}." in paths)
+            is_new = any(f".{old}." not in rest for rest in having)
             if is_new and not (is_joining or is_draft):
                 yield old, new
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,6 +102,14 @@ def test_a_linear_that_every_engine_builds_dense_stays_dense(tmp_path, architect
     assert not {"vLLM", "SGLang"} & set(plan(source, rules={dense: "fp8-row"}).engines)
 
 
+def test_a_model_with_nothing_else_to_quantize_is_written_for_transformers(tmp_path):
+    shapes = linears("model.llm.layers.0.attn", "wq_du", "wk_dv", "wv_dv", "wr_du", "wo_ud")
+    source = model(tmp_path, shapes, "Inkling2ForConditionalGeneration", "inkling2")
+    assert plan(source).engines == ["transformers"]
+    with pytest.raises(fp8q.UsageError, match="no scales in vLLM"):
+        plan(source, engine="vllm")
+
+
 def test_a_linear_that_one_engine_builds_dense_is_kept_only_for_that_engine(tmp_path):
     source = model(tmp_path, layer(), "OlmoForCausalLM", "olmo")
     usual = plan(source)
@@ -191,6 +200,14 @@ def test_a_skipped_module_is_listed_as_an_engine_renames_it(tmp_path):
     ignored = declared(source, skip="*.in_proj")["ignore"]
     assert listed_in(ignored, "model.layers.0.mixer.in_proj")
     assert not listed_in(ignored, "model.layers.0.mixer.out_proj")
+
+
+def test_a_towers_fused_name_does_not_cover_the_language_model(tmp_path):
+    shapes = linears("vision_tower.layers.0.self_attn", "q_proj", "k_proj", "v_proj")
+    shapes |= linears("language_model.model.layers.0.attention", "wqkv")
+    ignored = declared(model(tmp_path / "llava", shapes, "LlavaForConditionalGeneration", "llava"))["ignore"]
+    assert listed_in(ignored, "vision_tower.layers.0.self_attn.qkv_proj")
+    assert not listed_in(ignored, "language_model.model.layers.0.self_attn.qkv_proj")
 
 
 def test_a_linear_built_without_a_name_cannot_be_skipped(tmp_path):
@@ -334,7 +351,7 @@ def test_the_gpu_that_a_required_engine_needs_is_named(tmp_path):
         ({"scheme": "fp8-block", "format": "fp8"}, "stay unquantized"),
         ({"scheme": "int4"}, "Groups of 64"),
         ({"rules": ["*.q_proj=int8-row"], "skip": "*.k_proj"}, "followed a sibling"),
-        ({"rules": ["*.mlp.*=int8-row"]}, "passes over"),
+        ({"rules": ["*.mlp.*=int8-row"]}, "may not be linear"),
     ],
 )
 def test_strict_turns_a_notice_into_an_error(tmp_path, options, message):
@@ -416,3 +433,14 @@ def test_the_tables_cover_every_scheme_that_is_written():
         schemes = FORMATS["compressed-tensors"].schemes
         served = {scheme for scheme in schemes if engine in rows["compressed-tensors", scheme].linears}
         assert set(engine_table(engine).floors) == served
+
+
+def test_the_manual_gives_what_the_tables_hold():
+    page = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
+    for row in (row for row in SUPPORT if row.scheme in FORMATS[row.format].schemes):
+        cells = [f"`{row.format}`", f"`{row.scheme}`"]
+        cells.append(", ".join(engine + "†" * (engine not in row.experts) for engine in row.linears))
+        if row.format == "compressed-tensors":
+            cells += [str(floor / 10) for engine in SWEPT if (floor := engine_table(engine).floors.get(row.scheme))]
+        assert f"| {' | '.join(cells)} |" in page
+    assert all(f"| {engine} | {engine_table(engine).version} |" in page for engine in SWEPT)

@@ -124,7 +124,7 @@ LIMITS = (
     Limit(
         (SGLANG,),
         "Llama 4's q_proj and k_proj with scales for each row",
-        schemes=("fp8-row", "int8-row", "mxfp8", "nvfp4", "mxfp4", "int4"),
+        schemes=("fp8-row", "int8-row", "mxfp8", "nvfp4", "nvfp4-w4a4", "mxfp4", "int4"),
         modules=("q_proj", "k_proj"),
         model_types=("llama4",),
     ),

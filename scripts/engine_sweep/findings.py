@@ -10,7 +10,16 @@ from fp8q._planning.engine_tables import FusedSet, ModelRules, unwrapped
 from fp8q._planning.families import FUSED_SETS
 from fp8q._planning.selection import is_table_or_router, layer_pattern
 from scripts.engine_sweep.constructors import NUMBER, UNKNOWN, Linear, Model
-from scripts.engine_sweep.wheel import Definition, Module, dotted_name, is_class, lineage, member, strings_in
+from scripts.engine_sweep.wheel import (
+    Definition,
+    Module,
+    constant_items,
+    dotted_name,
+    is_class,
+    lineage,
+    member,
+    strings_in,
+)
 
 LOADER_CODE = re.compile(r"\.(models|model_loader)\b")
 DRAFT_LAYER = re.compile(r"model(\.layers\.#)?\.\w+")
@@ -124,12 +133,6 @@ def joined_pairs(node: ast.AST) -> Iterator[tuple[str, str]]:
 
 def is_packed(target: ast.AST) -> bool:
     return "packed" in dotted_name(target).lower()
-
-
-def constant_items(table: ast.AST | None) -> Iterator[tuple[str, ast.expr]]:
-    """The entries of a dict literal whose keys are plain strings."""
-    pairs = zip(table.keys, table.values, strict=True) if isinstance(table, ast.Dict) else ()
-    return ((key.value, value) for key, value in pairs if isinstance(key, ast.Constant) and isinstance(key.value, str))
 
 
 def last_name(text: str) -> str:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from scripts.engine_sweep.wheel import Definition, Wheel, is_class, lineage, member, strings_in
+from scripts.engine_sweep.wheel import Definition, Wheel, constant_items, is_class, lineage, member, strings_in
 
 
 def vllm_architectures(wheel: Wheel) -> Iterator[tuple[str, Definition | str]]:
     registry = wheel.module("vllm.model_executor.models.registry")
     for table in registry.names["_VLLM_MODELS"].values:
-        for architecture, (module, name) in ast.literal_eval(registry.names[table.id]).items():
+        for architecture, entry in constant_items(registry.names[table.id]):
+            module, name = ast.literal_eval(entry)
             full_name = module if module.startswith("vllm.") else f"{registry.package}.{module}"
             yield architecture, wheel.lookup(f"{full_name}.{name}")
 

@@ -134,3 +134,9 @@ def member(classes: tuple[Definition | str, ...], name: str) -> tuple[Definition
 
 def strings_in(node: ast.AST) -> list[str]:
     return [each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+
+
+def constant_items(table: ast.AST | None) -> Iterator[tuple[str, ast.expr]]:
+    """The entries of a dict literal whose keys are plain strings."""
+    pairs = zip(table.keys, table.values, strict=True) if isinstance(table, ast.Dict) else ()
+    return ((key.value, value) for key, value in pairs if isinstance(key, ast.Constant) and isinstance(key.value, str))

@@ -23,6 +23,9 @@ _WRITING = (*_RESUMABLE, "calibrate")  # their product is on the disk, and what 
 
 def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each of the host's cores
+    # On a CPU, torch keeps about 1 MB for each shape of bf16 matmul, and every expert brings shapes of its own.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "16")
     gc.set_threshold(2_000_000)  # imports and plans make many objects, and little garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored

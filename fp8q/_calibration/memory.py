@@ -1,7 +1,7 @@
 """How calibration shares a device's memory between one layer's weights, the solver and the activations."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.gptq import working_bytes
@@ -11,6 +11,7 @@ from fp8q._inference.streaming import StreamedModel
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # enough to keep the device busy
 _EXPERT_BATCH_BYTES = {"cpu": 2**27, "cuda": 2**34}  # likewise, for the experts that are solved together
 _WEIGHT_COPIES = 3  # the source's values, the rounded ones, and those on their way from the solver
+_READ_COPIES = 2  # of a layer with nothing to round, such as the embedding: as it is read, and as the model holds it
 
 
 class Budget(NamedTuple):
@@ -25,25 +26,46 @@ def solver_bytes(rows: int, columns: int) -> int:
     return 4 * (2 * columns * columns + 3 * rows * columns) + working_bytes(rows, columns)
 
 
-def share_memory(
-    model: StreamedModel, candidates: Candidates, config: Any, windows: int, length: int, room: int
-) -> Budget:
+def share_memory(model: StreamedModel, candidates: Candidates, windows: int, length: int, room: int) -> Budget:
     """Fit a text into `room` bytes if that can be done. This sets the model's limit on loaded weights."""
-    token = token_bytes(config, length, model.dtype)
-    waiting = 2 * windows * length * (token.waiting + _widest_activations(model, candidates) * model.dtype.itemsize)
+    # A run stops before the head, so it makes no logits.
+    token = token_bytes(model.module.config, length, model.dtype, makes_logits=candidates.head is None)
+    tokens = 2 * windows * length  # in the source and in the quantized model
+    between_layers = tokens * token.waiting
+    paused = between_layers + tokens * _widest_activations(model, candidates) * model.dtype.itemsize
     running, solver = length * token.running, _largest_solve(candidates)
-    model.limit(1)
-    least_weights = model.plan.bytes
-    least = waiting + max(running, solver) + _WEIGHT_COPIES * least_weights
 
-    spare, device = max(0, room - least), model.device.type
+    def needed(working: int) -> int:
+        """The most bytes at any time, if running or solving takes `working` bytes."""
+        rounded, others = _largest_layers(model, candidates)
+        while_rounding = paused + working + _WEIGHT_COPIES * rounded
+        return max(while_rounding, between_layers + running + _READ_COPIES * others)
+
+    model.limit(1)
+    least_working = max(running, solver)
+    least, least_weights = needed(least_working), _largest_layers(model, candidates).rounded
+
+    # Three quarters of what is left go to weights, which saves taking experts in parts, and lets layers be read ahead.
+    spare, device = max(0, room - paused - least_working - _WEIGHT_COPIES * least_weights), model.device.type
     model.limit(least_weights + spare * 3 // 4 // _WEIGHT_COPIES)
-    working = max(running, solver) + spare - _WEIGHT_COPIES * (model.plan.bytes - least_weights)
+    working = least_working + spare - _WEIGHT_COPIES * (_largest_layers(model, candidates).rounded - least_weights)
     batch = max(1, min(_BATCH_TOKENS[device] // length, working // running, windows))
     if any(map(candidates.is_expert, candidates.targets)):
         solver = max(solver, min(_EXPERT_BATCH_BYTES[device], working))
-    most = waiting + max(batch * running, solver) + _WEIGHT_COPIES * model.plan.bytes
-    return Budget(batch, solver, least, most)
+    return Budget(batch, solver, least, most=needed(max(batch * running, solver)))
+
+
+class _LayerBytes(NamedTuple):
+    rounded: int  # the most that is loaded during a layer that has weights to round
+    others: int  # and during any other
+
+
+def _largest_layers(model: StreamedModel, candidates: Candidates) -> _LayerBytes:
+    loaded = model.plan.loaded
+    return _LayerBytes(
+        rounded=max(loaded[layer] for layer in candidates.layers),
+        others=max((size for layer, size in loaded.items() if layer not in candidates.layers), default=0),
+    )
 
 
 def _widest_activations(model: StreamedModel, candidates: Candidates) -> int:

@@ -20,7 +20,12 @@ class MemoryPlan:
     layers: dict[str, list[str]]  # by module name: the parameters that are loaded on entering it
     stacks: dict[str, Stacks]  # by module name: the modules of experts that are loaded in parts
     prefetched: set[str]  # the layers that are read while the one before them computes
-    bytes: int  # the most that is loaded at once; above the budget if nothing less will do
+    loaded: dict[str, int]  # by layer: the bytes that are in memory while it computes
+
+    @property
+    def bytes(self) -> int:
+        """The most that is loaded at once. It is above the budget if nothing less will do."""
+        return max(self.loaded.values())
 
 
 def plan_memory(model: Any, is_divisible: Callable[[str], bool], budget: int | None) -> MemoryPlan:
@@ -39,9 +44,12 @@ def plan_memory(model: Any, is_divisible: Callable[[str], bool], budget: int | N
             step = min(max(1, ((budget or 0) - rest) // expert_bytes), count)
             stacks[module] = Stacks(parameters, [range(at, min(at + step, count)) for at in range(0, count, step)])
             sizes[layer] = max(sizes[layer], rest + step * expert_bytes)
-    pairs = {second: sizes[first] + sizes[second] for first, second in pairwise(sizes)}
-    fitting = {layer: size for layer, size in pairs.items() if budget is None or size <= budget}
-    return MemoryPlan(layers, stacks, set(fitting), max([*sizes.values(), *fitting.values()]))
+    prefetched, loaded = set(), dict(sizes)
+    for layer, following in pairwise(sizes):
+        if budget is None or sizes[layer] + sizes[following] <= budget:
+            prefetched.add(following)
+            loaded[layer] += sizes[following]
+    return MemoryPlan(layers, stacks, prefetched, loaded)
 
 
 def _stacks_by_module(model: Any, names: list[str], is_divisible: Callable[[str], bool]) -> dict[str, list[str]]:

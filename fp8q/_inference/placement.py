@@ -93,16 +93,19 @@ def usable_memory(device: torch.device, max_memory: int | None) -> int:
     return min(usable, max_memory or usable)
 
 
-def token_bytes(config: Any, window: int, dtype: torch.dtype, holds_scores: bool = True) -> TokenBytes:
+def token_bytes(
+    config: Any, window: int, dtype: torch.dtype, holds_scores: bool = True, makes_logits: bool = True
+) -> TokenBytes:
     """`holds_scores` says whether attention keeps its whole matrix of scores in memory, as fused kernels do not."""
     text = config.get_text_config()
     hidden = _size(text, "hidden_size", 4096)
     inner = _size(text, "intermediate_size", 4 * hidden)
     # The embeddings, the hidden states, a mask, and as much again for whatever else the layers hand on.
     waiting = 4 * hidden + window
+    waiting += _size(text, "hidden_size_per_layer_input", 0) * _size(text, "num_hidden_layers", 0)  # embeddings too
     scores = _size(text, "num_attention_heads", 1) * window if holds_scores else 0
     in_layer = 4 * hidden + 3 * inner + scores
-    in_head = 2 * _size(text, "vocab_size", 0)
+    in_head = 2 * _size(text, "vocab_size", 0) if makes_logits else 0
     return TokenBytes(waiting * dtype.itemsize, max(in_layer, in_head) * dtype.itemsize)
 
 

@@ -1,6 +1,7 @@
 """`quantize --calibrate` on tiny models, with transformers' own forward pass as the judge."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -134,10 +135,19 @@ def test_experts_are_taken_in_parts_within_the_memory_allowed(tmp_path, text, mo
 def test_memory_does_not_grow_with_depth_and_too_little_is_refused(tmp_path, text):
     sources = [publish(tmp_path / f"{depth}", build(num_hidden_layers=depth)) for depth in (2, 6)]
     assert len({quantize(s, None, text=text, dry_run=True).calibration.memory_bytes for s in sources}) == 1
-    with pytest.raises(fp8q.UsageError, match=r"1,024 tokens takes at least .* Lower --max-tokens"):
+    with pytest.raises(fp8q.UsageError, match=r"1,024 tokens takes at least .* or lower --max-tokens") as refusal:
+        quantize(sources[0], None, text=text, max_memory="2MB")
+    [advised] = re.findall(r"--max-memory (\d+MB)", str(refusal.value))
+    assert quantize(sources[0], None, text=text, max_memory=advised, dry_run=True).calibration.tokens == TOKENS
+    with pytest.raises(fp8q.UsageError, match=r"Pass --max-memory \d+MB or more\.$"):  # no text is short enough
         quantize(sources[0], None, text=text, max_memory="1MB")
     with pytest.raises(fp8q.UsageError, match=r"must be in memory.* Pass --text"):
         quantize(sources[0], None, max_tokens=64, max_memory="10MB")
+
+
+def test_a_large_vocabulary_costs_only_the_reading_of_its_embedding(tmp_path, text):
+    source = publish(tmp_path / "model", build(vocab_size=50_000))  # 6.4 MB of embedding, and 13 MB of logits a window
+    assert quantize(source, None, text=text, max_memory="15MB", dry_run=True).calibration.memory_bytes <= 15e6
 
 
 def test_idle_experts_and_zero_inputs_get_the_plain_search(tmp_path, text):

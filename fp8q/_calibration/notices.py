@@ -1,0 +1,32 @@
+"""What the user is told of the weights that calibration could not treat as usual."""
+
+from collections.abc import Iterator
+
+from fp8q._calibration.candidates import Candidates
+from fp8q._calibration.store import Outcomes
+from fp8q._planning.plan import Round, Step
+from fp8q._planning.selection import layer_pattern
+from fp8q._text import counted, listed
+
+
+def about_outcomes(steps: list[Step], candidates: Candidates, outcomes: dict[str, Outcomes]) -> Iterator[str]:
+    """`outcomes` has the calibrated weights. A step that still rounds its weight gets the plain search."""
+    plain = [step.target.name for step in steps if isinstance(step.method, Round)]
+    experts = set(filter(candidates.is_expert, candidates.targets))
+    partly_plain = [name for name, outcome in outcomes.items() if outcome.plain]
+    if idle := [name for name in plain if name in experts] + partly_plain:
+        yield (
+            f"No token reached some experts, so all or part of {counted(len(idle), 'tensor')} got the plain scale "
+            f"search: {_patterns(idle)}. A longer and more varied text reaches more experts."
+        )
+    if unreached := [name for name in plain if name not in experts]:
+        yield (
+            f"{counted(len(unreached), 'tensor')} got the plain scale search, because text does not reach them or "
+            f"gives them only zeros, or their scheme cannot be calibrated: {_patterns(unreached)}."
+        )
+    if damped := [name for name, outcome in outcomes.items() if outcome.damped]:
+        yield f"{counted(len(damped), 'tensor')} had a singular Hessian, and got more damping: {listed(damped)}."
+
+
+def _patterns(names: list[str]) -> str:
+    return listed(dict.fromkeys(map(layer_pattern, names)))

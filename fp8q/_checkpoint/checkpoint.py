@@ -21,10 +21,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)  # what follows ORG/NA
 
 # What is left behind for these reasons gets a notice, since the model may need it.
 _NOTICES = {
-    side_files.OTHER_WEIGHTS: "Not copied, as other forms of the weights: {}.",
-    side_files.UNSAFE_NAME: "Not copied, as names that lead out of the folder on Windows: {}. Rename them.",
-    LINKED: "Not copied, as links to folders that hold no part of a model: {}. Copy any that the model needs.",
-    UNREADABLE: "Not copied, as folders that cannot be read: {}. Copy any that the model needs.",
+    side_files.OTHER_WEIGHTS: "Not copied, because they are other forms of the weights: {}.",
+    side_files.UNSAFE_NAME: "Not copied, because their names lead out of the folder on Windows: {}. Rename them.",
+    LINKED: "Not copied, because they link to folders with no model files: {}. Copy any that the model needs.",
+    UNREADABLE: "Not copied, because these folders cannot be read: {}. Copy any that the model needs.",
 }
 
 
@@ -100,7 +100,9 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
             "hold. Download or copy the index and that shard again, or remove the index if an earlier save left it."
         )
     if weight_map and (unlisted := [name for name in tensors if name not in weight_map]):
-        notices.append(f"The index omits {counted(len(unlisted), 'tensor')}, kept all the same: {listed(unlisted)}.")
+        notices.append(
+            f"The index omits {counted(len(unlisted), 'tensor')}, which fp8q includes anyway: {listed(unlisted)}."
+        )
 
     size = sum(shard.size for shard in shards)
     extras, left_behind = side_files.sort_out(folder, {*names, str(index), inventory.CONFIG}, size)

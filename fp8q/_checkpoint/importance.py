@@ -68,7 +68,7 @@ def read_importance(location: Location, source: Checkpoint, shapes: dict[str, tu
     if shard.metadata.get(VERSION_KEY) != FORMAT_VERSION:
         raise CheckpointError(f"{location}: not an importance file that this fp8q reads. {again}")
     if shard.metadata.get(MODEL_KEY) != model_identity(source):
-        raise CheckpointError(f"{location}: it was measured on another model than {source.folder.label}. {again}")
+        raise CheckpointError(f"{location}: it was measured on another model, not on {source.folder.label}. {again}")
     tensors = {tensor.name: tensor for tensor in shard.tensors if tensor.name in shapes}
     digest, unvisited = xxhash.xxh3_64(), set()
     for name, tensor in tensors.items():

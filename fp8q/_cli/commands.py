@@ -49,14 +49,13 @@ _device = click.option(
     help="cpu, cuda, cuda:N, or auto (the default) for a GPU if there is one.",
     **_offering("auto", "cpu", "cuda"),
 )
-_running = _together(
-    _device,
-    click.option(
-        "--max-memory",
-        metavar="SIZE",
-        help="Memory for tensor data, such as 256MB. [default: 512MiB; with --calibrate, 75% of what is free]",
-    ),
-)
+
+
+def _running(default: str = "512MiB") -> Callable[[F], F]:
+    text = f"Memory for tensor data, such as 256MB. [default: {default}]"
+    return _together(_device, click.option("--max-memory", metavar="SIZE", help=text))
+
+
 _writing = _together(
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
     click.option(
@@ -193,7 +192,7 @@ def cli() -> None:
 @click.option("--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768; 131072 on a GPU]")
 @_sequence_length
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
-@_together(_writing, _running, _printing)
+@_together(_writing, _running("512MiB; with --calibrate, 75% of what is free"), _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     """Quantize a model folder, a .safetensors file or a Hub model."""
     _show(fp8q.quantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)
@@ -213,7 +212,7 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
 )
 @click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
-@_together(_running, _printing)
+@_together(_running(), _printing)
 def verify(as_json: bool, quiet: bool, **options: Any) -> int:
     """Check a quantized checkpoint against its source. Exits 1 on a problem."""
     result = fp8q.verify(**options, progress=not quiet)
@@ -229,7 +228,7 @@ def verify(as_json: bool, quiet: bool, **options: Any) -> int:
     help="bfloat16, float16 or float32. [default: the model's]",
     **_offering("bfloat16", "float16", "float32"),
 )
-@_together(_writing, _running, _printing)
+@_together(_writing, _running(), _printing)
 def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
     """Turn a quantized checkpoint back into plain floats."""
     _show(fp8q.dequantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)

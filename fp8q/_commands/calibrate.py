@@ -75,7 +75,7 @@ def _destination(output: Location, source: Folder) -> Destination:
     destination = Destination(output)
     if destination.path.exists() and destination.path.stat().st_size and not is_importance_file(destination.path):
         raise OutputError(
-            f"{destination.label}: it exists and is no importance file, the only kind that `fp8q calibrate` replaces. "
+            f"{destination.label}: it is not an importance file, the only kind that `fp8q calibrate` replaces. "
             "Choose another name."
         )
     beside_shards = isinstance(source, LocalFolder) and destination.path.parent == source.location.resolve()

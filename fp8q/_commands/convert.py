@@ -81,7 +81,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         dry_run=dry_run,
         input_bytes=plan.source.size,
         output_bytes=plan.size,
-        sqnr_db=figures(ErrorStats.total(outcome.stats for outcome in written.weights.values()))[0],
+        sqnr_db=figures(ErrorStats.total(result.stats for result in written.weights.values()))[0],
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
         devices=dict(written.devices),
@@ -131,9 +131,9 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
     return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
 
 
-def _reports(plan: Plan, outcomes: dict[str, WeightResult]) -> list[TensorReport]:
+def _reports(plan: Plan, results: dict[str, WeightResult]) -> list[TensorReport]:
     return [
-        report(step.source, step.target, step.reason, outcomes[step.target.name].stats if outcomes else None)
+        report(step.source, step.target, step.reason, results[step.target.name].stats if results else None)
         for step in plan.steps
     ]
 
@@ -168,7 +168,7 @@ def _drop_changed_side_files(source: Checkpoint) -> list[str]:
             f"command again, with --exclude {shlex.quote(needed)} if the file keeps changing."
         )
     source.leave_behind(dict.fromkeys(changed, side_files.LOG))
-    return [f"Not copied, as files that changed during the run: {listed(changed, 5)}."] if changed else []
+    return [f"Not copied, because they changed during the run: {listed(changed, 5)}."] if changed else []
 
 
 def _changed_inputs(request: Request) -> Iterator[str]:
@@ -208,7 +208,7 @@ def _calibration(request: Request) -> dict[str, Any] | None:
     return {field: getattr(request.calibration.summary, field) for field in _CALIBRATION_FIELDS}
 
 
-def _entry(step: Step, tensor: TensorReport, outcome: WeightResult) -> Entry:
+def _entry(step: Step, tensor: TensorReport, result: WeightResult) -> Entry:
     return Entry(
         name=tensor.name,
         file=step.target.file,
@@ -218,7 +218,7 @@ def _entry(step: Step, tensor: TensorReport, outcome: WeightResult) -> Entry:
         reason=tensor.reason,
         sqnr_db=tensor.sqnr_db and round(tensor.sqnr_db, 2),  # devices sum in different orders; rounded, they agree
         max_abs_error=tensor.max_abs_error,
-        source_checksum=outcome.source_checksum,
-        stored=outcome.extents,
+        source_checksum=result.source_checksum,
+        stored=result.extents,
         method=step.method.name,
     )

@@ -78,7 +78,7 @@ def _read_importance(file: Location, plan: Plan) -> Importance:
     importance = read_importance(file, plan.source, shapes)
     if bare := [name for name in shapes if name not in importance.tensors or name in importance.unvisited]:
         plan.notices.append(
-            f"The importance file does not cover all of {counted(len(bare), 'tensor')}; "
-            f"there the plain search is used: {listed(bare)}."
+            f"The importance file does not cover all of {counted(len(bare), 'tensor')}, "
+            f"so the plain search is used for the rest: {listed(bare)}."
         )
     return importance

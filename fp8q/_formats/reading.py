@@ -41,7 +41,7 @@ class Model:
     @property
     def notices(self) -> list[str]:
         """What to tell the user when an output is made from this model."""
-        dropped = [f"Left out, as scales that only the source's format uses: {listed(self.auxiliary)}."]
+        dropped = [f"Left out, since only the source's format uses these scales: {listed(self.auxiliary)}."]
         return self.checkpoint.notices + (dropped if self.auxiliary else [])
 
     @property

@@ -40,7 +40,7 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     model_type = document.get("model_type")
     if not isinstance(model_type, str):
         raise CheckpointError(
-            f"{label}: it has no {CONFIG} with a model_type, so it is no language model that transformers can run. "
+            f"{label}: it has no {CONFIG} with a model_type, so transformers cannot run it as a language model. "
             "Pass a language model's folder."
         )
     if model_type not in transformers.CONFIG_MAPPING:
@@ -77,8 +77,8 @@ def _find_class(checkpoint: Checkpoint, config: Any) -> Any:
         if saved_as is None or saved_as.endswith(_CAUSAL_ENDINGS):
             return next(iter(classes.values()))
     raise CheckpointError(
-        f"{checkpoint.folder.label}: {saved_as or config.model_type} is no causal language model, the only kind that "
-        "fp8q runs on text. `fp8q quantize --scales search` and `fp8q verify` work for any model."
+        f"{checkpoint.folder.label}: {saved_as or config.model_type} is not a causal language model, the only kind "
+        "that fp8q runs on text. `fp8q quantize --scales search` and `fp8q verify` work for any model."
     )
 
 

@@ -120,7 +120,7 @@ def _about_loading(plan: Plan) -> Iterator[str]:
             "unquantized. Even so, some of its versions fail to load such a model. --format native avoids that."
         )
     if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
-        yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row fits."
+        yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row allows it."
     if bypasses_forward(plan.source) and len(_schemes_used(plan)) > 1:
         yield "With mixed schemes, transformers needs one forward pass of this model before generate() or encode()."
     not_bf16 = plan.format is COMPRESSED_TENSORS and config.dtype not in (BF16, None)

@@ -112,20 +112,21 @@ def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Dec
 
 def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:
     """Give each set the scheme of its member of the highest rank."""
-    drawn = []
+    changed = []
     for members in sets:
         leader = max(members, key=lambda member: member.rank)
         reason = None if leader.scheme else f"fused with a kept tensor ({leader.reason})"
         for member in members:
             if member.scheme != leader.scheme:
                 member.settle(leader.scheme, reason, leader.rank)
-                drawn.append(member)
-    if drawn:
+                changed.append(member)
+    if changed:
+        names = listed(member.weight.name for member in changed)
         text = (
-            f"Engines need one scheme for layers that they fuse, such as q, k and v, and for a layer's experts. "
-            f"So {counted(len(drawn), 'tensor')} followed a sibling: {listed(member.weight.name for member in drawn)}."
+            "Engines need one scheme for layers that they fuse, such as q, k and v, and for a layer's experts. "
+            f"So {counted(len(changed), 'tensor')} changed to match the rest of the set: {names}."
         )
-        yield Notice(text, departs=any(member.rule for member in drawn))
+        yield Notice(text, departs=any(member.rule for member in changed))
 
 
 def _shrink_groups(sets: list[list[Decision]], format: Format) -> Iterator[Notice]:
@@ -165,9 +166,9 @@ def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks, for_engines: bo
     for fallback, members in moved.items():
         rules = list(dict.fromkeys(member.rule for member in members if member.rule))
         names = listed(dict.fromkeys(layer_pattern(member.weight.name) for member in members))
-        outcome = f"use {fallback.scheme.name} instead" if fallback.scheme else "stay unquantized"
+        change = f"use {fallback.scheme.name} instead" if fallback.scheme else "stay unquantized"
         why = f"they are {STACKED}" if fallback.reason == STACKED else fallback.reason
-        text = f"{counted(len(members), 'tensor')} {outcome}, since {why}: {names}."
+        text = f"{counted(len(members), 'tensor')} {change}, since {why}: {names}."
         if void := [rule for rule in rules if rule not in in_effect]:
             raise UsageError(f"--rule {void[0]!r} would quantize nothing. {text} Drop it, or try --format native.")
         if rules:

@@ -20,7 +20,7 @@ def read_source(output: Folder, manifest: Manifest | None, source: Location | No
             model = read_model(read_checkpoint(open_origin(output, manifest.source)))
         except CheckpointError as error:
             raise CheckpointError(
-                f"The source of {output.label} has moved or changed, which says nothing against the output. Pass it "
+                f"The source of {output.label} has moved or changed, so the output cannot be compared with it. Pass it "
                 f"with --source, or run `fp8q verify --checksums-only`. ({error})"
             ) from None
     model.require_sound()

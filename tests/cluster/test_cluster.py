@@ -146,7 +146,7 @@ def assert_as_local(output, source, **options):
     assert contents(output) == contents("local")
 
 
-@pytest.mark.parametrize("options", [{}, {"scheme": "nvfp4", "max_memory": "1MB"}], ids=["rows", "shared peaks"])
+@pytest.mark.parametrize("options", [{}, {"scheme": "nvfp4", "max_memory": "1MB"}], ids=["rows", "shared amax"])
 def test_bytes_and_manifest_equal_a_local_run(session, model, options):
     result = fp8q.quantize(model, "out", ray="auto", **options)
     assert_as_local("out", model, **options)

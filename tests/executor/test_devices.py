@@ -43,7 +43,7 @@ def test_auto_lets_the_cpu_begin_and_the_gpu_take_over(source, tmp_path, ready, 
 
     def append_and_wake(journal, batch, results):
         append(journal, batch, results)
-        if any(bundle.spec.needs_kernels for bundle in batch):
+        if any(group.spec.needs_kernels for group in batch):
             ready.set()
 
     monkeypatch.setattr(Journal, "append", append_and_wake)

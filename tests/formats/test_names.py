@@ -50,10 +50,10 @@ def test_combining_patterns_changes_no_match(patterns, name):
         ("model.visual.blocks.700.mlp.up_proj", False),
     ],
 )
-def test_twins_survive_another_prefix_and_stay_few(name, matches):
+def test_suffix_patterns_survive_another_prefix_and_stay_few(name, matches):
     kept, others = ([f"{stem}.{n}.mlp.up_proj" for n in range(700)] for stem in ("visual.blocks", "model.layers"))
-    [twin] = with_suffix_patterns(kept, others)[len(kept) :]
-    assert bool(re.match(twin.removeprefix("re:"), name)) == matches
+    [pattern] = with_suffix_patterns(kept, others)[len(kept) :]
+    assert bool(re.match(pattern.removeprefix("re:"), name)) == matches
 
 
 @pytest.mark.parametrize(

@@ -122,9 +122,9 @@ def test_command_line(language_model, text, capsys):
 @pytest.mark.parametrize(
     ("output", "message"),
     [
-        ("model/model.safetensors", "no importance file"),
-        ("link.safetensors", "no importance file"),
-        ("text.txt", "no importance file"),
+        ("model/model.safetensors", "not an importance file"),
+        ("link.safetensors", "not an importance file"),
+        ("text.txt", "not an importance file"),
         ("model/importance.safetensors", "take it for weights"),
         ("model", "folder"),
         ("absent/importance.safetensors", "does not exist"),
@@ -155,9 +155,9 @@ def test_a_failed_run_leaves_the_earlier_file(tmp_path, language_model, text):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": None}, "no language model"),
-        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel is no causal language model"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "no causal language model"),
+        ({"model_type": None}, "cannot run it as a language model"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel is not a causal language model"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal language model"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "never runs a model's own code"),
         ({"num_hidden_layers": 3}, r"needs model\.layers\.2"),
         ({"intermediate_size": 32}, "of another shape"),

@@ -350,8 +350,8 @@ def test_the_gpu_that_a_required_engine_needs_is_named(tmp_path):
         ({"scheme": "fp8-block"}, "use fp8-row instead"),
         ({"scheme": "fp8-block", "format": "fp8"}, "stay unquantized"),
         ({"scheme": "int4"}, "Groups of 64"),
-        ({"rules": ["*.q_proj=int8-row"], "skip": "*.k_proj"}, "followed a sibling"),
         ({"rules": ["*.mlp.*=int8-row"]}, "may not be linear"),
+        ({"rules": ["*.q_proj=int8-row"], "skip": "*.k_proj"}, "changed to match"),
     ],
 )
 def test_strict_turns_a_notice_into_an_error(tmp_path, options, message):

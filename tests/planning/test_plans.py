@@ -43,7 +43,7 @@ def test_skip_wins_then_the_last_rule_and_sets_follow(tmp_path):
         **dict.fromkeys(("gate_proj", "up_proj"), "mxfp8"),
         **dict.fromkeys(("o_proj", "down_proj"), "int8-row"),
     }
-    assert any("followed a sibling" in notice for notice in result.notices)
+    assert any("changed to match" in notice for notice in result.notices)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_tensor_parallel_sizes(tmp_path, mlp, scheme, sizes):
     source = hollow(tmp_path, layer(4096, mlp, 1024), num_attention_heads=32, num_key_value_heads=8)
     result = plan(source, scheme=scheme)
     assert result.tensor_parallel == sizes
-    assert any("4, 8" in notice and "fp8-row fits" in notice for notice in result.notices) == (8 not in sizes)
+    assert any("4, 8" in notice and "fp8-row allows" in notice for notice in result.notices) == (8 not in sizes)
 
 
 def test_a_joined_qkv_is_cut_projection_by_projection(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,12 @@ from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
+from fp8q._commands.suggestion import command_line
 from fp8q._errors import UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import parse_choices
+from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.repacking import for_quantized_source
@@ -48,6 +51,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         "source_format": model.format_name,
     }
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
+    plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
     request = Request(plan, path, recorded, options, started, importance)
     if not choices.calibrated:
         return convert(request, runner)

@@ -49,7 +49,7 @@ class WeightReader:
     """
 
     def __init__(self, model: Model, source: Model | None = None) -> None:
-        weights = restack(model.weights, model.checkpoint.config)
+        weights = restack(model.weights, model.checkpoint.config, source.weights if source else ())
         if source and model.format:
             originals = {weight.name: weight for weight in source.weights}
             weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]

@@ -14,13 +14,13 @@ from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision
 from fp8q._planning.engine_tables import engine_table
 from fp8q._planning.engines import Obstacle, engines_of, namings
-from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.experts import find_split
 from fp8q._planning.layout import bypasses_forward
 from fp8q._planning.plan import Plan
 from fp8q._planning.selection import FRAGILE, layer_pattern
-from fp8q._planning.support import COMFYUI, EXPERT_CAVEATS, SWEPT, TENSORRT, TRANSFORMERS
+from fp8q._planning.support import COMFYUI, EXPERT_CAVEATS, OLDER_VLLM, SWEPT, TENSORRT, TRANSFORMERS, VLLM
 from fp8q._schemes import INT4_GROUP, NO_SEARCH, Scheme
-from fp8q._text import format_size, listed
+from fp8q._text import listed
 from fp8q._weights import Quantized
 
 _SHARED_EXPERT = re.compile(r"\.shared_experts?\..*")
@@ -31,7 +31,8 @@ def notices(
 ) -> list[str]:
     found = [*_about_source(plan, choices, decisions), *_about_coverage(plan), *_about_obstacles(plan, obstacles)]
     if plan.format and plan.format.needs_config:
-        found += [*_about_experts(plan, decisions, builds), *_about_gpus(plan, choices), *_about_loading(plan)]
+        found += [*_about_stacks(plan), *_about_experts(plan, decisions, builds)]
+        found += [*_about_gpus(plan, choices), *_about_loading(plan)]
     return found
 
 
@@ -61,12 +62,6 @@ def _about_coverage(plan: Plan) -> Iterator[str]:
     total = sum(prod(step.source.shape) for step in plan.steps)
     kept = [step for step in plan.steps if not isinstance(step.target, Quantized)]
     share = sum(prod(step.source.shape) for step in kept) / total
-    if stacked := [step.target for step in kept if step.reason == STACKED]:
-        yield (
-            f"Warning: the stacked experts stay unquantized, {format_size(sum(stack.size for stack in stacked))} and "
-            f"{sum(prod(stack.shape) for stack in stacked) / total:.0%} of the model, because no loader is known to "
-            "read them quantized in this format. --format native quantizes them."
-        )
     if share > 0.5:
         yield f"Warning: less than half of the weights are quantized; {share:.0%} stay unquantized. --dry-run says why."
 
@@ -83,6 +78,23 @@ def _about_obstacles(plan: Plan, obstacles: dict[str, Obstacle]) -> Iterator[str
             hindered[obstacle].append(engine)
     for obstacle, engines in hindered.items():
         yield ("" if plan.engines else "Warning: ") + obstacle.sentence(*engines)
+
+
+def _about_stacks(plan: Plan) -> Iterator[str]:
+    """Which versions of the engines load quantized stacks that transformers does not."""
+    split = find_split(plan.source.config)
+    stacks = [step.target for step in plan.steps if isinstance(step.target, Quantized) and len(step.target.shape) == 3]
+    able = [f"{engine} {engine_table(engine).version}" for engine in SWEPT if engine in plan.engines]
+    if not (split and stacks and able) or TRANSFORMERS in plan.engines:
+        return
+    is_split = bool(stacks[0].projections)
+    layout = "split into a module for each expert and projection" if is_split else "quantized in place"
+    text = f"The stacked experts are {layout}, as {' and '.join(able)} {'load' if able[1:] else 'loads'} them."
+    if VLLM in plan.engines and is_split and not split.older_vllm_reads:
+        text += f" vLLM {OLDER_VLLM} fails on these names, and the versions in between were not checked."
+    elif VLLM in plan.engines:
+        text += f" vLLM {OLDER_VLLM} reads this layout too."
+    yield text
 
 
 def _about_experts(plan: Plan, decisions: list[Decision], builds: list[Build]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from fp8q._checkpoint.config import Config
 from fp8q._formats.model_types import NUMBER, split_at_number
 from fp8q._planning.decisions import Decision
 from fp8q._planning.engine_tables import ModelRules, engine_table, unwrapped
+from fp8q._planning.experts import find_split
 from fp8q._planning.selection import MTP, layer_pattern
 from fp8q._planning.sets import find_sets, merge_sets
 from fp8q._planning.support import SWEPT
@@ -25,6 +26,8 @@ class Build:
         # A multimodal model's config may name its language model's class as well.
         rows = [table.architectures[name] for name in config.architectures if name in table.architectures]
         self.rules = _merged(rows)
+        if (split := find_split(config)) and split.moved_under:
+            self.rules.renamed[f"{NUMBER}.experts"] = f"{NUMBER}.{split.moved_under}.experts"
         keys = (*config.architectures, *sorted(config.model_types))
         self._drafts = list(dict.fromkeys(layer for key in keys for layer in table.drafts.get(key, ())))
         linears = [module_name(d.weight.name) for d in decisions if d.is_matrix and not d.routed]

@@ -8,7 +8,8 @@ from enum import IntEnum
 from fp8q._checkpoint.config import Config
 from fp8q._formats.model_types import loader_rules
 from fp8q._planning import selection
-from fp8q._planning.experts import expert_layer, find_stacks, stack_layer
+from fp8q._planning.experts import expert_layer, find_forms, find_split, find_stacks, stack_layer
+from fp8q._planning.families import StackForm
 from fp8q._planning.selection import Keep, Selector
 from fp8q._planning.sets import fused_name
 from fp8q._schemes import Scheme
@@ -32,6 +33,7 @@ class Decision:
     stack: bool
     inputs_first: bool  # its matrices are [inputs, outputs]
     experts: str | None  # for routed experts, stacked or not, the module that holds all of their layer's
+    form: StackForm | None = None  # for a stack that engines can read quantized
     scheme: Scheme | None = None
     reason: str | None = None
     rank: int = Rank.DEFAULT
@@ -65,6 +67,7 @@ class Decision:
 def survey(weights: list[Weight], config: Config) -> list[Decision]:
     """What the built-in rules make of each weight, with the scheme that it has now."""
     stacks = find_stacks(weights)
+    forms = find_forms(stacks, find_split(config))
     layers = [stack_layer(weight.name) if weight.name in stacks else expert_layer(weight.name) for weight in weights]
     keeps: list[Keep | None] = []
     for towers in (False, True):  # towers are quantized only in a model that has nothing else
@@ -78,6 +81,7 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
             stack=weight.name in stacks,
             inputs_first=stacks.get(weight.name, keep is selection.CONV1D),
             experts=layer,
+            form=forms.get(weight.name),
             scheme=weight.encoding.scheme if isinstance(weight, Quantized) else None,
         )
         for weight, keep, layer in zip(weights, keeps, layers, strict=True)

@@ -47,6 +47,10 @@ class Obstacle(NamedTuple):
         return f"{sentence} {self.remedy}." if self.remedy else sentence
 
 
+ENGINES_ONLY = Obstacle(
+    "this architecture's quantized experts", "In Python, read them with fp8q.load(), or run `fp8q dequantize`"
+)
+
 Found = Iterator[tuple[str, Obstacle]]
 
 
@@ -73,7 +77,7 @@ def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict
     found = [*_of_format(format), *_of_names(kinds)]
     builds = find_builds(config, kinds) if format.needs_config else []
     if format.needs_config:
-        found += [*_of_architecture(config, builds), *_of_other_modules(kinds)]
+        found += [*_of_architecture(config, builds), *_of_other_modules(kinds), *_of_stacks(format, kinds, config)]
     found += [*_of_schemes(format, kinds, config), *_of_limits(format, kinds, config, builds)]
     for build in builds:
         found += [(build.engine, obstacle) for obstacle in _of_build(build, kinds)]
@@ -154,6 +158,13 @@ def _of_other_modules(decisions: list[Decision]) -> Found:
             if certain or decision.rule:
                 what = f"a quantized {decision.weight.name} ({keep.reason})"
                 yield from _each(ENGINES, Obstacle(what, "Leave it unquantized", certain))
+
+
+def _of_stacks(format: Format, decisions: list[Decision], config: Config) -> Found:
+    """transformers drops a stack's scales, and leaves the experts random where it does not know their split names."""
+    split = find_split(config)
+    if split and format.name not in split.transformers_reads and any(d.routed and d.scheme for d in decisions):
+        yield TRANSFORMERS, ENGINES_ONLY
 
 
 def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Found:

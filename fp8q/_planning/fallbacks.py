@@ -8,9 +8,10 @@ from fp8q._formats.format import Format
 from fp8q._planning import engines
 from fp8q._planning.builds import Build
 from fp8q._planning.decisions import Decision
-from fp8q._planning.experts import find_split
+from fp8q._planning.experts import find_split, projection_names
 from fp8q._planning.support import SWEPT
 from fp8q._schemes import Scheme
+from fp8q._weights import Quantized
 
 STACKED = "stacked experts, which this format's loaders do not read"
 
@@ -67,10 +68,14 @@ class Fallbacks:
 
     def _slices(self, stack: Decision) -> int:
         """How many modules each expert of a stack becomes, or 0 if this format's loaders cannot read it split."""
-        split = self._split
-        if split is None or self._format.name not in split.formats or stack.inputs_first != split.stacked_transposed:
+        if not (self._split and stack.form and self._format.needs_config):
             return 0
-        return len(split.modules.get(stack.weight.name.rpartition(".")[2], ()))
+        # An output that only vLLM and SGLang load is written for them alone, or from a source that is such already.
+        was_split = isinstance(stack.weight, Quantized) and stack.weight.projections
+        for_engines = (self._required or was_split) and set(self._required) <= set(SWEPT)
+        if for_engines or self._format.name in self._split.transformers_reads:
+            return len(projection_names(stack.weight.name, stack.form))
+        return 0
 
     def _for_limits(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         for engine, limit in self._limits:

@@ -60,17 +60,35 @@ STACK_PAIRS = {
 }
 
 
+class StackForm(NamedTuple):
+    """How a checkpoint stores a layer's two stacks. The gate is the first half of each expert's outputs."""
+
+    gate_up: str = "experts.gate_up_proj"  # the ends of their names
+    down: str = "experts.down_proj"
+    inputs_first: bool = False  # their matrices are [inputs, outputs]
+
+
 class Split(NamedTuple):
-    """How a type's loader reads quantized experts that the original holds in stacks: one 2-D module for each."""
+    """How vLLM and SGLang read a family's stacks quantized: as a module for each expert and projection."""
 
-    modules: dict[str, tuple[str, ...]]  # a stack's last name, and the modules that one expert's outputs divide into
-    stacked_transposed: bool
-    formats: tuple[str, ...]
-    as_linears: bool = False  # in these formats transformers builds a linear for each, and no longer reads stacks
+    model_types: tuple[str, ...]
+    forms: tuple[StackForm, ...]  # the first is how the family is published
+    transformers_reads: tuple[str, ...] = ()  # formats, in which the stacks are therefore split without `--engine`
+    as_linears: bool = False  # in those formats transformers builds a linear for each, and no longer reads stacks
+    whole_in: tuple[str, ...] = ()  # schemes in which the engines also read the stacks whole, so they are not split
+    older_vllm_reads: bool = True  # whether `support.OLDER_VLLM` knows the names of the split modules
+    moved_under: str = ""  # the module between a layer and its experts that some engines add
 
 
-_GATE_THEN_UP = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-SPLITS = {
-    "llama4_text": Split(_GATE_THEN_UP, stacked_transposed=True, formats=("compressed-tensors",), as_linears=True),
-    "qwen3_5_moe_text": Split(_GATE_THEN_UP, stacked_transposed=False, formats=("compressed-tensors", "fp8")),
-}
+_USUAL = StackForm()
+_TRANSPOSED = StackForm(inputs_first=True)
+_GRANITE = StackForm(gate_up="input_linear.weight", down="output_linear.weight")
+SPLITS = (
+    Split(("llama4_text",), forms=(_TRANSPOSED,), transformers_reads=("compressed-tensors",), as_linears=True),
+    Split(("qwen3_5_moe_text",), forms=(_USUAL,), transformers_reads=("compressed-tensors", "fp8")),
+    Split(("qwen3_vl_moe", "qwen3_vl_moe_text"), forms=(_TRANSPOSED, _USUAL)),
+    Split(("gemma4", "gemma4_text"), forms=(_USUAL,), moved_under="moe"),
+    # vLLM 0.26 reads these only as w1, w3 and w2, which 0.35 skips without a word.
+    Split(("granitemoe", "granitemoeshared", "granitemoe_swa"), forms=(_GRANITE, _USUAL), older_vllm_reads=False),
+    Split(("granitemoehybrid",), forms=(_GRANITE,), whole_in=("fp8-row",), older_vllm_reads=False),
+)

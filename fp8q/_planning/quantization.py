@@ -13,7 +13,7 @@ from fp8q._planning.assignment import assign
 from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision, survey
-from fp8q._planning.experts import SPLIT_FLAG, find_split, restack
+from fp8q._planning.experts import find_split, restack, split_record
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps, model_dtype
@@ -58,8 +58,8 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     quantized = [target for target in targets if isinstance(target, Quantized)]
     layout = describe_layout(decisions, targets, model.checkpoint, builds, choices.scales == "pow2")
     declared = format.quantization_config(layout)
-    if declared and any(len(weight.modules) > 1 for weight in quantized):
-        declared[SPLIT_FLAG] = True
+    if declared:
+        declared |= split_record(targets, config)
     plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
     plan.engines = engines.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(quantized, config, format)

@@ -94,10 +94,11 @@ class _StepMaker:
         transposed = decision.inputs_first != scheme.transposed
         target = Quantized(weight.name, weight.dtype, weight.shape, format.encoding(scheme), [], transposed)
         rows, columns = target.stored_sides
-        if decision.stack and not format.holds_stacks and (split := find_split(self.config)):
-            target.projections = projection_rows(weight.name, rows, split)
+        if decision.form and self._splits(scheme):
+            target.projections = projection_rows(weight.name, rows, decision.form)
             shape = (len(target.projections[0]), columns)
-            target.modules = [format.module(name, target.encoding, shape) for name in split_names(weight, split)]
+            names = split_names(weight, decision.form)
+            target.modules = [format.module(name, target.encoding, shape) for name in names]
         else:
             target.modules = [format.module(weight.name, target.encoding, (*weight.shape[:-2], rows, columns))]
         if scheme.scales == F32:
@@ -106,6 +107,10 @@ class _StepMaker:
                     module.scales, dtype=self._scale_types(scheme, weight).stored_as.name
                 )
         return target
+
+    def _splits(self, scheme: Scheme) -> bool:
+        split = find_split(self.config)
+        return split is not None and not self.format.holds_stacks and scheme.name not in split.whole_in
 
     def _scale_types(self, scheme: Scheme, weight: Weight) -> ScaleTypes:
         if self.format.scales_in_model_dtype:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI = "transformers", "vLLM", "SGLang", "TensorRT-LLM", "ComfyUI"
 ENGINES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI)
 SWEPT = (VLLM, SGLANG)  # those that have a table in `engine_tables`
+OLDER_VLLM = "0.26"  # its loaders of stacked experts were read too, beside those of the table's version
 
 
 class Support(NamedTuple):

@@ -35,7 +35,7 @@ def pair_weights(source: Model, output: Model) -> Pairing:
     # What looks like an activation scale is a parameter of the model's own if the source has it too.
     weights = output.weights + [output.checkpoint.tensors[name] for name in output.auxiliary if name in unpaired]
     if any(weight.name not in unpaired for weight in weights):
-        weights = restack(weights, output.checkpoint.config, unpaired)
+        weights = restack(weights, output.checkpoint.config, pairing.originals)
     for weight in weights:
         original = unpaired.pop(weight.name, None)
         if original is None:

@@ -22,6 +22,8 @@ class Case(NamedTuple):
     flags: tuple[str, ...] = ()  # more arguments of `fp8q quantize`
     damaged: str | None = None  # a control, which must fail: the scales that match this glob are doubled
     engine_options: Mapping[str, dict[str, Any]] = {}  # by engine, where the plan tells its user to set them
+    vllm: str = ""  # the versions of vLLM that it is for, such as ">=0.35"
+    renamed: bool = False  # the engine gets a copy in which the experts' projections are called w1, w3 and w2
 
     @property
     def name(self) -> str:
@@ -31,6 +33,8 @@ class Case(NamedTuple):
         if self.format != COMPRESSED_TENSORS.name:
             words += ["--format", self.format]
         words += self.flags
+        if self.renamed:
+            words.append("(renamed w1, w3, w2)")
         if self.damaged:
             words.append("(control)")
         return " ".join(words)
@@ -88,4 +92,27 @@ FAMILIES = [
     Case("deepseek_v3", "int4"),
 ]
 
-CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *CALIBRATED, *EVERY_SCHEME, *MIXES, *FAMILIES]
+_FOR_VLLM = ("--engine", "vllm")
+_CALIBRATED = (*_FOR_VLLM, "--calibrate", "--max-tokens", "8192")
+
+# Families that store their experts as stacks. Older releases of vLLM know Granite's only by other names, which fp8q
+# does not write. The renamed cases check all but those names there.
+STACKS = [
+    *(
+        Case(model, scheme, flags=_FOR_VLLM)
+        for model in ("llama4_text", "qwen3_vl_moe", "qwen3_5_moe_text", "gemma4_text")
+        for scheme in ("fp8-row", "int4")
+    ),
+    Case("qwen3_vl_moe", "fp8-block", "fp8", flags=_FOR_VLLM),
+    Case("llama4_text", "fp8-block", "fp8", flags=_FOR_VLLM),
+    Case("gemma4_text", "nvfp4", flags=_CALIBRATED),
+    Case("gemma4_text", "fp8-row"),
+    Case("granitemoehybrid", "fp8-row", flags=_FOR_VLLM),
+    Case("granitemoehybrid", "int4", flags=_FOR_VLLM, vllm=">=0.35"),
+    Case("granitemoe", "fp8-row", flags=_FOR_VLLM, vllm=">=0.35"),
+    Case("granitemoeshared", "int4", flags=_CALIBRATED, vllm=">=0.35"),
+    Case("granitemoe", "fp8-row", flags=_FOR_VLLM, vllm="<0.27", renamed=True),
+    Case("granitemoeshared", "int4", flags=_CALIBRATED, vllm="<0.27", renamed=True),
+]
+
+CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *CALIBRATED, *EVERY_SCHEME, *MIXES, *FAMILIES, *STACKS]

@@ -43,6 +43,31 @@ _DEEPSEEK = {
     "scoring_func": "sigmoid",
     "moe_layer_freq": 1,
 }
+_GRANITE = _DENSE | _LOCAL_EXPERTS | {"attention_multiplier": 128**-0.5}
+_SHARED_GRANITE = _GRANITE | {"shared_intermediate_size": 256}
+_GEMMA4 = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 256,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
+}
+_QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 256}
+_QWEN3_VL = {
+    "text_config": _DENSE | _QWEN_EXPERTS | {
+        "moe_intermediate_size": 384,  # no stack is square, so none can be taken for its transpose
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20], "mrope_interleaved": True,
+        },
+    },
+    "vision_config": {
+        "depth": 2, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 512,
+        "deepstack_visual_indexes": [0],
+    },
+    "tie_word_embeddings": False,
+}  # fmt: skip
 
 # The config of each tiny random model, by model type.
 TINY = {
@@ -53,7 +78,12 @@ TINY = {
     "qwen3_moe": _DENSE | _QWEN_EXPERTS,
     "qwen2_moe": _DENSE | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 256},
     "mixtral": _DENSE | _LOCAL_EXPERTS,
-    "granitemoe": _DENSE | _LOCAL_EXPERTS | {"attention_multiplier": 128**-0.5},
+    "granitemoe": _GRANITE,
+    "granitemoeshared": _SHARED_GRANITE,
+    "granitemoehybrid": _SHARED_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "gemma4_text": _DENSE | _GEMMA4,
+    "qwen3_5_moe_text": _DENSE | _QWEN_EXPERTS | _QWEN3_5,
+    "qwen3_vl_moe": _QWEN3_VL,
     "llama4_text": _DENSE | _LOCAL_EXPERTS | {"intermediate_size_mlp": 768, "num_experts_per_tok": 1},
     "deepseek_v3": _DENSE | _DEEPSEEK,
 }

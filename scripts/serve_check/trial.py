@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from packaging.specifiers import SpecifierSet
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -35,6 +37,14 @@ class Engine:
     python: str  # the interpreter that it is installed for
     options: dict[str, Any]  # keyword arguments for its constructor
     timeout: float  # seconds, for each case
+
+    def fits(self, case: Case) -> bool:
+        """Whether the case is meant for the installed version."""
+        if self.name != "vllm" or not case.vllm:
+            return not case.renamed
+        command = [self.python, "-c", "from importlib.metadata import version; print(version('vllm'))"]
+        installed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        return SpecifierSet(case.vllm).contains(installed, prereleases=True)
 
 
 @dataclass
@@ -81,6 +91,9 @@ class Trial:
         self.folder.mkdir()
         self.log.write_text("")
         try:
+            if not engine.fits(self.case):
+                self.result.skipped = f"it is for vLLM {self.case.vllm}"
+                return
             if self.case.scheme:
                 self._quantize(engine)
             if self.case.scheme and self.case.scheme not in self.result.schemes:
@@ -123,7 +136,8 @@ class Trial:
         prompts, answer = self.folder / "prompts.npz", self.folder / "answer.npz"
         np.savez(prompts, prompts=self.reference.prompts, candidates=self.reference.candidates)
         options = json.dumps(self.case.engine_options.get(engine.name, {}) | engine.options)
-        command = [engine.python, engines.__file__, engine.name, self.checkpoint, prompts, answer, options]
+        served = rename_experts(self.checkpoint, self.folder / "renamed") if self.case.renamed else self.checkpoint
+        command = [engine.python, engines.__file__, engine.name, served, prompts, answer, options]
         with self.log.open("a") as log:
             subprocess.run(command, stdout=log, stderr=log, timeout=engine.timeout, check=True)
 
@@ -135,6 +149,18 @@ def double_tensors(checkpoint: Path, glob: str) -> None:
         tensors = load_file(shard)
         changed = {name: 2 * tensor if fnmatchcase(name, glob) else tensor.clone() for name, tensor in tensors.items()}
         save_file(changed, shard, metadata)
+
+
+def rename_experts(checkpoint: Path, copy: Path) -> Path:
+    """Copy a checkpoint, giving its experts' projections Mixtral's names. The config needs no change."""
+    old_names = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+    projection = re.compile(rf"(\.experts\.\d+\.)({'|'.join(old_names)})")
+    shutil.copytree(checkpoint, copy, ignore=shutil.ignore_patterns("*.safetensors", "*.index.json"))
+    for shard in checkpoint.glob("*.safetensors"):
+        tensors = load_file(shard)
+        renamed = {projection.sub(lambda m: m[1] + old_names[m[2]], name): tensors[name] for name in tensors}
+        save_file(renamed, copy / shard.name, {"format": "pt"})
+    return copy
 
 
 def last_error(log: str) -> str | None:

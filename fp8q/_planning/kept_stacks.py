@@ -1,0 +1,51 @@
+"""The warning about stacked experts that stay unquantized, with the command that would quantize them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from math import prod
+
+from fp8q._errors import Error
+from fp8q._formats.reading import Model
+from fp8q._planning.choices import Choices
+from fp8q._planning.experts import find_split
+from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.plan import Plan
+from fp8q._planning.quantization import plan_quantization
+from fp8q._planning.support import SWEPT
+from fp8q._schemes import FP8_ROW
+from fp8q._text import format_size
+from fp8q._weights import Quantized
+
+Changes = Mapping[str, str]  # to a run's options
+
+
+def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Callable[[Changes], str]) -> list[str]:
+    """`command` gives the command line of this run with some options changed."""
+    stacks = [step.target for step in plan.steps if step.reason == STACKED]
+    if not stacks:
+        return []
+    share = sum(prod(stack.shape) for stack in stacks) / sum(prod(step.source.shape) for step in plan.steps)
+    size = format_size(sum(stack.size for stack in stacks))
+    warning = f"Warning: the stacked experts stay unquantized, {size} and {share:.0%} of the model, because"
+    for changes, other in _other_plans(model, choices):
+        if any(isinstance(step.target, Quantized) and len(step.target.shape) == 3 for step in other.steps):
+            source_size = sum(shard.size for shard in model.checkpoint.shards)
+            return [
+                f"{warning} transformers cannot load them quantized. For {' or '.join(other.engines)}, this command "
+                f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
+            ]
+    return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
+
+
+def _other_plans(model: Model, choices: Choices) -> Iterator[tuple[Changes, Plan]]:
+    """The plans for each serving engine: with this run's scheme, and then with the one that most engines take."""
+    if find_split(model.checkpoint.config) is None:
+        return
+    engines = [engine for engine in SWEPT if engine in choices.engines] or SWEPT
+    for scheme in dict.fromkeys([choices.scheme, FP8_ROW]):
+        for engine in engines:
+            changes = ({} if scheme == choices.scheme else {"scheme": scheme.name}) | {"engine": engine.lower()}
+            try:
+                yield changes, plan_quantization(model, replace(choices, scheme=scheme, engines=(engine,)))
+            except Error:
+                continue

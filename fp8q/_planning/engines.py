@@ -95,7 +95,8 @@ def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tupl
     for limit in LIMITS:
         in_format = not limit.formats or format.name in limit.formats
         of_type = not limit.model_types or not config.model_types.isdisjoint(limit.model_types)
-        for engine in limit.engines if in_format and of_type else ():
+        of_class = not limit.architectures or config.architecture in limit.architectures
+        for engine in limit.engines if in_format and of_type and of_class else ():
             own = traits.get(engine, [])
             if (not limit.trait or limit.trait in own) and limit.unless_trait not in own:
                 yield engine, limit

@@ -65,6 +65,7 @@ class Limit(NamedTuple):
     routed: bool = False  # only routed experts
     mixed: bool = False  # only in a model with several schemes
     model_types: Collection[str] = ()
+    architectures: Collection[str] = ()
     trait: str = ""  # that the engine's table gives the architecture
     unless_trait: str = ""
 
@@ -111,6 +112,14 @@ LIMITS = (
         formats=(_CT,),
         schemes=("fp8-tensor", "fp8-static", "nvfp4", "nvfp4-w4a4"),
         modules=("q_a_proj",),
+    ),
+    # This class has Llama's loader, which skips every expert.
+    Limit(
+        (SGLANG,),
+        "the experts of a text-only Llama 4",
+        "Quantize the release that has the vision tower",
+        routed=True,
+        architectures=("Llama4ForCausalLM",),
     ),
     # Their Llama 4 loaders reorder the rows of q and k. vLLM reorders the scales too, and raises on a block's.
     Limit(

@@ -42,10 +42,15 @@ def run_model(model: torch.nn.Module, prompts: np.ndarray, candidates: np.ndarra
     return np.stack(answers)
 
 
-def run_transformers(checkpoint: str, prompts: np.ndarray, candidates: np.ndarray, **options: Any) -> np.ndarray:
-    from transformers import AutoModelForCausalLM
+def model_class(checkpoint: str | os.PathLike[str]) -> Any:
+    """The class that the config names. `AutoModelForCausalLM` has none for some models with a vision tower."""
+    import transformers
 
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, **options)
+    return getattr(transformers, transformers.AutoConfig.from_pretrained(checkpoint).architectures[0])
+
+
+def run_transformers(checkpoint: str, prompts: np.ndarray, candidates: np.ndarray, **options: Any) -> np.ndarray:
+    model = model_class(checkpoint).from_pretrained(checkpoint, **options)
     return run_model(model, prompts, candidates)
 
 
@@ -57,6 +62,7 @@ def run_vllm(checkpoint: str, prompts: np.ndarray, candidates: np.ndarray, **opt
     length = prompts.shape[1]
     defaults = {
         "skip_tokenizer_init": True,
+        "language_model_only": True,
         "enforce_eager": True,
         "enable_prefix_caching": False,
         "max_model_len": 2 * length,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import tokenizers
 import torch
@@ -54,20 +55,23 @@ _GEMMA4 = {
     "global_head_dim": 128,
     "hidden_size_per_layer_input": 0,
 }
-_QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 256}
-_QWEN3_VL = {
-    "text_config": _DENSE | _QWEN_EXPERTS | {
-        "moe_intermediate_size": 384,  # no stack is square, so none can be taken for its transpose
-        "rope_parameters": {
-            "rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20], "mrope_interleaved": True,
-        },
-    },
-    "vision_config": {
-        "depth": 2, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 512,
-        "deepstack_visual_indexes": [0],
-    },
-    "tie_word_embeddings": False,
-}  # fmt: skip
+_QWEN3_VL_TEXT = {
+    "moe_intermediate_size": 384,  # no stack is square, so none can be taken for its transpose
+    "rope_parameters": {"rope_theta": 1e4, "mrope_section": [24, 20, 20], "mrope_interleaved": True},
+}
+_QWEN3_5_TEXT = {
+    "layer_types": ["full_attention"] * 2,  # linear attention would have the engines compile more kernels
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "shared_expert_intermediate_size": 256,
+    "rope_parameters": {"rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+
+
+def _with_qwen_tower(text: dict[str, Any], **tower: Any) -> dict[str, Any]:
+    tower |= {"depth": 2, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 512}
+    return {"text_config": _DENSE | _QWEN_EXPERTS | text, "vision_config": tower, "tie_word_embeddings": False}
+
 
 # The config of each tiny random model, by model type.
 TINY = {
@@ -82,30 +86,41 @@ TINY = {
     "granitemoeshared": _SHARED_GRANITE,
     "granitemoehybrid": _SHARED_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
     "gemma4_text": _DENSE | _GEMMA4,
-    "qwen3_5_moe_text": _DENSE | _QWEN_EXPERTS | _QWEN3_5,
-    "qwen3_vl_moe": _QWEN3_VL,
+    "qwen3_5_moe": _with_qwen_tower(_QWEN3_5_TEXT),
+    "qwen3_vl_moe": _with_qwen_tower(_QWEN3_VL_TEXT, deepstack_visual_indexes=[0]),
     "llama4_text": _DENSE | _LOCAL_EXPERTS | {"intermediate_size_mlp": 768, "num_experts_per_tok": 1},
     "deepseek_v3": _DENSE | _DEEPSEEK,
 }
 
+# transformers would otherwise save one module for each expert, where the published models have stacks.
+_SAVED_AS_IN_MEMORY = ("qwen3_5_moe",)
+
 # With these gains the embedding, attention and the MLP each make up a good part of the residual stream. Otherwise one
 # of them would dominate, and the final norm would hide an error in its scales.
 _GAINS = {"embed_tokens": 25, "embed_in": 25, "o_proj": 2, "dense": 2, "experts": 1.4}
+# Gemma 4 scales its embedding up by itself, and leaves it to q_norm to scale the attention scores down.
+_OWN_GAINS = {"gemma4_text": {"embed_tokens": 1, "q_norm": 128**-0.5}}
 
 
 @torch.no_grad()
 def save_tiny(model_type: str, folder: Path) -> None:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **TINY[model_type])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    has_tower = "vision_config" in TINY[model_type]
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.bfloat16)
+    gains = _GAINS | _OWN_GAINS.get(model_type, {})
     for name, weight in model.named_parameters():
+        gain = gains.get(name.split(".")[-2], 1)
         if weight.ndim > 1:
             # Each matrix and each expert has its own magnitude, so that a loader which mixes up scales is wrong.
             spread = 2 ** torch.empty(*weight.shape[:-2], 1, 1).uniform_(-0.5, 0.5)
-            weight *= spread * _GAINS.get(name.split(".")[-2], 1)
-    model.save_pretrained(folder)
+            weight *= spread * gain
+        elif name.endswith("norm.weight"):
+            weight *= gain
+    model.save_pretrained(folder, save_original_format=model_type not in _SAVED_AS_IN_MEMORY)
     # Only --calibrate reads the tokenizer.
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w0")
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(_DENSE["vocab_size"])}, unk_token="w0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), bos_token="w1")
     tokenizer.save_pretrained(folder)
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fp8q
-from scripts.serve_check.engines import DEVICE, run_model
+from scripts.serve_check.engines import DEVICE, model_class, run_model
 
 # SGLang returns each log-probability as a Python object, which is too slow for a whole vocabulary.
 MAX_CANDIDATES = 1024
@@ -21,8 +21,8 @@ class Reference:
     def __init__(self, source: Path, prompts: torch.Tensor) -> None:
         self.source = source
         self.prompts = prompts.numpy()
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, **_IN_FP32).to(DEVICE)
-        self._model_class = type(model)
+        self._model_class = model_class(source)
+        model = self._model_class.from_pretrained(source, **_IN_FP32).to(DEVICE)
         self.candidates = np.stack([_likeliest_tokens(model, prompt) for prompt in prompts])
         self.logprobs = run_model(model, self.prompts, self.candidates)
 

@@ -99,7 +99,7 @@ _SAVED_AS_IN_MEMORY = ("qwen3_5_moe",)
 # of them would dominate, and the final norm would hide an error in its scales.
 _GAINS = {"embed_tokens": 25, "embed_in": 25, "o_proj": 2, "dense": 2, "experts": 1.4}
 # Gemma 4 scales its embedding up by itself, and leaves it to q_norm to scale the attention scores down.
-_OWN_GAINS = {"gemma4_text": {"embed_tokens": 1, "q_norm": 128**-0.5}}
+_OWN_GAINS = {"gemma4_text": {"embed_tokens": 2, "q_norm": 128**-0.5}}
 
 
 @torch.no_grad()

@@ -1,0 +1,178 @@
+"""Stacked experts: the layout that each engine gets, and the way back to the source's stacks."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from compressed_tensors.utils.match import match_name
+from safetensors.torch import save_file
+
+import fp8q
+from fp8q._cli.commands import cli
+from fp8q._text import format_size
+from tests.formats.tiny import sqnr
+from tests.models import CONFIG, stored
+from tests.planning.headers import plan
+
+EXPERTS, HIDDEN, WIDTH = 3, 256, 128  # the gate-and-up matrices are square, so their shape hides their orientation
+LAYER = "model.layers.0"
+USUAL, GRANITE = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
+
+# The architecture, the model type, the experts' parent, the stacks' names, and whether they are [inputs, outputs].
+FAMILIES = {
+    "granite": ("GraniteMoeForCausalLM", "granitemoe", ".block_sparse_moe", GRANITE, False),
+    "granite resaved": ("GraniteMoeForCausalLM", "granitemoe", ".block_sparse_moe", USUAL, False),
+    "granite shared": ("GraniteMoeSharedForCausalLM", "granitemoeshared", ".block_sparse_moe", GRANITE, False),
+    "granite hybrid": ("GraniteMoeHybridForCausalLM", "granitemoehybrid", ".block_sparse_moe", GRANITE, False),
+    "qwen3-vl": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", ".mlp", USUAL, True),
+    "qwen3-vl resaved": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", ".mlp", USUAL, False),
+    "gemma4": ("Gemma4ForCausalLM", "gemma4_text", "", USUAL, False),
+    "llama4": ("Llama4ForConditionalGeneration", "llama4", ".feed_forward", USUAL, True),
+    "llama4 text": ("Llama4ForCausalLM", "llama4_text", ".feed_forward", USUAL, True),
+    "gpt-oss": ("GptOssForCausalLM", "gpt_oss", ".mlp", USUAL, True),
+}
+
+
+def save_family(folder, family):
+    """Returns the weight that each expert's projection has, as [outputs, inputs]."""
+    architecture, model_type, parent, (gate_up, down), inputs_first = FAMILIES[family]
+    torch.manual_seed(0)
+    gates, ups = torch.randn(2, EXPERTS, WIDTH, HIDDEN).bfloat16()
+    downs = torch.randn(EXPERTS, HIDDEN, WIDTH).bfloat16()
+    stacks = {f"{LAYER}{parent}.{gate_up}": torch.cat([gates, ups], 1), f"{LAYER}{parent}.{down}": downs}
+    tensors = {name: stack.mT.contiguous() if inputs_first else stack for name, stack in stacks.items()}
+    tensors |= {f"{LAYER}.self_attn.{leaf}_proj.weight": torch.randn(HIDDEN, HIDDEN).bfloat16() for leaf in "qkvo"}
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    config = CONFIG | {"architectures": [architecture], "model_type": model_type}
+    if model_type == "llama4":
+        config["text_config"] = {"model_type": "llama4_text"}
+    (folder / "config.json").write_text(json.dumps(config))
+    projections = {"gate_proj": gates, "up_proj": ups, "down_proj": downs}
+    return {f"{LAYER}{parent}.experts.{e}.{leaf}": w[e] for leaf, w in projections.items() for e in range(EXPERTS)}
+
+
+def quantize(source, name="out", **options):
+    return fp8q.quantize(source, source.with_name(name), device="cpu", fsync=False, **options)
+
+
+def stack_schemes(result):
+    return {tensor.scheme for tensor in result.tensors if len(tensor.shape) == 3}
+
+
+def assert_maps_back(source, output, least_db):
+    originals, loaded = stored(source), fp8q.load(output)
+    assert {name: t.shape for name, t in loaded.items()} == {name: t.shape for name, t in originals.items()}
+    assert all(sqnr(originals[name], loaded[name]) > least_db for name in originals)
+    assert fp8q.verify(output, device="cpu").problems == []
+    restored = fp8q.dequantize(output, source.with_name("restored"), device="cpu", fsync=False)
+    assert all(torch.equal(tensor, loaded[name]) for name, tensor in stored(restored.output).items())
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("granite hybrid", "gpt-oss")])
+def test_each_expert_becomes_three_modules(tmp_path, family):
+    expected = save_family(tmp_path / "model", family)
+    result = quantize(tmp_path / "model", engine="vllm")
+    tensors = stored(result.output)
+    for module, weight in expected.items():
+        assert sqnr(weight, tensors[f"{module}.weight"].float() * tensors[f"{module}.weight_scale"].float()) > 30
+    assert "vLLM" in result.engines
+    assert ("transformers" in result.engines) == family.startswith("llama4")
+    assert_maps_back(tmp_path / "model", result.output, 30)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *(("granite", {"scheme": name}) for name in ("fp8-tensor", "fp8-block", "int8-row", "mxfp8", "mxfp4")),
+        ("granite hybrid", {"scheme": "int4"}),
+        ("qwen3-vl", {"scheme": "nvfp4"}),
+        ("llama4", {"scheme": "fp8-block", "format": "fp8"}),
+    ],
+)
+def test_other_schemes_are_split_too(tmp_path, family, options):
+    modules = save_family(tmp_path / "model", family)
+    result = quantize(tmp_path / "model", engine="vllm", **options)
+    assert stack_schemes(result) == {options["scheme"]} and "transformers" not in result.engines
+    assert modules.keys() <= {name.rpartition(".")[0] for name in stored(result.output)}
+    assert_maps_back(tmp_path / "model", result.output, 17)
+
+
+def test_the_hybrid_granite_keeps_its_stacks_whole_in_fp8_row(tmp_path):
+    save_family(tmp_path / "model", "granite hybrid")
+    result = quantize(tmp_path / "model", engine="sglang")
+    scales = stored(result.output)[f"{LAYER}.block_sparse_moe.input_linear.weight_scale"]
+    assert scales.shape == (EXPERTS, 2 * WIDTH, 1)
+    assert result.engines == ["vLLM", "SGLang"] and any("vLLM 0.26 reads" in text for text in result.notices)
+    assert_maps_back(tmp_path / "model", result.output, 30)
+
+
+def test_the_plan_says_who_can_no_longer_load_it(tmp_path):
+    save_family(tmp_path / "model", "granite")
+    notices = " ".join(plan(tmp_path / "model", engine="vllm").notices)
+    assert "transformers fails" in notices and "vLLM 0.35" in notices and "vLLM 0.26 fails" in notices
+
+
+@pytest.mark.parametrize("engines", [[], ["transformers"], ["vllm", "transformers"]])
+def test_stacks_stay_as_they_are_for_transformers(tmp_path, engines):
+    save_family(tmp_path / "model", "granite")
+    result = plan(tmp_path / "model", engine=engines)
+    assert stack_schemes(result) == {None} and "transformers" in result.engines
+
+
+def test_the_warning_gives_a_command_that_reaches_the_size_that_it_names(tmp_path):
+    source = tmp_path / "my model"
+    save_family(source, "granite")
+    first = quantize(source, scheme="int8-row", skip=["*.o_proj"], rules={"*.q_proj": "fp8-row"})
+    [warning] = [text for text in first.notices if "stacked experts stay" in text]
+    words = shlex.split(warning.partition("of the source: fp8q ")[2])
+    cli.main(words, standalone_mode=False)
+    second = fp8q.inspect(words[-1])
+    by_leaf = {tensor.name.split(".")[-2]: tensor.scheme for tensor in second.tensors}
+    assert (by_leaf["o_proj"], by_leaf["q_proj"], by_leaf["gate_proj"]) == (None, "fp8-row", "int8-row")
+    assert f"reaches {format_size((tmp_path / 'out-vllm/model.safetensors').stat().st_size)}," in warning
+
+
+def test_a_scheme_that_the_engine_does_not_take_in_experts_is_refused(tmp_path):
+    save_family(tmp_path / "model", "granite")
+    with pytest.raises(fp8q.UsageError, match="SGLang cannot load routed experts as int8-row"):
+        plan(tmp_path / "model", engine="sglang", scheme="int8-row")
+
+
+def test_a_split_source_stays_split(tmp_path):
+    save_family(tmp_path / "model", "qwen3-vl resaved")
+    first = quantize(tmp_path / "model", scheme="fp8-block", engine="vllm")
+    second = quantize(tmp_path / "out", "again", format="compressed-tensors")
+    assert stack_schemes(second) == {"fp8-block"}
+    before, after = fp8q.load(first.output), fp8q.load(second.output)
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_another_tools_split_is_paired_with_the_sources_stacks(tmp_path):
+    save_family(tmp_path / "model", "qwen3-vl resaved")
+    quantize(tmp_path / "model", engine="vllm")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    for key in ("experts_split_from_stacks", "source_stacks"):
+        del config["quantization_config"][key]
+    (tmp_path / "out/config.json").write_text(json.dumps(config))
+    (tmp_path / "out/fp8q-manifest.json").unlink()
+    assert fp8q.verify(tmp_path / "out", source=tmp_path / "model", device="cpu").problems == []
+
+
+def test_gemmas_unquantized_experts_are_listed_where_sglang_builds_them(tmp_path):
+    save_family(tmp_path / "model", "gemma4")
+    quantize(tmp_path / "model")
+    ignored = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]
+    assert any(match_name(f"{LAYER}.moe.experts.0.gate_proj", entry) for entry in ignored)
+
+
+def test_llama4s_reordered_rows_get_only_scales_that_the_engine_reorders(tmp_path):
+    save_family(tmp_path / "model", "llama4")
+
+    def query_scheme(**options):
+        return next(t.scheme for t in plan(tmp_path / "model", **options).tensors if "q_proj" in t.name)
+
+    assert "SGLang" not in plan(tmp_path / "model").engines
+    assert query_scheme(engine="sglang") is None
+    assert query_scheme(engine="vllm", scheme="fp8-block") == "fp8-row"

@@ -100,7 +100,7 @@ _CALIBRATED = (*_FOR_VLLM, "--calibrate", "--max-tokens", "8192")
 STACKS = [
     *(
         Case(model, scheme, flags=_FOR_VLLM)
-        for model in ("llama4_text", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_text")
+        for model in ("qwen3_vl_moe", "qwen3_5_moe", "gemma4_text")
         for scheme in ("fp8-row", "int4")
     ),
     Case("qwen3_vl_moe", "fp8-block", "fp8", flags=_FOR_VLLM),

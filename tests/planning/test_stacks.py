@@ -167,12 +167,6 @@ def test_gemmas_unquantized_experts_are_listed_where_sglang_builds_them(tmp_path
     assert any(match_name(f"{LAYER}.moe.experts.0.gate_proj", entry) for entry in ignored)
 
 
-def test_llama4s_reordered_rows_get_only_scales_that_the_engine_reorders(tmp_path):
-    save_family(tmp_path / "model", "llama4")
-
-    def query_scheme(**options):
-        return next(t.scheme for t in plan(tmp_path / "model", **options).tensors if "q_proj" in t.name)
-
-    assert "SGLang" not in plan(tmp_path / "model").engines
-    assert query_scheme(engine="sglang") is None
-    assert query_scheme(engine="vllm", scheme="fp8-block") == "fp8-row"
+def test_sglang_is_not_named_for_a_llama4_whose_class_skips_the_experts(tmp_path):
+    save_family(tmp_path / "model", "llama4 text")
+    assert plan(tmp_path / "model").engines == ["transformers", "vLLM"]

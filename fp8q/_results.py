@@ -1,6 +1,7 @@
 """What the commands return. `--json` prints these same fields."""
 
 from dataclasses import dataclass, field
+from math import nan
 
 DEQUANTIZED = "dequantized"  # the reason given for a tensor that `dequantize` restored
 
@@ -105,7 +106,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The effect of the quantized weights alone: activations are not quantized."""
+    """The `served_` figures have activations and the KV cache rounded as the config asks; the others, weights only."""
 
     output: str
     source: str
@@ -118,3 +119,10 @@ class Evaluation:
     device: str
     seconds: float
     notices: list[str]
+    served_kl: float = nan
+    served_kl_standard_error: float | None = None  # None if the text fills only one window
+    served_top1_agreement: float = nan
+    served_perplexity: float = nan
+    rounded: list[str] = field(default_factory=list)  # besides the weights: "activations" and "KV cache"
+    ok: bool = True  # False if `served_kl` is above `max_kl`
+    problems: list[str] = field(default_factory=list)

@@ -260,11 +260,14 @@ def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
 
 @cli.command("eval", epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt --max-tokens 10000")
 @click.argument("output", type=_PATH)
+@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if the served KL divergence is above this.")
 @_together(_source, _reading_text, _printing)
-def evaluate(as_json: bool, quiet: bool, **options: Any) -> None:
+def evaluate(as_json: bool, quiet: bool, **options: Any) -> int:
     """Compare a quantized model's predictions with its source's.
 
-    Gives KL divergence, top-1 agreement and both perplexities on a text. The weights are dequantized, and activations
-    are not quantized. Needs fp8q[eval].
+    Gives KL divergence, top-1 agreement and both perplexities on a text. Activations and the KV cache are rounded as
+    the checkpoint's config asks engines to. Needs fp8q[eval].
     """
-    _show(fp8q.evaluate(**options, progress=not quiet), summaries.evaluation, as_json, quiet)
+    result = fp8q.evaluate(**options, progress=not quiet)
+    _show(result, summaries.evaluation, as_json, quiet)
+    return 0 if result.ok else 1

@@ -96,14 +96,22 @@ def calibration(result: Calibration) -> Iterator[str]:
 def evaluation(result: Evaluation) -> Iterator[str]:
     yield f"{result.output} ({result.format or 'unquantized'}), on {counted(result.tokens, 'token')}"
     yield _field("source", result.source)
-    yield _field("KL", f"{result.kl:.4g} nats a token from the source's predictions; lower is better")
-    yield _field("top-1", f"both models pick the same next token {result.top1_agreement:.2%} of the time")
-    change = result.perplexity / result.source_perplexity - 1
-    yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.perplexity:.3f} ({change:+.2%})")
-    yield _field("note", "activations are not quantized here, but engines round them for most 8-bit schemes;")
-    yield _field("", "that adds error, and can put int8-row behind fp8-row")
+    error = "" if result.served_kl_standard_error is None else f" +/- {result.served_kl_standard_error:.2g}"
+    yield _field(
+        "served KL", f"{result.served_kl:.4g}{error} nats a token from the source's predictions; lower is better"
+    )
+    yield _field("top-1", f"both models pick the same next token {result.served_top1_agreement:.2%} of the time")
+    change = result.served_perplexity / result.source_perplexity - 1
+    yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.served_perplexity:.3f} ({change:+.2%})")
+    if result.rounded:
+        yield _field("rounded", f"{', '.join(['weights', *result.rounded])}, as config.json asks")
+        alone = f"KL {result.kl:.4g}, top-1 {result.top1_agreement:.2%}, perplexity {result.perplexity:.3f}"
+        yield _field("", f"with only the weights rounded: {alone}")
+    else:
+        yield _field("rounded", "only the weights; activations are not quantized")
     yield _field("device", result.device)
     yield _field("time", f"{result.seconds:.1f} s")
+    yield from _problems(result.problems)
 
 
 def _error(result: Conversion) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`fp8q eval`."""
 
 import time
+from math import inf
 
 from typing_extensions import Unpack
 
@@ -8,7 +9,7 @@ from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, device_and_memory, sequence_length, token_limit
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, UsageError
 from fp8q._executor.executor import Executor
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.text_file import TextFile
@@ -20,18 +21,24 @@ from fp8q._text import counted, listed
 from fp8q._verification.comparison import Comparison
 from fp8q._verification.source import read_source
 
-WEIGHTS_ONLY = "Activations are not quantized in this measure. An engine that rounds them too adds error of its own."
-
 
 def evaluate(
-    output: Location, source: Location | None = None, *, text: Location, **options: Unpack[TextOptions]
+    output: Location,
+    source: Location | None = None,
+    *,
+    text: Location,
+    max_kl: float | None = None,
+    **options: Unpack[TextOptions],
 ) -> Evaluation:
     """Compare what a quantized language model and its source predict for the file `text`.
 
-    The weights are dequantized, and activations are not quantized. This needs the `eval` extra.
+    The `served_` figures have activations and the KV cache rounded as the config asks, and the others only the weights.
+    The result's `ok` is False if `served_kl` is above `max_kl`. This needs the `eval` extra.
     The options: max_tokens, sequence_length, device, max_memory (on the device) and progress.
     """
     started = time.monotonic()
+    if max_kl is not None and not 0 <= max_kl < inf:
+        raise UsageError(f"--max-kl takes a number of nats, such as 0.02, not {max_kl}.")
     device, max_memory = device_and_memory(options)
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     folder = open_folder(output)
@@ -41,18 +48,20 @@ def evaluate(
     original = read_source(folder, manifest, source)
     with quiet_transformers("eval"):
         from fp8q._inference.architecture import find_architecture
-        from fp8q._inference.divergence import Divergence
-        from fp8q._inference.placement import place
-        from fp8q._inference.predictions import predict
+        from fp8q._inference.evaluation import Evaluator
+        from fp8q._inference.served import Serving
         from fp8q._inference.windows import tokenized
 
-        architecture, divergence = find_architecture(original.checkpoint), Divergence()
+        architecture, serving = find_architecture(original.checkpoint), Serving(model)
         with tokenized(text_file, architecture, max_tokens, length) as windows:
-            placement = place([original, model], architecture, windows.length, device, max_memory)
+            evaluator = Evaluator(original, model, serving, architecture, windows, device, max_memory)
             doubts = _check_source(original, model, manifest, progress)
-            notices = announce(text_file.notices + placement.notices + doubts)
-            with progress_bar("Evaluating", windows.tokens, progress, " tokens") as advance:
-                predict(placement, windows, divergence.add, advance)
+            notices = announce(text_file.notices + evaluator.notices + doubts)
+            with progress_bar("Evaluating", evaluator.tokens, progress, " tokens") as advance:
+                divergence, served = evaluator.run(advance)
+    problems = []
+    if max_kl is not None and served.kl > max_kl:
+        problems.append(f"The served KL, {served.kl:.4g}, is above --max-kl {max_kl:g}.")
     return Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,
@@ -62,9 +71,16 @@ def evaluate(
         perplexity=divergence.perplexity,
         source_perplexity=divergence.source_perplexity,
         tokens=divergence.tokens,
-        device=str(placement.device),
+        device=str(evaluator.device),
         seconds=time.monotonic() - started,
-        notices=[*notices, WEIGHTS_ONLY],
+        notices=notices + announce(serving.notices()),
+        served_kl=served.kl,
+        served_kl_standard_error=served.kl_standard_error,
+        served_top1_agreement=served.top1_agreement,
+        served_perplexity=served.perplexity,
+        rounded=serving.rounded,
+        ok=not problems,
+        problems=problems,
     )
 
 

@@ -1,7 +1,7 @@
 """How far one model's predictions lie from another's, summed over a text."""
 
 from dataclasses import dataclass
-from math import exp
+from math import exp, sqrt
 
 import torch
 
@@ -24,22 +24,44 @@ class Divergence:
     def __init__(self) -> None:
         self._source, self._quantized = Predictor(), Predictor()
         self._kl = 0.0
-        self._agreed = self.tokens = 0
+        self._agreed = self.tokens = self._windows = 0
+        self._kl_squares = self._kl_tokens = self._token_squares = 0.0  # sums over the windows, for the standard error
 
     def add(self, source_logits: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> None:
         """Logits are [windows, tokens, vocabulary], and the tokens that they should predict [windows, tokens]."""
-        slices = (tensor.flatten(0, 1).split(_ROWS) for tensor in (source_logits, logits, following))
+        for window in zip(source_logits, logits, following, strict=True):
+            kl, tokens = self._add_window(*window), following.shape[1]
+            self._kl += kl
+            self._windows += 1
+            self._kl_squares += kl * kl
+            self._kl_tokens += kl * tokens
+            self._token_squares += tokens * tokens
+
+    def _add_window(self, source_logits: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> float:
+        """Returns the sum of its tokens' KL."""
+        kl = 0.0
+        slices = (tensor.split(_ROWS) for tensor in (source_logits, logits, following))
         for source_rows, rows, tokens in zip(*slices, strict=True):
             log_p, log_q = self._source.add(source_rows, tokens), self._quantized.add(rows, tokens)
             p = log_p.exp()
-            self._kl += torch.where(p > 0, p * (log_p - log_q), 0).sum().item()
+            kl += torch.where(p > 0, p * (log_p - log_q), 0).sum().item()
             self._agreed += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
             self.tokens += len(tokens)
+        return kl
 
     @property
     def kl(self) -> float:
         """KL(source ‖ quantized), in nats a token. Rounding alone could take it below zero."""
         return max(0.0, self._kl / self.tokens)
+
+    @property
+    def kl_standard_error(self) -> float | None:
+        """From the spread between windows, since the tokens of one are not independent. None with a single window."""
+        if self._windows < 2:
+            return None
+        mean = self._kl / self.tokens
+        squares = self._kl_squares - 2 * mean * self._kl_tokens + mean * mean * self._token_squares
+        return sqrt(max(0.0, squares) * self._windows / (self._windows - 1)) / self.tokens
 
     @property
     def top1_agreement(self) -> float:

@@ -27,7 +27,7 @@ Weights go by their names, shapes and orientation on disk. `places` says which p
 
 import re
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -100,6 +100,7 @@ class StreamedModel:
             )
         self.places = weight_map.places  # by weight; those that the model has no use for are absent
         self.reached: set[str] = set()  # the modules that a batch has called, of the layers and `pause_at`
+        self.interceptor: AbstractContextManager[object] = nullcontext()  # around the passes on replaced weights
         self._map, self._loader = weight_map, Loader(self.module, weight_map, reader, device)
         self._reader, self._experts_implementation = reader, experts_implementation
         self.limit(budget)
@@ -251,7 +252,7 @@ class StreamedModel:
         for one in passes:
             self._residency.select(one.replaced)
             self._state.restore(one)
-            with failing_clearly(self.label, "run"):
+            with failing_clearly(self.label, "run"), self.interceptor if one.replaced else nullcontext():
                 logits = one.advance()
             if one is passes[0]:  # the others run the same code
                 self._state.scan()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from fp8q._activations import key_weights, stored_cache_scales
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
 from fp8q._planning import selection
@@ -10,12 +11,7 @@ from fp8q._planning.decisions import Decision, survey
 from fp8q._text import listed
 from fp8q._weights import module_name
 
-_KEYS = ".k_proj.weight"
-# Each of an attention module's cache scales, with every name that tools have given it.
-_CACHE_SCALES = {
-    "k_scale": ("k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale"),
-    "v_scale": ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale"),
-}
+_CACHE_SCALES = {"keys": "k_scale", "values": "v_scale"}
 
 
 def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[str]:
@@ -53,17 +49,14 @@ def _missing_cache_scales(model: Model) -> Iterator[str]:
     if not (model.reader and model.reader.declares_cache_scales):
         return
     tensors = model.checkpoint.tensors
-    attentions = [name.removesuffix(_KEYS) for name in (w.name for w in model.weights) if name.endswith(_KEYS)]
-    stored = {
-        attention: [any(f"{attention}.{name}" in tensors for name in names) for names in _CACHE_SCALES.values()]
-        for attention in attentions
-    }
-    cached = {selection.layer_pattern(attention) for attention, present in stored.items() if any(present)}
+    attentions = key_weights(weight.name for weight in model.weights)
+    stored = {attention: {scale.of for scale in stored_cache_scales(tensors, attention)} for attention in attentions}
+    cached = {selection.layer_pattern(attention) for attention, present in stored.items() if present}
     missing = [
         f"{attention}.{leaf}"
         for attention in attentions
-        for leaf, present in zip(_CACHE_SCALES, stored[attention], strict=True)
-        if not present and (not cached or selection.layer_pattern(attention) in cached)
+        for of, leaf in _CACHE_SCALES.items()
+        if of not in stored[attention] and (not cached or selection.layer_pattern(attention) in cached)
     ]
     if missing:
         yield f"config.json has a kv_cache_scheme, but the checkpoint lacks {listed(missing)}"

@@ -111,7 +111,7 @@ def test_a_source_that_changed_in_one_value_is_refused(tmp_path, language_model,
     for given in (None, source):
         with pytest.raises(fp8q.CheckpointError, match=r"has changed since, in 1 tensor: model.layers.1.mlp.up_proj"):
             fp8q.evaluate(output, given, text=text)
-    assert len(fp8q.evaluate(output, language_model, text=text).notices) == 1
+    assert fp8q.evaluate(output, language_model, text=text).notices == []
 
 
 @pytest.mark.parametrize(
@@ -180,21 +180,25 @@ def test_nan_is_an_error_and_no_figure(tmp_path, language_model, output, text):
 def test_device_and_memory_change_nothing(tmp_path, text, device, max_memory):
     output = fp8q.quantize(publish(tmp_path / "model", build(tie_word_embeddings=True)), device="cpu").output
     result = fp8q.evaluate(output, text=text, device=device, max_memory=max_memory)
-    assert result.device.startswith(device) and len(result.notices) == 1
+    assert result.device.startswith(device) and result.notices == []
     assert figures(result) == pytest.approx(figures(fp8q.evaluate(output, text=text, device="cpu")), rel=1e-3)
 
 
 def test_coarser_arithmetic_is_announced(output, text):
     result = fp8q.evaluate(output, text=text, max_memory="500kB")
-    assert "bfloat16" in result.notices[0] and len(result.notices) == 2
+    assert "bfloat16" in result.notices[0] and len(result.notices) == 1
 
 
 def test_command_line(output, text, capsys):
     assert main(["eval", output, "--text", str(text), "--json", "--max-tokens", "100"]) == 0
     document = json.loads(capsys.readouterr().out)
-    assert document["tokens"] == 100 and document.keys() >= set(FIGURES) and "not quantized" in document["notices"][0]
-    assert main(["eval", output, "--text", str(text)]) == 0
-    assert "activations are not quantized" in capsys.readouterr().out
+    assert document["tokens"] == 100 and document.keys() >= set(FIGURES)
+    served = document["served_kl"]
+    assert served > document["kl"] and document["rounded"] == ["activations"]
+    for limit, status in ((served * 1.01, 0), (served * 0.99, 1)):
+        assert main(["eval", output, "--text", str(text), "--max-tokens", "100", "--max-kl", str(limit)]) == status
+        printed = capsys.readouterr().out
+        assert f"served KL  {served:.4g} +/- " in printed and ("above --max-kl" in printed) == bool(status)
 
 
 def test_one_word_is_too_short(output, text):

@@ -141,7 +141,8 @@ def cli() -> None:
 @click.option(
     "-s",
     "--scheme",
-    help=f"The number type, and which weights share a scale: {', '.join(SCHEMES)}. [default: fp8-row]",
+    help=f"The number type, and which weights share a scale: {', '.join(SCHEMES)}. "
+    "Other tools' names work too, such as FP8_DYNAMIC, W8A8 and W4A16. [default: fp8-row]",
     **_offering(*SCHEMES),
 )
 @click.option(

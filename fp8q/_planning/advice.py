@@ -37,6 +37,7 @@ def notices(
 
 
 def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> Iterator[str]:
+    yield from choices.notices
     config = plan.source.config
     if config.present and not config.is_diffusers and not is_known(config):
         yield (

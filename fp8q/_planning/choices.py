@@ -11,6 +11,7 @@ from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMFYUI, find_format
 from fp8q._planning import support
+from fp8q._planning.aliases import about_names, typed_scheme
 from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
@@ -21,7 +22,6 @@ from fp8q._schemes import (
     Scheme,
     SearchRange,
     canonical,
-    find_scheme,
 )
 from fp8q._weights import module_name
 
@@ -43,6 +43,7 @@ class Choices:
     strict: bool = False
     calibrated: bool = False
     scheme_given: bool = True  # False where `scheme` is only the default
+    notices: tuple[str, ...] = ()  # about how the options were read
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
     kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
 
@@ -73,19 +74,21 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     if size is not None and not (type(size) is int and 0 < size <= MAX_GROUP_SIZE):
         raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
     rules = options.get("rules") or ()
-    pairs = rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules))
+    pairs = list(rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules)))
+    scheme_name = options.get("scheme") or _default_scheme(format)
     calibrated = bool(options.get("calibrate")) or any(options.get(name) is not None for name in _CALIBRATION_OPTIONS)
     choices = Choices(
-        scheme=find_scheme(options.get("scheme") or _default_scheme(format), size),
+        scheme=typed_scheme(scheme_name, size),
         format=format,
         skip=tuple(_several(options.get("skip") or ())),
-        rules=tuple((glob, find_scheme(name, size)) for glob, name in pairs),
+        rules=tuple((glob, typed_scheme(name, size)) for glob, name in pairs),
         scales=canonical(options.get("scales") or ("search" if options.get("importance") or calibrated else "absmax")),
         weighted=bool(options.get("importance")),
         engines=engines,
         strict=bool(options.get("strict")),
         calibrated=calibrated,
         scheme_given=bool(options.get("scheme")),
+        notices=about_names([scheme_name, *(name for _, name in pairs)]),
     )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")

@@ -60,9 +60,15 @@ def open_folder(location: Location, revision: str | None = None) -> Folder:
         if revision:
             raise UsageError(f"--revision is for a Hub id, but {name} is a path on this machine. Leave it out.")
         return LocalFolder(Path(path))
-    if not isinstance(location, str) or not _HUB_ID.fullmatch(name) or name.endswith(".safetensors"):
+    if not is_hub_id(location):
         raise CheckpointError(f"{name}: no such file or folder. Pass a model folder, a .safetensors file or a Hub id.")
     return _open_hub(name, revision)
+
+
+def is_hub_id(location: Location) -> bool:
+    if not isinstance(location, str) or os.path.exists(location):
+        return False
+    return bool(_HUB_ID.fullmatch(location)) and not location.endswith(".safetensors")
 
 
 def open_origin(output: Folder, origin: dict[str, str]) -> Folder:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fp8q._dtypes import E2M1, E4M3, INT4, INT8, DType
+from fp8q._load_commands import load_commands
 from fp8q._results import DEQUANTIZED, Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._schemes import SCHEMES
 from fp8q._text import counted, decibels, format_size, listed
@@ -19,11 +20,6 @@ _USUAL_SQNR: dict[DType | None, str] = {
     INT4: "for int4, about 18 dB",
 }
 _OTHERS = "(others)"
-# By how tensor names start: a denoiser together with its VAE, and a text encoder. Any other file is a denoiser.
-_COMFYUI_FOLDERS = {
-    "checkpoints": ("first_stage_model.", "vae."),
-    "text_encoders": ("encoder.block.", "text_model.", "model.embed_tokens.", "model.language_model."),
-}
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
 
@@ -184,13 +180,6 @@ def _has_scheme(result: Conversion, scheme: str) -> bool:
     return any(tensor.scheme == scheme for tensor in result.tensors)
 
 
-def _comfyui_folder(tensors: Sequence[TensorReport]) -> str:
-    for folder, prefixes in _COMFYUI_FOLDERS.items():
-        if any(tensor.name.startswith(prefixes) for tensor in tensors):
-            return folder
-    return "diffusion_models"
-
-
 def _problems(problems: list[str]) -> Iterator[str]:
     if problems:
         yield f"{counted(len(problems), 'problem')}:"
@@ -199,20 +188,12 @@ def _problems(problems: list[str]) -> Iterator[str]:
         yield f"  and {len(problems) - _MOST_PROBLEMS:,} more, which --json lists"
 
 
-def _load_commands(result: Conversion) -> Iterator[str]:
-    path, model_class = result.output, result.architecture or "AutoModel"
-    if model_class.endswith("ForCausalLM"):  # this also finds a class that comes with the model
-        model_class = "AutoModelForCausalLM"
+def _load_commands(result: Conversion) -> list[str]:
+    """The first engine's command, and the one for transformers."""
     readers = ["transformers"] if result.architecture and not result.format else result.engines
-    commands = {
-        "vLLM": f"vllm serve {shlex.quote(path)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
-        "transformers": f"transformers.{model_class}.from_pretrained({path!r})",
-        "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(result.tensors)}/",
-    }
-    server = next((engine for engine in commands if engine in readers), None)
-    engines = dict.fromkeys(engine for engine in (server, "transformers") if engine in readers)
-    yield from [commands[engine] for engine in engines if engine] or [f"fp8q.load({path!r})"]
+    commands = load_commands(result.output, result.architecture, readers, result.tensors)
+    first = next(iter(commands))
+    return [command for engine, command in commands.items() if engine in (first, "transformers")]
 
 
 def _treatment(tensor: TensorReport) -> str:

@@ -54,6 +54,7 @@ class Request:
     started: float
     importance: Importance | None = None
     calibration: "CalibrationStage | None" = None
+    arguments: dict[str, Any] | None = None  # of `quantize`, for the model card
 
 
 def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
@@ -81,7 +82,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         dry_run=dry_run,
         input_bytes=plan.source.size,
         output_bytes=plan.size,
-        sqnr_db=figures(ErrorStats.total(result.stats for result in written.weights.values()))[0],
+        sqnr_db=_sqnr_db(written),
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
         devices=dict(written.devices),
@@ -129,6 +130,10 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
         staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
         staging.publish([*plan.sizes, MANIFEST])
     return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
+
+
+def _sqnr_db(written: Written) -> float | None:
+    return figures(ErrorStats.total(result.stats for result in written.weights.values()))[0]
 
 
 def _reports(plan: Plan, results: dict[str, WeightResult]) -> list[TensorReport]:
@@ -191,6 +196,7 @@ def _fingerprint(request: Request) -> str:
 def _manifest(request: Request, written: Written, reports: list[TensorReport], output: Path) -> Manifest:
     plan = request.plan
     files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
+    sqnr_db = _sqnr_db(written)
     return Manifest(
         format=plan.format.name if plan.format else None,
         options=request.recorded,
@@ -199,6 +205,8 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         files=[files[name] for name in sorted(plan.sizes)],
         tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
         calibration=_calibration(request),
+        arguments=request.arguments,
+        sqnr_db=sqnr_db and round(sqnr_db, 2),
     )
 
 

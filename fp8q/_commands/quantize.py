@@ -13,7 +13,7 @@ from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
-from fp8q._commands.suggestion import command_line
+from fp8q._commands.suggestion import command_line, public_arguments
 from fp8q._errors import UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
@@ -52,7 +52,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     }
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
     plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
-    request = Request(plan, path, recorded, options, started, importance)
+    request = Request(plan, path, recorded, options, started, importance, arguments=public_arguments(options, recorded))
     if not choices.calibrated:
         return convert(request, runner)
     with quiet_transformers("quantize --calibrate"):

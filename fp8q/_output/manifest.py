@@ -58,6 +58,9 @@ class Manifest:
     files: list[Extent]  # of each file, whatever is not a tensor
     tensors: list[Entry]
     calibration: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None  # the options as `quantize` was given them, without local paths
+    sqnr_db: float | None = None  # of all the quantized weights
+    version: str = VERSION  # of the fp8q that wrote it
 
     @property
     def extents(self) -> list[Extent]:
@@ -71,8 +74,12 @@ class Manifest:
 
     def render(self) -> Iterator[str]:
         """The text, a line at a time: one for each file and tensor."""
-        head = {"format_version": FORMAT_VERSION, "fp8q_version": VERSION, "format": self.format}
+        head = {"format_version": FORMAT_VERSION, "fp8q_version": self.version, "format": self.format}
         head |= {"options": self.options, "source": self.source, "source_digest": self.source_digest}
+        if self.arguments is not None:
+            head["arguments"] = self.arguments
+        if self.sqnr_db is not None:
+            head["sqnr_db"] = self.sqnr_db
         if self.calibration:
             head["calibration"] = self.calibration
         yield "{\n" + "".join(f'  "{key}": {_encode(value)},\n' for key, value in head.items())

@@ -65,6 +65,9 @@ class _Document(msgspec.Struct):
     format: str | None = None
     source_digest: _Digest | None = None
     calibration: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None
+    sqnr_db: float | None = None
+    fp8q_version: str = ""
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -82,7 +85,7 @@ def read_manifest(folder: Folder) -> Manifest:
         _respell_paths(document, folder)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _damaged(where, str(error)) from None
-    json_text.check_depth([document.options, document.calibration or {}], where)  # the only fields of any shape
+    json_text.check_depth([document.options, document.calibration, document.arguments], where)  # of any shape
     manifest = Manifest(
         format=document.format,
         options=document.options,
@@ -91,6 +94,9 @@ def read_manifest(folder: Folder) -> Manifest:
         files=list(map(_file_extent, document.files)),
         tensors=list(map(_entry, document.tensors)),
         calibration=document.calibration,
+        arguments=document.arguments,
+        sqnr_db=document.sqnr_db,
+        version=document.fp8q_version,
     )
     extents = manifest.extents
     _check_paths(manifest, extents, where)

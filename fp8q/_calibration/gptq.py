@@ -39,6 +39,7 @@ class Rounded(NamedTuple):
     codes: Tensor  # uint8 [B, N, row bytes]; 4-bit codes are two to a byte, the even column in the low nibble
     scales: Tensor  # [B, rows of blocks, columns of blocks]: fp32, or uint8 for E8M0 and E4M3
     values: Tensor  # fp32 [B, N, K]: code * scale
+    errors: Tensor  # fp32 [B, N, K]: the weight that was aimed at, minus `values`
     outcomes: list[Outcome]  # for each matrix
 
 
@@ -112,7 +113,8 @@ def round_with_feedback(
     if config.codes.bits == 4:
         codes = pad(codes, (0, columns % 2))
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    return Rounded(codes, scales, _from_order(workspace.targets, turns), outcomes)
+    values = _from_order(workspace.targets, turns)
+    return Rounded(codes, scales, values, take_rows(workspace.errors, turns).mT, outcomes)
 
 
 def _round_groups(kernels: SolverKernels, workspace: Workspace, first: int, stop: int) -> None:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from fp8q._calibration.cholesky import Outcome
 from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
+from fp8q._calibration.output_error import output_energy
 from fp8q._calibration.statistics import Statistics
 from fp8q._calibration.store import LayerStore
 from fp8q._executor.actions import NotFiniteError
@@ -49,7 +50,7 @@ class FusedBatch:
         contexts = [shared_context(self._encoding, amax) for amax in self._amaxes()]
         factors = self.weight.new_tensor([(c.multiplier, c.divisor) for c in contexts], dtype=torch.float32)
         hessian, drift = statistics.finish()
-        codes, scales, values, outcomes = round_with_feedback(
+        codes, scales, values, errors, outcomes = round_with_feedback(
             self.weight,
             hessian,
             self._config,
@@ -68,6 +69,13 @@ class FusedBatch:
                 store.put(
                     member.target.name, member.expert, unpacked, outcome is Outcome.PLAIN, outcome is Outcome.DAMPED
                 )
+        self._record_output_errors(errors, hessian, store)
+
+    def _record_output_errors(self, errors: Tensor, hessian: Tensor, store: LayerStore) -> None:
+        for position, (_, rows, _) in enumerate(self._spans(self._sets[0])):
+            signals, noises = (output_energy(each[:, rows], hessian).tolist() for each in (self.weight, errors))
+            for members, signal, noise in zip(self._sets, signals, noises, strict=True):
+                store.add_output_error(members[position].target.name, signal, noise)
 
     def _padded(self, member: Matrix) -> Tensor:
         """The member's matrix, padded to whole blocks of rows so that no block spans two members."""

@@ -49,6 +49,7 @@ class CalibrationStage:
 
     def __init__(self, model: Model, plan: Plan, request: CalibrationRequest) -> None:
         self._source, self._plan, self._request = model, plan, request
+        self.output_sqnr_db: dict[str, float | None] = {}  # by weight, once it has run
         self._architecture = find_architecture(model.checkpoint)
         self._device, self.notices = _usable_device(request.device)
         limit = request.max_tokens or DEFAULT_TOKENS[self._device.type]
@@ -102,6 +103,7 @@ class CalibrationStage:
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
         self.summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed)
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
+        self.output_sqnr_db = {name: each.output_sqnr_db for name, each in outcomes.items()}
         steps = self._plan.steps
         steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes})

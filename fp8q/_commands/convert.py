@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,6 +125,8 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
             raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
         notices += announce(_drop_changed_side_files(plan.source))
         reports = _reports(plan, written.weights)
+        if stage := request.calibration:
+            reports = [replace(each, output_sqnr_db=stage.output_sqnr_db.get(each.name)) for each in reports]
         for name, content in plan.documents.items():
             staging.write(name, content)
         staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
@@ -229,4 +231,5 @@ def _entry(step: Step, tensor: TensorReport, result: WeightResult) -> Entry:
         source_checksum=result.source_checksum,
         stored=result.extents,
         method=step.method.name,
+        output_sqnr_db=tensor.output_sqnr_db,
     )

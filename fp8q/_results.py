@@ -18,7 +18,7 @@ class TensorReport:
     output_bytes: int
     sqnr_db: float | None = None  # None if the error is zero, or was not measured
     max_abs_error: float | None = None
-    output_sqnr_db: float | None = None  # of its outputs on the calibration text; None unless `quantize` calibrated it
+    output_error: float | None = None  # squared, for a token of the calibration text; None if not calibrated
 
 
 @dataclass(frozen=True)

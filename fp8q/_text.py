@@ -29,6 +29,11 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def significant(number: float) -> float:
+    """An estimate, cut to the three digits that are worth recording."""
+    return float(f"{number:.3g}")
+
+
 def decibels(sqnr_db: float | None) -> str:
     return "exact" if sqnr_db is None else f"{sqnr_db:.2f} dB"
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from fp8q._calibration.cholesky import Outcome
 from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
-from fp8q._calibration.output_error import output_energy
+from fp8q._calibration.output_error import output_noise
 from fp8q._calibration.statistics import Statistics
 from fp8q._calibration.store import LayerStore
 from fp8q._executor.actions import NotFiniteError
@@ -73,9 +73,8 @@ class FusedBatch:
 
     def _record_output_errors(self, errors: Tensor, hessian: Tensor, store: LayerStore) -> None:
         for position, (_, rows, _) in enumerate(self._spans(self._sets[0])):
-            signals, noises = (output_energy(each[:, rows], hessian).tolist() for each in (self.weight, errors))
-            for members, signal, noise in zip(self._sets, signals, noises, strict=True):
-                store.add_output_error(members[position].target.name, signal, noise)
+            for members, noise in zip(self._sets, output_noise(errors[:, rows], hessian).tolist(), strict=True):
+                store.add_output_noise(members[position].target.name, noise)
 
     def _padded(self, member: Matrix) -> Tensor:
         """The member's matrix, padded to whole blocks of rows so that no block spans two members."""

@@ -28,6 +28,7 @@ from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Gptq, Plan
 from fp8q._results import CalibrationRun
+from fp8q._text import significant
 from fp8q._writing.writer import GivenCodes
 
 SEED = 0  # of the text that a model writes itself
@@ -49,7 +50,7 @@ class CalibrationStage:
 
     def __init__(self, model: Model, plan: Plan, request: CalibrationRequest) -> None:
         self._source, self._plan, self._request = model, plan, request
-        self.output_sqnr_db: dict[str, float | None] = {}  # by weight, once it has run
+        self.output_error: dict[str, float] = {}  # by weight, once it has run
         self._architecture = find_architecture(model.checkpoint)
         self._device, self.notices = _usable_device(request.device)
         limit = request.max_tokens or DEFAULT_TOKENS[self._device.type]
@@ -103,7 +104,7 @@ class CalibrationStage:
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
         self.summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed)
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
-        self.output_sqnr_db = {name: each.output_sqnr_db for name, each in outcomes.items()}
+        self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
         steps = self._plan.steps
         steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes})

@@ -9,7 +9,7 @@ import os
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import count
-from math import isfinite, log10
+from math import isfinite
 from pathlib import Path
 
 import msgspec
@@ -36,12 +36,7 @@ class Outcomes(msgspec.Struct):
     matrices: int = 0
     plain: int = 0  # they got the plain search, most often because no token reached them
     damped: int = 0  # they needed more damping
-    signal: float = 0.0  # the sum of squares of the outputs on the calibration text
-    noise: float = 0.0  # and of what rounding adds to them
-
-    @property
-    def output_sqnr_db(self) -> float | None:
-        return round(10 * log10(self.signal / self.noise), 1) if self.signal > 0 and self.noise > 0 else None
+    noise: float = 0.0  # the squared error that rounding adds to the outputs, summed over the calibration text
 
 
 class _Record(msgspec.Struct):
@@ -124,10 +119,9 @@ class LayerStore:
         outcomes.damped += damped
         self._writes.append(self._thread.submit(self._write, self.weights[name], expert, unpacked))
 
-    def add_output_error(self, name: str, signal: float, noise: float) -> None:
+    def add_output_noise(self, name: str, noise: float) -> None:
         """Add one matrix's share, after `put`. Inputs that overflowed tell nothing."""
-        if isfinite(signal) and isfinite(noise):
-            self._unfinished[name].signal += signal
+        if isfinite(noise):
             self._unfinished[name].noise += noise
 
     def finish_layer(self, layer: str, is_last: bool = False) -> None:

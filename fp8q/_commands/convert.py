@@ -126,7 +126,7 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
         notices += announce(_drop_changed_side_files(plan.source))
         reports = _reports(plan, written.weights)
         if stage := request.calibration:
-            reports = [replace(each, output_sqnr_db=stage.output_sqnr_db.get(each.name)) for each in reports]
+            reports = [replace(each, output_error=stage.output_error.get(each.name)) for each in reports]
         for name, content in plan.documents.items():
             staging.write(name, content)
         staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
@@ -231,5 +231,5 @@ def _entry(step: Step, tensor: TensorReport, result: WeightResult) -> Entry:
         source_checksum=result.source_checksum,
         stored=result.extents,
         method=step.method.name,
-        output_sqnr_db=tensor.output_sqnr_db,
+        output_error=tensor.output_error,
     )

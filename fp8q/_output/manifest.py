@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     source_checksum: int
     stored: Sequence[Extent]
     method: str | None = None  # how it was made, if the manifest says
-    output_sqnr_db: float | None = None
+    output_error: float | None = None
 
 
 @dataclass
@@ -108,7 +108,7 @@ def _render_entry(entry: Entry) -> str:
     kind = _render_kind(entry.file, entry.shape, entry.dtype, entry.scheme, entry.reason, entry.method)
     sqnr_db = "null" if entry.sqnr_db is None else entry.sqnr_db
     max_abs_error = "null" if entry.max_abs_error is None else entry.max_abs_error
-    effect = "" if entry.output_sqnr_db is None else f'"output_sqnr_db": {entry.output_sqnr_db}, '
+    effect = "" if entry.output_error is None else f'"output_error": {entry.output_error}, '
     return (
         f'{{"name": {_quote(entry.name)}, {kind}, "sqnr_db": {sqnr_db}, "max_abs_error": {max_abs_error}, {effect}'
         f'"source_checksum": "{entry.source_checksum:016x}", "stored": [{", ".join(extents)}]}}'

@@ -54,7 +54,7 @@ class _Tensor(msgspec.Struct, gc=False):
     sqnr_db: float | None = None
     max_abs_error: float | None = None
     method: str | None = None
-    output_sqnr_db: float | None = None
+    output_error: float | None = None
 
 
 class _Document(msgspec.Struct):
@@ -149,7 +149,7 @@ def _entry(row: _Tensor) -> Entry:
         source_checksum=int(row.source_checksum, 16),
         stored=tuple(map(_stored_extent, row.stored)),
         method=row.method,
-        output_sqnr_db=row.output_sqnr_db,
+        output_error=row.output_error,
     )
 
 

@@ -15,7 +15,10 @@ class Packing(NamedTuple):
 
     word: str | None = None  # the safetensors dtype that holds the codes, if it is not the code type's own
     high_nibble_first: bool = False
-    offset: int = 0  # is added to each 4-bit integer, so that it is stored without a sign
+    offset: int = 0  # is added to each integer, so that it is stored without a sign
+    along: Literal["inputs", "outputs"] = "inputs"  # the side whose neighbours share a word
+    inputs_first: bool = False  # the tensor is stored as its transpose, and so are the scales beside such codes
+    order: tuple[int, ...] = ()  # which of those neighbours each field of a word holds, if they are not in order
 
 
 class Encoding(NamedTuple):
@@ -24,6 +27,8 @@ class Encoding(NamedTuple):
     scheme: Scheme
     packing: Packing = Packing()
     global_scale_divides: bool = True
+    zeros: Packing | None = None  # of the zero points, if any are stored
+    irregular: bool = False  # the config says that a value is not just its code times its block's scale
 
     @property
     def word(self) -> str:
@@ -44,16 +49,19 @@ class Cut(Enum):
 
     BY_ROW = auto()
     BY_BLOCK = auto()  # it has one row for each row of blocks
-    BY_MATRIX = auto()  # it has one value for a whole matrix
+    BY_MATRIX = auto()  # every row of a matrix needs all of it
     CONSTANT = auto()  # the format gives its bytes, whatever the weight's values are
 
 
-Role = Literal["codes", "scales", "global_scale", "shape", "marker"]
+Role = Literal["codes", "scales", "global_scale", "zeros", "g_idx", "column_scales", "shape", "marker"]
 
 CUTS: dict[Role, Cut] = {
     "codes": Cut.BY_ROW,
     "scales": Cut.BY_BLOCK,
     "global_scale": Cut.BY_MATRIX,
+    "zeros": Cut.BY_BLOCK,
+    "g_idx": Cut.BY_MATRIX,  # each column's group
+    "column_scales": Cut.BY_MATRIX,
     "shape": Cut.CONSTANT,
     "marker": Cut.CONSTANT,
 }
@@ -117,7 +125,7 @@ class Quantized:
     @property
     def stored_sides(self) -> tuple[int, int]:
         """The rows and columns of one matrix, in the orientation of its codes."""
-        rows, columns = self.shape[-2:]
+        _, rows, columns = as_matrices(self.shape)
         return (columns, rows) if self.transposed else (rows, columns)
 
     @property
@@ -129,7 +137,7 @@ class Quantized:
         """All the stored matrices, or one expert's."""
         rows, columns = self.stored_sides
         projections = self.projections or (range(rows),)
-        experts = range(prod(self.shape[:-2]))
+        experts = range(as_matrices(self.shape)[0])
         slots = len(experts) * len(projections) // len(self.modules)
         for number in experts if expert is None else [expert]:
             for position, span in enumerate(projections):
@@ -138,6 +146,13 @@ class Quantized:
 
 
 Weight = Tensor | Quantized
+
+
+def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """How many matrices a weight has, and their rows and columns. A bias or a convolution counts as one matrix."""
+    if len(shape) == 3:
+        return shape[0], shape[1], shape[2]
+    return (1, shape[0], prod(shape[1:])) if len(shape) > 1 else (1, 1, prod(shape))
 
 
 def kind_of(weight: Weight) -> Hashable:

@@ -109,9 +109,14 @@ class RepackRows(Action):
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
         given = chunk.given
         assert given
+        packing.require_regular(given)
         if self.encoding.scheme.scales == F32:  # it may be given as powers of two, in E8M0
             floats = packing.scale_values(given.scales, self.given_encoding.scheme.scales)
             given = given._replace(scales=floats.view(np.uint8))
+        divides = self.encoding.global_scale_divides
+        if given.global_scale is not None and self.given_encoding.global_scale_divides != divides:
+            with np.errstate(all="ignore"):  # a damaged scale is found when the error is measured
+                given = given._replace(global_scale=1 / given.global_scale)
         packing.pack(given, self.part, self.encoding, chunk.stored)
         errors = MeasureError(self.encoding, self.part)(kernels, chunk)
         for name, error in zip(chunk.names, errors, strict=True):

@@ -1,17 +1,21 @@
 """Quantized matrices, between the form that a format stores and the one form that the kernels take."""
 
 from functools import cache
+from math import lcm, prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fp8q._checkpoint.folder import Paths
+from fp8q._checkpoint.header import DTYPE_BITS
 from fp8q._dtypes import E4M3, E8M0, DType
+from fp8q._executor import words
 from fp8q._executor.views import Locator, TensorView
 from fp8q._kernels.interface import Bytes, Coded, Context, Floats
 from fp8q._kernels.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
 from fp8q._schemes import WHOLE
-from fp8q._weights import CUTS, Cut, Encoding, Packing, Part, Role
+from fp8q._weights import CUTS, Cut, Encoding, Part, Role
 
 # With a larger global scale, the least E4M3 scale would have no finite reciprocal.
 _MAX_GLOBAL_SCALE = np.float32(2.0**118)
@@ -25,11 +29,25 @@ class Unpacked(NamedTuple):
     codes: Bytes  # [matrices, rows, bytes in a row]; 4-bit codes have the even column in the low nibble
     scales: Bytes  # [matrices, rows of blocks, bytes in a row], as the scheme's scale type and not swizzled
     global_scale: Floats | None  # [matrices, 1, 1]
+    # As in `Coded`. Zero points that are all zero, and groups that are in order, count as none.
+    zeros: Floats | None = None
+    g_idx: NDArray[np.uint32] | None = None
+    column_scales: Floats | None = None
+
+
+class MatrixFault(Exception):
+    """The stored values of one of a chunk's matrices cannot be used. The worker knows whose they are."""
+
+    def __init__(self, faulty: NDArray[np.bool_], text: str) -> None:
+        """`faulty` has the matrices on its first axis. `text` follows the weight's name in the message."""
+        self.matrix, self.text = int(np.argwhere(faulty)[0, 0]), text
 
 
 def row_multiple(encoding: Encoding) -> int:
     """A matrix may be cut at the multiples of this many rows."""
-    return TILE_ROWS if encoding.scheme.swizzled else encoding.scheme.block[0] or 1
+    multiple = TILE_ROWS if encoding.scheme.swizzled else encoding.scheme.block[0] or 1
+    shares_words = encoding.zeros is not None and encoding.zeros.along == "outputs"
+    return lcm(multiple, encoding.codes_per_word) if shares_words else multiple
 
 
 def part_views(paths: Paths, part: Part, encoding: Encoding) -> list[TensorView]:
@@ -39,7 +57,15 @@ def part_views(paths: Paths, part: Part, encoding: Encoding) -> list[TensorView]
 
 def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorView:
     scheme, tensor, tile_rows = encoding.scheme, part.module.tensors[role], 1
-    if CUTS[role] is Cut.BY_ROW:
+    locator = Locator(part.module_index, role)
+    packing = {"codes": encoding.packing, "zeros": encoding.zeros}.get(role)
+    shares_words = packing is not None and packing.along == "outputs"
+    if encoding.packing.inputs_first and CUTS[role] is not Cut.BY_MATRIX:
+        bits = scheme.codes.bits if shares_words else DTYPE_BITS[tensor.dtype]
+        return TensorView(paths, locator, 0, tensor.shape[0], tensor.size // tensor.shape[0], column_bits=bits)
+    if shares_words:
+        rows, block_rows = tensor.shape[-2], encoding.codes_per_word
+    elif CUTS[role] is Cut.BY_ROW:
         rows, block_rows = tensor.shape[-2], 1
     elif CUTS[role] is Cut.BY_BLOCK:
         grid = scheme.grid(part.rows, part.columns)
@@ -48,25 +74,65 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
             rows, tile_rows = swizzled_shape(*grid)[0], TILE_ROWS
     else:
         rows, block_rows = 1, WHOLE
-    size = tensor.size // part.slots
-    locator = Locator(part.module_index, role)
-    return TensorView(paths, locator, part.slot * size, rows, size // rows, block_rows, tile_rows=tile_rows)
+    slot, slots = (part.slot, part.slots) if prod(tensor.shape) > 1 else (0, 1)  # a stack may have one scale for all
+    size = tensor.size // slots
+    return TensorView(paths, locator, slot * size, rows, size // rows, block_rows, tile_rows=tile_rows)
 
 
 def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacked:
     """Read `rows` rows of a part, leaving `stored` as it is."""
     scheme, tensors = encoding.scheme, part.module.tensors
-    codes, scales = stored["codes"], stored["scales"]
+    codes = stored["codes"]
+    if encoding.packing.inputs_first:
+        codes = words.rows_of_codes(codes, encoding.packing)
     if codes.shape[2] > (width := scheme.codes.row_bytes(part.columns)):  # padded to a whole word or block
         codes = np.ascontiguousarray(codes[..., :width])
-    if scheme.swizzled:
-        scales = unswizzle(scales, *scheme.grid(rows, part.columns))
-    if scheme.scales.bits > 8:
-        scales = as_floats(scales, tensors["scales"].dtype).view(np.uint8)
-    global_scale = None
+    global_scale = zeros = g_idx = column_scales = None
     if "global_scale" in stored:
         global_scale = as_floats(stored["global_scale"], tensors["global_scale"].dtype)
-    return Unpacked(_convert_nibbles(codes, encoding.packing), scales, global_scale)
+    if encoding.zeros:
+        zeros = words.zero_points(stored["zeros"], encoding.zeros, scheme.codes.bits, rows)
+        zeros = zeros if zeros.any() else None
+    if "g_idx" in stored:
+        g_idx = _scattered_groups(stored["g_idx"], part, encoding)
+    if "column_scales" in stored:
+        column_scales = as_floats(stored["column_scales"], tensors["column_scales"].dtype)[:, 0]
+    scales = _unpack_scales(stored, part, encoding, rows)
+    return Unpacked(_convert_fields(codes, encoding), scales, global_scale, zeros, g_idx, column_scales)
+
+
+def _unpack_scales(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Bytes:
+    scheme = encoding.scheme
+    if "scales" not in stored:  # the weight was only cast
+        return np.ones((len(stored["codes"]), 1, 1), np.float32).view(np.uint8)
+    scales, dtype = stored["scales"], part.module.scales.dtype
+    if encoding.packing.inputs_first:
+        scales = words.transposed(scales, DTYPE_BITS[dtype] // 8)
+    if scheme.swizzled:
+        scales = unswizzle(scales, *scheme.grid(rows, part.columns))
+    return as_floats(scales, dtype).view(np.uint8) if scheme.scales.bits > 8 else scales
+
+
+def _scattered_groups(stored: Bytes, part: Part, encoding: Encoding) -> NDArray[np.uint32] | None:
+    g_idx = stored.view(np.uint32)[:, 0]
+    group_size = encoding.scheme.block[1] or part.columns
+    in_order = np.arange(part.columns, dtype=np.uint32) // group_size
+    if (g_idx == in_order).all():
+        return None
+    if (outside := g_idx > in_order[-1]).any():
+        raise MatrixFault(outside, "has a g_idx that names a group with no scale. Download or copy it again.")
+    return g_idx
+
+
+def require_regular(unpacked: Unpacked) -> None:
+    """Raise for codes that cannot be repacked, although their config says that they can."""
+    remedy = "Run `fp8q dequantize` on it, or start from the unquantized model."
+    if unpacked.zeros is not None:
+        raise MatrixFault(unpacked.zeros != 0, f"has zero points, though its config calls it symmetric. {remedy}")
+    if unpacked.g_idx is not None:
+        scattered = unpacked.g_idx != np.sort(unpacked.g_idx)
+        faulty = scattered if scattered.any() else np.ones_like(scattered)
+        raise MatrixFault(faulty, f"has scattered groups, though its config says that they are in order. {remedy}")
 
 
 def pack(unpacked: Unpacked, part: Part, encoding: Encoding, stored: Stored) -> None:
@@ -76,7 +142,7 @@ def pack(unpacked: Unpacked, part: Part, encoding: Encoding, stored: Stored) -> 
         scales = swizzle(scales)
     if scheme.scales.bits > 8:
         scales = from_floats(scales, part.module.scales.dtype)
-    arrays: Stored = {"codes": _convert_nibbles(unpacked.codes, encoding.packing), "scales": scales}
+    arrays: Stored = {"codes": _convert_fields(unpacked.codes, encoding), "scales": scales}
     if unpacked.global_scale is not None:
         arrays["global_scale"] = unpacked.global_scale.view(np.uint8)
     for role, array in arrays.items():
@@ -101,7 +167,8 @@ def to_coded(unpacked: Unpacked, encoding: Encoding) -> Coded:
     if (global_scale := unpacked.global_scale) is not None:
         with np.errstate(all="ignore"):  # a damaged scale shows up as error, not as a warning
             scales = scales / global_scale if encoding.global_scale_divides else scales * global_scale
-    return Coded(unpacked.codes, scales, scheme.codes, scheme.block)
+    irregular = unpacked.zeros, unpacked.g_idx, unpacked.column_scales
+    return Coded(unpacked.codes, scales, scheme.codes, scheme.block, *irregular)
 
 
 def scale_values(scales: Bytes, dtype: DType) -> Floats:
@@ -127,12 +194,14 @@ def global_scales(contexts: list[Context], encoding: Encoding) -> Floats | None:
     return np.array(values, np.float32).reshape(-1, 1, 1)
 
 
-def _convert_nibbles(codes: Bytes, packing: Packing) -> Bytes:
+def _convert_fields(codes: Bytes, encoding: Encoding) -> Bytes:
     """To or from the stored form, since each step is its own inverse. Little-endian words need no step."""
+    packing = encoding.packing
     if packing.high_nibble_first:
         codes = (codes << np.uint8(4)) | (codes >> np.uint8(4))
     if packing.offset:
-        codes = codes ^ np.uint8(packing.offset * 0x11)  # adding half the range flips the sign bit
+        sign_bits = 0x88 if encoding.scheme.codes.bits == 4 else 0x80
+        codes = codes ^ np.uint8(sign_bits)  # adding half the range flips the sign bit
     return codes
 
 

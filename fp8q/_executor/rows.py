@@ -1,7 +1,7 @@
 """Reading any weight a few rows at a time, in either orientation: as floats, or as its codes and scales."""
 
 from collections.abc import Iterator
-from math import prod
+from math import lcm
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,11 +10,11 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._errors import CheckpointError
-from fp8q._executor.packing import Unpacked, part_views, row_multiple, to_coded, unpack
+from fp8q._executor.packing import Unpacked, part_views, require_regular, row_multiple, to_coded, unpack
 from fp8q._executor.views import ALIGNMENT, Locator, Region, TensorView, WorkerBuffer, aligned, bytes_view
 from fp8q._kernels.interface import Bytes, Coded, Dense, Kernels
 from fp8q._schemes import WHOLE
-from fp8q._weights import Part, Quantized, Weight
+from fp8q._weights import Encoding, Part, Quantized, Weight, as_matrices
 
 
 class MatrixSlice(NamedTuple):
@@ -76,8 +76,8 @@ class CodedRows:
         self._views = [part_views(paths, part, weight.encoding) for part in self.parts]
         edges = [matrix.first_row]
         if self.strips:
-            self.multiple = scheme.block[1] or 8 // scheme.codes.bits
-            self._views = [_strip_views(views, scheme.codes.bits) for views in self._views]
+            self.multiple = lcm(scheme.block[1] or 1, weight.encoding.codes_per_word)
+            self._views = [_strip_views(views, weight.encoding) for views in self._views]
         else:
             self.multiple = row_multiple(weight.encoding)
             edges += [part.first_row for part in self.parts]
@@ -106,6 +106,8 @@ class CodedRows:
         parts = [unpacked for unpacked, _ in self.by_part(read, first, last)]
         if len(parts) == 1:
             return parts[0]
+        for part in parts:
+            require_regular(part)
         codes = np.concatenate([part.codes for part in parts], axis=1)
         scales = np.concatenate([part.scales for part in parts], axis=1)
         return Unpacked(codes, scales, None)
@@ -171,24 +173,35 @@ def raw_bytes(paths: Paths, tensor: Tensor) -> Rows:
 
 def matrices_of(weight: Weight, transposed: bool = False) -> list[MatrixSlice]:
     """Each of a weight's matrices, whole."""
-    *stack, rows, columns = weight.shape
+    count, rows, columns = as_matrices(weight.shape)
     if transposed:
         rows, columns = columns, rows
-    return [MatrixSlice(expert, 0, rows, columns, transposed) for expert in range(prod(stack))]
+    return [MatrixSlice(expert, 0, rows, columns, transposed) for expert in range(count)]
 
 
-def _strip_views(views: list[TensorView], bits: int) -> list[TensorView]:
+def _strip_views(views: list[TensorView], encoding: Encoding) -> list[TensorView]:
     """For reading a part by columns: a strip of its codes, and all of its scales."""
     codes, *scales = views
-    return [codes._replace(column_bits=bits), *(view._replace(block_rows=WHOLE) for view in scales)]
+    if encoding.packing.inputs_first:  # its columns are rows on disk
+        per_row = encoding.codes_per_word if encoding.packing.along == "inputs" else 1
+        codes = codes._replace(column_bits=0, block_rows=per_row)
+    else:
+        codes = codes._replace(column_bits=encoding.scheme.codes.bits)
+    return [codes, *(view._replace(block_rows=WHOLE, column_bits=0) for view in scales)]
 
 
 def _scales_of_columns(coded: Coded, columns: range) -> Coded:
+    """Cut a whole matrix's scales, and what goes with them, to the columns that its codes were read for."""
     block_cols = coded.block[1]
+    if coded.column_scales is not None:
+        coded = coded._replace(column_scales=coded.column_scales[:, columns.start : columns.stop].copy())
+    if coded.g_idx is not None:
+        return coded._replace(g_idx=coded.g_idx[:, columns.start : columns.stop].copy())
     if block_cols == WHOLE:
         return coded
-    scales = coded.scales[..., columns.start // block_cols : -(-columns.stop // block_cols)]
-    return coded._replace(scales=np.ascontiguousarray(scales))
+    groups = slice(columns.start // block_cols, -(-columns.stop // block_cols))
+    zeros = None if coded.zeros is None else coded.zeros[..., groups].copy()
+    return coded._replace(scales=coded.scales[..., groups].copy(), zeros=zeros)
 
 
 def _joined(parts: list[Bytes], buffer: WorkerBuffer) -> Bytes:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from fp8q._errors import CheckpointError
 from fp8q._executor.actions import Chunk
 from fp8q._executor.devices import NO_KERNELS, Devices
 from fp8q._executor.files import Files, Transfer
 from fp8q._executor.job import Batch, JobGroup, PieceResult
+from fp8q._executor.packing import MatrixFault
 from fp8q._executor.views import ALIGNMENT, Region, WorkerBuffer
 from fp8q._kernels.interface import Bytes, ErrorStats, Kernels
 from fp8q._output.checksum import Hasher
@@ -97,6 +99,12 @@ class _GroupRun:
         return reads if spec.action.writes else reads + self._stored
 
     def compute(self, rows: RowRange, buffer: WorkerBuffer, kernels: Kernels) -> list[Transfer]:
+        try:
+            return self._compute(rows, buffer, kernels)
+        except MatrixFault as fault:
+            raise CheckpointError(f"{self._jobs[fault.matrix].source.name} {fault.text}") from None
+
+    def _compute(self, rows: RowRange, buffer: WorkerBuffer, kernels: Kernels) -> list[Transfer]:
         spec, stored = self._spec, self._stored
         if spec.source:
             values = spec.source.dense(_arrays(self._source), *rows, buffer, kernels)

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 import torch
 
@@ -93,7 +94,8 @@ def _select_in_tensor(stack: Tensor, experts: range) -> Tensor:
 
 
 def _select_in_module(module: Module, experts: range) -> Module:
-    stacked = {role: _select_in_tensor(module.tensors[role], experts) for role in module.computed_roles}
+    roles = (role for role in module.computed_roles if prod(module.tensors[role].shape) > 1)  # a lone scale is shared
+    stacked = {role: _select_in_tensor(module.tensors[role], experts) for role in roles}
     return Module(module.name, module.tensors | stacked)
 
 

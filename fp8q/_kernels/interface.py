@@ -43,12 +43,20 @@ class Dense(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """Quantized matrices, whose values are code * scale."""
+    """Quantized matrices, whose values are code * scale, or in general (code − zero) * scale * column scale."""
 
     codes: Bytes  # [matrices, rows, dtype.row_bytes(columns)]; of two 4-bit codes, the first is the low nibble
     scales: Floats  # [matrices, ceil(rows / block rows), ceil(columns / block columns)], any global scale folded in
     dtype: DType
     block: tuple[int, int]
+    zeros: Floats | None = None  # shaped like the scales
+    g_idx: NDArray[np.uint32] | None = None  # [matrices, columns]: which of a row's scales each column takes
+    column_scales: Floats | None = None  # [matrices, columns]
+
+    @property
+    def irregular(self) -> bool:
+        """Whether a value is anything but its code times its block's scale."""
+        return self.zeros is not None or self.g_idx is not None or self.column_scales is not None
 
 
 class KernelConfig(NamedTuple):

@@ -22,7 +22,7 @@ def can_repack(source: Weight, target: Quantized) -> bool:
     if not isinstance(source, Quantized) or source.transposed != target.transposed:
         return False
     scheme = source.encoding.scheme
-    if not _holds(target.encoding.scheme, scheme):
+    if source.encoding.irregular or not _holds(target.encoding.scheme, scheme):
         return False
     if scheme.has_global_scale and source.encoding.global_scale_divides != target.encoding.global_scale_divides:
         return False  # a reciprocal is rounded

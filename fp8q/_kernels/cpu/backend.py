@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fp8q._kernels.cpu import irregular
 from fp8q._kernels.cpu.dequantize import compare_kernel, dequantize_kernel
 from fp8q._kernels.cpu.lanes import LANES
 from fp8q._kernels.cpu.measure import amax_kernel
@@ -43,10 +44,15 @@ class CpuKernels:
         return error_stats(sums)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
+        if coded.irregular:
+            irregular.dequantize(coded, values)
+            return
         kernel = dequantize_kernel(values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows)
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
+        if coded.irregular:
+            return irregular.compare(values, coded)
         sums = np.zeros((len(values.data), len(ErrorStats._fields)))
         kernel = compare_kernel(values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows, sums)

@@ -14,11 +14,10 @@ from fp8q._kernels.interface import MISMATCH_BY, MISMATCH_FROM, Bytes, Floats
 
 
 @inline
-def _mismatches(original: Vector, code: Vector, scale: float, info: DTypeInfo) -> Vector:
+def mismatches(original: Vector, restored: Vector, code: Vector, scale: Vector, info: DTypeInfo) -> Vector:
     """1.0 in each lane whose code is a mismatch."""
-    restored = code * scale
     size, held, error = absolute(original), absolute(restored), absolute(original - restored)
-    far = (error > maximum(size, held) * MISMATCH_BY) & (error > abs(scale) * MISMATCH_FROM)
+    far = (error > maximum(size, held) * MISMATCH_BY) & (error > absolute(scale) * MISMATCH_FROM)
     unclipped = (absolute(code) < info.qmax) | (size < held) | (held == 0)
     return where(far & unclipped, 1.0, full(0.0))
 
@@ -56,8 +55,9 @@ def compare_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[.
                 for at in range(block * width, stop, LANES):
                     original = decode(load(originals, at, stop, value_info.bits), value_info)
                     code = decode(load(coded, at, stop, code_info.bits), code_info)
-                    sums = add_errors(sums, original, code * scale, unit)
-                    counts = counts + _mismatches(original, code, scale, code_info)
+                    restored = code * scale
+                    sums = add_errors(sums, original, restored, unit)
+                    counts = counts + mismatches(original, restored, code, full(scale), code_info)
             add_to(error_stats[matrix], sums, unit)
             error_stats[matrix, 3] += total(counts)
 

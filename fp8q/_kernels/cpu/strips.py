@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from fp8q._kernels.cpu.jit import specialised
-from fp8q._kernels.cpu.lanes import LANES, transpose_square
+from fp8q._kernels.cpu.jit import inline, specialised
+from fp8q._kernels.cpu.lanes import LANES, Vector, load, store, transpose_square
 from fp8q._kernels.interface import Bytes
 
 _BAND = 64  # rows at a time, so that whole cache lines are written
@@ -26,6 +26,55 @@ def transpose(source: Bytes, target: Bytes, item_bytes: int) -> None:
     """Write the transpose of each matrix of `source` to `target`. Both are [matrices, rows, row bytes]."""
     kind = np.dtype(f"u{item_bytes}")
     _transpose_kernel(item_bytes)(source.view(kind), target.view(kind))
+
+
+def pack_along_rows(source: Bytes, order: tuple[int, ...]) -> Bytes:
+    """From 32-bit words that each hold eight columns' nibbles, in this order, to words that each hold eight rows'.
+
+    [matrices, rows, columns / 2], with a multiple of eight rows, becomes [matrices, rows / 8, columns * 4].
+    """
+    count, rows, width = source.shape
+    target = np.empty((count, rows // 8, width * 8), np.uint8)
+    scratch = np.empty((8, width // 4), np.uint32)
+    _pack_along_rows_kernel(order)(source.reshape(-1, 8, width), target.reshape(-1, width * 8).view(np.uint32), scratch)
+    return target
+
+
+@inline
+def _swap(low: Vector, high: Vector, shift: int, mask: int) -> tuple[Vector, Vector]:
+    """Exchange the fields of `high` that `mask` selects with those of `low` that lie `shift` bits higher."""
+    return (low & mask) | ((high & mask) << shift), ((low >> shift) & mask) | (high & ~mask)
+
+
+@specialised
+def _pack_along_rows_kernel(order: tuple[int, ...]) -> Callable[..., Any]:
+    def pack_along_rows(bands: Bytes, targets: Any, square: Any) -> None:
+        words = square.shape[1]
+        for number, band in enumerate(bands):
+            # Three rounds of swaps transpose each 8×8 square of nibbles.
+            for row in range(4):
+                for at in range(0, words, LANES):
+                    pair = load(band[row], at, words, 32), load(band[row + 4], at, words, 32)
+                    low, high = _swap(pair[0], pair[1], 16, 0x0000FFFF)
+                    store(square[row], at, words, 32, low)
+                    store(square[row + 4], at, words, 32, high)
+            for row in range(0, 8, 4):
+                a, b, c, d = square[row], square[row + 1], square[row + 2], square[row + 3]
+                for at in range(0, words, LANES):
+                    first, third = _swap(load(a, at, words, 32), load(c, at, words, 32), 8, 0x00FF00FF)
+                    second, fourth = _swap(load(b, at, words, 32), load(d, at, words, 32), 8, 0x00FF00FF)
+                    first, second = _swap(first, second, 4, 0x0F0F0F0F)
+                    third, fourth = _swap(third, fourth, 4, 0x0F0F0F0F)
+                    store(a, at, words, 32, first)
+                    store(b, at, words, 32, second)
+                    store(c, at, words, 32, third)
+                    store(d, at, words, 32, fourth)
+            target = targets[number]
+            for word in range(words):
+                for field in range(8):
+                    target[8 * word + order[field]] = square[field, word]
+
+    return pack_along_rows
 
 
 @specialised

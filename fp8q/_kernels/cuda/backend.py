@@ -70,13 +70,21 @@ class CudaKernels:
         return self._measure([launches[key] for key in factors], _Buffer(values.data), *outputs, amaxes, importance)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
-        if values.data.size:
+        if coded.irregular:
+            from fp8q._kernels.cpu import irregular  # Numba is slow to import
+
+            irregular.dequantize(coded, values)
+        elif values.data.size:
             launches = [plans.dequantize(_matrix(values), _kernel_config(coded))] * len(values.data)
             self._run(
                 launches, _Buffer(values.data, written=True), _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED
             )
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
+        if coded.irregular:
+            from fp8q._kernels.cpu import irregular
+
+            return irregular.compare(values, coded)
         if not values.data.size:
             return [ErrorStats()] * len(values.data)
         launches = [plans.dequantize(_matrix(values), _kernel_config(coded), measure=True)] * len(values.data)

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,15 @@ class Checkpoint:
     @property
     def files(self) -> list[str]:
         return [shard.name for shard in self.shards] + self.extras
+
+    @cached_property
+    def leaves(self) -> dict[str, str]:
+        """The last segments of the tensors' names, each with a name that ends in it."""
+        return {name.rpartition(".")[2]: name for name in reversed(self.tensors)}
+
+    def side_document(self, name: str) -> dict[str, Any]:
+        """What a JSON file beside the weights holds, or nothing if there is no such file."""
+        return read_document(self.folder, name, json_text.MAX_CONFIG_BYTES) if name in self.folder.sizes else {}
 
     def leave_behind(self, reasons: dict[str, str]) -> None:
         """Take these side files off the list of those to copy."""

@@ -57,6 +57,11 @@ def _explain_absence(names: Collection[str]) -> str:
     return f"{'no .safetensors file in it' if names else 'it is empty'}. Pass a model's folder of safetensors weights."
 
 
+def is_one_of_several(shard: str) -> bool:
+    numbered = _NUMBERED.fullmatch(shard)
+    return numbered is not None and int(numbered[3]) > 1
+
+
 def index_name(shard: str) -> str:
     """The name that loaders expect for the index of the set that this shard is in."""
     numbered = _NUMBERED.fullmatch(shard)

@@ -8,7 +8,8 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._formats.format import Reader
 
-_OF_A_LINEAR = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)|weight_(zero_point|shape)")
+_OF_A_LINEAR = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)|weight_(zero_point|shape|g_idx)")
+_OF_A_STACK = re.compile(r"(\w+)_(input|activation)_scale")
 _OF_THE_CACHE = re.compile(r"(k|v|q|kv)_(global_)?(scale|zero_point)")
 
 
@@ -21,10 +22,16 @@ def find_auxiliary(checkpoint: Checkpoint, reader: Reader, quantized_modules: se
     foreign = MANIFEST not in checkpoint.folder.sizes
     for name, tensor in checkpoint.tensors.items():
         module, _, leaf = name.rpartition(".")
-        if _OF_THE_CACHE.fullmatch(leaf):
+        if leaf == "weight":
+            continue
+        if reader.is_auxiliary(name):
+            declared = True
+        elif _OF_THE_CACHE.fullmatch(leaf):
             declared = reader.declares_cache_scales
         elif _OF_A_LINEAR.fullmatch(leaf) and module in quantized_modules:
             declared = name in reader.input_scale_names(module)
+        elif (match := _OF_A_STACK.fullmatch(leaf)) and f"{module}.{match[1]}" in quantized_modules:
+            declared = True
         else:
             continue
         if declared or (foreign and (prod(tensor.shape) == 1 or leaf.startswith("weight"))):

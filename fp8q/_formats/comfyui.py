@@ -1,6 +1,7 @@
 """ComfyUI's format: one file, no config, and a marker beside each quantized module."""
 
 import json
+import re
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -8,17 +9,20 @@ from typing import Any
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import E2M1, E5M2, F32, INT8
+from fp8q._checkpoint.inventory import is_one_of_several
+from fp8q._dtypes import BYTE_CODES, E2M1, E5M2, F32, INT8
 from fp8q._errors import CheckpointError
-from fp8q._formats.assembly import assemble, companion, describe
-from fp8q._formats.format import Fault, Format, Reader, codes_tensor, scales_shape
+from fp8q._formats.assembly import assemble, companion, describe, is_fp8, reshaped
+from fp8q._formats.format import Fault, Format, Reader, Unsupported, codes_tensor, scales_shape
 from fp8q._schemes import FP8_TENSOR, INT8_ROW, MXFP8, MXFP8_SWIZZLED, NVFP4, WHOLE, Scheme
-from fp8q._weights import Encoding, Module, Packing, Quantized, Role, Weight, module_name
+from fp8q._weights import Encoding, Module, Packing, Quantized, Role, Weight, as_matrices, module_name
 
 LAYER_TABLE = "_quantization_metadata"  # a header key that overrides the markers
 
 _MARKER = ".comfy_quant"
 _MAX_MARKER_BYTES = 4096
+_OLDER_FLAG = "scaled_fp8"  # a tensor that stood for all the markers
+_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")  # which ComfyUI strips before it reads the table
 _NAMES = {
     FP8_TENSOR.name: "float8_e4m3fn",
     INT8_ROW.name: "int8_tensorwise",
@@ -88,9 +92,21 @@ class ComfyUI(Format):
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         tabled = any(LAYER_TABLE in shard.metadata for shard in checkpoint.shards)
-        marked = any(name.endswith(_MARKER) for name in checkpoint.tensors)
-        scaled = any(name.endswith(".weight_scale") for name in checkpoint.tensors)  # or else the table is stale
-        return _Reader(checkpoint) if marked or (tabled and scaled) else None
+        scaled = "weight_scale" in checkpoint.leaves  # or else the table is stale
+        if _MARKER[1:] in checkpoint.leaves or (tabled and scaled):
+            return _Reader(checkpoint)
+        return _OlderReader(checkpoint) if _OLDER_FLAG in checkpoint.leaves or _is_plain_cast(checkpoint) else None
+
+
+def _is_plain_cast(checkpoint: Checkpoint) -> bool:
+    """One whole file of FP8 weights, with no config and no scale. A checkpoint that lost a scale has others."""
+    if checkpoint.config.present or len(checkpoint.shards) > 1 or is_one_of_several(checkpoint.shards[0].name):
+        return False
+    codes = [tensor for tensor in checkpoint.tensors.values() if is_fp8(tensor) and tensor.name.endswith("weight")]
+    if any("scale" in leaf and "weight" in leaf for leaf in checkpoint.leaves):
+        return False
+    scaled = any(f"{module_name(tensor.name)}.scale" in checkpoint.tensors for tensor in codes)
+    return not scaled and any(len(tensor.shape) > 1 for tensor in codes)
 
 
 class _Reader(Reader):
@@ -104,8 +120,10 @@ class _Reader(Reader):
 
     def _declared(self, module: str) -> object:
         marker = self.tensors.get(module + _MARKER)
-        if module in self._layers or marker is None:
-            return self._layers.get(module)
+        names = (module, *(module.removeprefix(prefix) for prefix in _PREFIXES))
+        tabled = next((self._layers[name] for name in names if name in self._layers), None)
+        if tabled is not None or marker is None:
+            return tabled
         raw = self._folder.read(marker.file, marker.offset, min(marker.size, _MAX_MARKER_BYTES))
         try:
             return json_text.parse_document(raw, marker.name)
@@ -120,9 +138,9 @@ class _Reader(Reader):
         settings = declared if isinstance(declared, dict) else {"format": declared}
         kind = settings.get("format")
         if _is_rotated(settings) or f"{module}.pre_quant_scale" in self.tensors:
-            raise Fault(f"{codes.name} was rotated or smoothed before it was quantized, which fp8q does not undo")
+            raise Unsupported(f"weights that were rotated or smoothed first, such as {codes.name}")
         if (scheme := _SCHEMES.get(str(kind))) is None:
-            raise Fault(f"{codes.name} is marked as {kind}, which fp8q does not read")
+            raise Unsupported(f"{kind} weights, such as {codes.name}")
         scales = companion(self.tensors, codes, f"{codes.name}_scale")
         if scheme == INT8_ROW and prod(scales.shape) == 1:
             scheme = describe(INT8, (WHOLE, WHOLE), F32)
@@ -132,3 +150,33 @@ class _Reader(Reader):
         if marker := self.tensors.get(module + _MARKER):
             tensors["marker"] = marker
         return assemble(codes.name, self.dtype, _encoding(scheme), Module(module, tensors))
+
+
+class _OlderReader(Reader):
+    """Files from before the markers. Linears may have a `scale_weight`, and any tensor may be merely cast to FP8."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._scaled = {_without_numbers(name) for name in self.tensors if name.endswith(".scale_weight")}
+
+    def is_auxiliary(self, name: str) -> bool:
+        module, _, leaf = name.rpartition(".")
+        return leaf == _OLDER_FLAG or (leaf == "scale_input" and f"{module}.weight" in self.tensors)
+
+    def weight(self, codes: Tensor) -> Quantized | None:
+        module = module_name(codes.name)
+        scale = f"{module}.scale_weight"
+        if not is_fp8(codes) or not codes.size or self.is_auxiliary(codes.name):
+            return None
+        encoding = _encoding(describe(BYTE_CODES[codes.dtype], (WHOLE, WHOLE), F32))
+        count, rows, columns = as_matrices(codes.shape)
+        tensors: dict[Role, Tensor] = {"codes": reshaped(codes, *([count] if count > 1 else []), rows, columns)}
+        if codes.name == module or _without_numbers(scale) not in self._scaled:
+            return Quantized(codes.name, self.dtype, codes.shape, encoding, [Module(module, tensors)])
+        tensors["scales"] = companion(self.tensors, codes, scale)
+        return replace(assemble(codes.name, self.dtype, encoding, Module(module, tensors)), shape=codes.shape)
+
+
+def _without_numbers(name: str) -> str:
+    """What the same module of every layer has in common: a name without its first number."""
+    return re.sub(r"\.\d+\.", "..", name, count=1)

@@ -1,7 +1,7 @@
 """What every on-disk format provides, for writing and for reading."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,10 @@ from fp8q._weights import Encoding, Module, Quantized, Role, Weight
 
 class Fault(Exception):
     """One weight is not stored as its format demands. The rest of the checkpoint can still be read."""
+
+
+class Unsupported(Exception):
+    """A variant of a format that fp8q does not read. The text names it, as in "gptq with 3-bit codes"."""
 
 
 @dataclass
@@ -39,6 +43,10 @@ class Reader(ABC):
 
     declares_cache_scales = False  # the config says that attention layers store scales for the KV cache
     declares_pow2_scales = False  # the config says that the weights' float scales are powers of two
+    method: str | None = None  # "gptq" where the codes are known not to be the nearest ones
+    rescaled_by: str | None = None  # the method, if any, that moved scales between layers before they were rounded
+    # Files beside config.json that describe the quantization, each as a dense model has it. None is no file at all.
+    side_files: Mapping[str, dict[str, Any] | None] = {}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors = checkpoint.tensors
@@ -48,6 +56,10 @@ class Reader(ABC):
     @abstractmethod
     def weight(self, codes: Tensor) -> Quantized | None:
         """The weight whose codes these are, or None for any other tensor. Raises Fault."""
+
+    def is_auxiliary(self, name: str) -> bool:
+        """Whether a tensor holds no weight, under a name that only this format has."""
+        return False
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """Those of these dense linears in which a loader would look for codes and scales."""
@@ -112,9 +124,23 @@ class Format(ABC):
     def quantization_config(self, layout: Layout) -> dict[str, Any] | None:
         return None
 
+    def side_files(self, quantization_config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """JSON files that repeat the config for loaders that look elsewhere."""
+        return {}
+
     @abstractmethod
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         """None if the checkpoint is not in this format."""
+
+
+class ReadOnlyFormat(Format):
+    """Another tool's format, which fp8q reads but does not write."""
+
+    schemes = ()
+    needs_config = True
+
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        raise NotImplementedError(f"fp8q does not write {self.name}")
 
 
 def codes_tensor(name: str, encoding: Encoding, shape: tuple[int, ...]) -> Tensor:

@@ -8,18 +8,19 @@ from typing import Any
 from fp8q._activations import ActivationScale, InputRounding
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS
+from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
-from fp8q._formats.format import Fault, Format, Layout, Reader, codes_tensor, scales_shape, strings
+from fp8q._formats.format import Fault, Format, Layout, Reader, Unsupported, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
 from fp8q._formats.patterns import first_matches
 from fp8q._formats.suffix_patterns import REGEX, Endings, as_pattern
-from fp8q._schemes import FP8_ROW, FP8_TENSOR, MXFP8, WHOLE
+from fp8q._schemes import FP8_ROW, FP8_TENSOR, MXFP4, MXFP8, WHOLE, Scheme, with_static_inputs
 from fp8q._text import counted, listed
-from fp8q._weights import Encoding, Module, Quantized, module_name
+from fp8q._weights import Encoding, Module, Packing, Quantized, module_name
 
 # Loaders prefer different keys for the same list.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
+_PIECE = re.compile(r"(.+)\.shard_\d+")  # of a large table, whose pieces share one scale
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 
@@ -80,6 +81,7 @@ class _Reader(Reader):
         self._loader = loader_rules(checkpoint.config)
         self._static = declared.get("activation_scheme") == "static"
         self.declares_pow2_scales = declared.get("scale_fmt") == "ue8m0"
+        self._heads = checkpoint.config.number("num_key_value_heads") or 1
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """By the most lenient loader's rule: an entry covers any run of whole segments, or is a pattern."""
@@ -114,15 +116,46 @@ class _Reader(Reader):
         return bool(name)
 
     def weight(self, codes: Tensor) -> Quantized | None:
-        if not is_fp8(codes) or len(codes.shape) < 2:
+        if codes.dtype not in BYTE_CODES or len(codes.shape) < 2:
             return None
         module = module_name(codes.name)
-        scales = companion(self.tensors, codes, f"{codes.name}_scale_inv", f"{codes.name}_scale", f"{module}.scale")
+        names = [f"{codes.name}_scale_inv", f"{codes.name}_scale", f"{module}.scale", f"{codes.name}_weight_scale"]
+        if not is_fp8(codes):
+            return self._fp4_weight(codes, names)
+        if (table := _PIECE.fullmatch(module)) and self.tensors.keys().isdisjoint(names):
+            scales = companion(self.tensors, codes, f"{table[1]}.weight_scale")
+            scheme = describe(BYTE_CODES[codes.dtype], (WHOLE, WHOLE), F32)
+            return assemble(
+                codes.name, self.dtype, Encoding(scheme), Module(module, {"codes": codes, "scales": scales})
+            )
+        scales = companion(self.tensors, codes, *names)
         if module in self._skipped:
             raise Fault(f"{codes.name} is quantized, but config.json lists it as not converted")
-        block = self._block or ((WHOLE, WHOLE) if prod(scales.shape) == prod(codes.shape[:-2]) else (1, WHOLE))
+        block = self._block or ((WHOLE, WHOLE) if prod(scales.shape) in (1, prod(codes.shape[:-2])) else (1, WHOLE))
         scheme = describe(BYTE_CODES[codes.dtype], block, F32 if scales.dtype in FLOATS else E8M0)
+        self._refuse_blocks_by_head(codes, scales, scheme)
+        if self._static and len(codes.shape) == 2:
+            scheme = with_static_inputs(scheme)
         return assemble(codes.name, self.dtype, Encoding(scheme), Module(module, {"codes": codes, "scales": scales}))
+
+    def _fp4_weight(self, codes: Tensor, scale_names: list[str]) -> Quantized | None:
+        """DeepSeek V4's routed experts are pairs of FP4 codes in I8, whatever the config's block size."""
+        if self.tensors.keys().isdisjoint(scale_names) and ".experts." not in codes.name:
+            return None
+        scales = companion(self.tensors, codes, *scale_names)
+        if scales.dtype in FLOATS:
+            raise Unsupported(f"integer codes under float scales, as in {codes.name}")
+        module = Module(module_name(codes.name), {"codes": codes, "scales": scales})
+        return assemble(codes.name, self.dtype, Encoding(MXFP4, Packing(INT8.name)), module)
+
+    def _refuse_blocks_by_head(self, codes: Tensor, scales: Tensor, scheme: Scheme) -> None:
+        """MiMo cuts its fused qkv_proj into a chunk for each key-value head, and starts the blocks afresh in each."""
+        if not codes.name.endswith(".qkv_proj.weight") or len(codes.shape) != 2 or scheme.block[0] <= 1:
+            return
+        rows, columns = codes.shape
+        grid_rows, grid_columns = scheme.grid(rows // self._heads, columns)
+        if scales.shape == (grid_rows * self._heads, grid_columns) != scheme.grid(rows, columns):
+            raise Unsupported(f"MiMo's blocks, which start afresh for each key-value head in {codes.name}")
 
 
 def _as_regex(entry: str) -> str:

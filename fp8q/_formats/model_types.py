@@ -16,6 +16,10 @@ from fp8q._checkpoint.config import Config
 TABLE = Path(__file__).with_name("model_types.json")
 NUMBER = "#"
 
+# These store some layers as Conv1D, [inputs, outputs]. Elsewhere the same names are true linears.
+CONV1D_TYPES = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
+CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
+
 _INTEGER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 # Older files wrap a CLIP or SigLIP tower in one more module than today's classes do.
 _WRAPPER = re.compile(r"(?<=_tower\.)(vision|text)_model\.")

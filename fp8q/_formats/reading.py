@@ -15,17 +15,13 @@ from fp8q._dtypes import FLOATS
 from fp8q._errors import CheckpointError
 from fp8q._formats.assembly import is_fp8
 from fp8q._formats.auxiliary import find_auxiliary
-from fp8q._formats.format import Fault, Format, Reader
-from fp8q._formats.registry import FORMATS
+from fp8q._formats.format import Fault, Format, Reader, Unsupported
+from fp8q._formats.registry import READABLE
+from fp8q._formats.unread import refuse_leftover_codes, refuse_unknown_format, unread
 from fp8q._text import listed
 from fp8q._weights import Quantized, Weight, stored_tensors
 
-# Tensors that show a format that fp8q does not read, even where the config is silent.
-_FOREIGN_TENSORS = {
-    **dict.fromkeys(("qweight", "qzeros"), "GPTQ or AWQ"),
-    **dict.fromkeys(("SCB", "absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"), "bitsandbytes"),
-    "scaled_fp8": "ComfyUI's older scaled FP8",
-}
+_COMPANIONS = (".qzeros", ".g_idx", ".qscale_weight", "_proj_scales")
 _SCALE = re.compile(r"(.+\.weight)_(scale|scale_inv|scale_2|global_scale|packed)")
 
 
@@ -65,11 +61,12 @@ class Model:
 def read_model(checkpoint: Checkpoint) -> Model:
     """Raises CheckpointError for a format that fp8q does not read. A weight that cannot be read is in `faults`."""
     format, reader = _find_reader(checkpoint)
-    found, faults = _read_quantized(checkpoint, reader) if reader else ({}, {})
+    found, faults = _read_quantized(checkpoint, format, reader) if format and reader else ({}, {})
     claimed = {tensor.name for weight in found.values() for tensor in stored_tensors(weight)}
     modules = {weight.modules[0].name for weight in found.values()}
     auxiliary = [name for name in find_auxiliary(checkpoint, reader, modules) if name not in claimed] if reader else []
     claimed.update(auxiliary)
+    quantized_names = {weight.name for weight in found.values()}
     weights: list[Weight] = []
     for name, tensor in checkpoint.tensors.items():
         if name in found:
@@ -80,22 +77,30 @@ def read_model(checkpoint: Checkpoint) -> Model:
             faults[name] = fault
         else:
             weights.append(tensor)
-            if f"{name}_codes" in found or f"{name}_packed" in found:
+            if name in quantized_names:
                 faults[name] = f"{name} is stored twice, dense and quantized"
     if faults and reader is None:
         _refuse_lone_file(checkpoint)
+    refuse_leftover_codes(checkpoint, format, weights)
     return Model(checkpoint, format, reader, weights, _first_of_each_module(faults), auxiliary)
 
 
 def _find_reader(checkpoint: Checkpoint) -> tuple[Format | None, Reader | None]:
-    for format in FORMATS.values():
-        if reader := format.reader(checkpoint):
-            return format, reader
-    _refuse_unknown_format(checkpoint)
+    for format in READABLE.values():
+        try:
+            if reader := format.reader(checkpoint):
+                return format, reader
+        except Unsupported as variant:
+            raise unread(checkpoint, f"{format.name} with {variant}") from None
+    if not checkpoint.leaves.keys().isdisjoint(("qweight", "gate_up_proj_blocks")):
+        _refuse_lone_file(checkpoint)
+    refuse_unknown_format(checkpoint)
     return None, None
 
 
-def _read_quantized(checkpoint: Checkpoint, reader: Reader) -> tuple[dict[str, Quantized], dict[str, str]]:
+def _read_quantized(
+    checkpoint: Checkpoint, format: Format, reader: Reader
+) -> tuple[dict[str, Quantized], dict[str, str]]:
     """The quantized weights and the faults, both by the name of the tensor that holds the codes."""
     found, faults = {}, {}
     for name, tensor in checkpoint.tensors.items():
@@ -104,6 +109,8 @@ def _read_quantized(checkpoint: Checkpoint, reader: Reader) -> tuple[dict[str, Q
                 found[name] = weight
         except Fault as fault:
             faults[name] = str(fault)
+        except Unsupported as variant:
+            raise unread(checkpoint, f"{format.name} with {variant}") from None
     return found, faults
 
 
@@ -123,6 +130,8 @@ def _orphan(tensor: Tensor, checkpoint: Checkpoint, quantized: bool) -> str | No
     """What is wrong with a tensor that belongs to no quantized weight, if anything."""
     if is_fp8(tensor) and len(tensor.shape) > 1 and tensor.name.endswith(("weight", "_proj")):
         return f"{tensor.name} holds FP8 codes ({tensor.dtype}), with no scale that a config or marker describes"
+    if quantized and tensor.name.endswith(_COMPANIONS):
+        return f"{tensor.name} belongs to no quantized weight"
     if "weight_" in tensor.name and (match := _SCALE.fullmatch(tensor.name)):
         weight = checkpoint.tensors.get(match[1])
         if not (weight and weight.dtype in FLOATS) or (quantized and len(weight.shape) == 2):
@@ -136,19 +145,3 @@ def _first_of_each_module(faults: dict[str, str]) -> dict[str, str]:
     for name, fault in faults.items():
         first.setdefault(name.rpartition(".")[0], (name, fault))
     return dict(first.values())
-
-
-def _refuse_unknown_format(checkpoint: Checkpoint) -> None:
-    found = None
-    if declared := checkpoint.config.quantization:
-        bitsandbytes = any(key.startswith(("bnb_", "load_in_")) for key in declared)
-        found = str(declared.get("quant_method", "bitsandbytes" if bitsandbytes else "an unnamed format"))
-    elif "hf_quant_config.json" in checkpoint.extras:
-        found = "ModelOpt"
-    elif name := next((name for name in checkpoint.tensors if name.rpartition(".")[2] in _FOREIGN_TENSORS), None):
-        found = f"{_FOREIGN_TENSORS[name.rpartition('.')[2]]} (see {name})"
-    if found:
-        raise CheckpointError(
-            f"{checkpoint.folder.label}: already quantized as {found}, which fp8q does not read. "
-            "Start from the unquantized model."
-        )

@@ -25,9 +25,6 @@ TOWER_SEGMENTS = (
 # Small gates, and weights that model code reads without calling their layer.
 READ_DIRECTLY = ("dt_proj", "x_proj", "in_proj_ba", "indexer", "wo_a")
 
-# These store some layers as Conv1D, [inputs, outputs]. Elsewhere the same names are true linears.
-CONV1D_TYPES = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
-CONV1D_LEAVES = ("c_attn", "q_attn", "c_proj", "c_fc")
 # These use a layer class of their own throughout.
 NO_LINEAR_TYPES = frozenset({"ibert"})
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._dtypes import FLOATS
-from fp8q._formats.model_types import LoaderRules, ends_like
+from fp8q._formats.model_types import CONV1D_LEAVES, CONV1D_TYPES, LoaderRules, ends_like
 from fp8q._planning import families
 from fp8q._weights import Weight, module_name
 
@@ -60,7 +60,7 @@ class Selector:
         self._towers = towers
         self._own_name = f"{config.model_type}_".replace("-", "_")
         self._tied = config.ties_head
-        self._conv1d = not families.CONV1D_TYPES.isdisjoint(config.model_types)
+        self._conv1d = not CONV1D_TYPES.isdisjoint(config.model_types)
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
         self._fragile = loader.fragile
@@ -98,7 +98,7 @@ class Selector:
         part = rest if self._own_name.startswith(f"{first}_") else module  # "vit." in vit_mae is no tower
         rules = (
             (ROUTER, _ROUTER.search(module)),
-            (CONV1D, self._conv1d and leaf in families.CONV1D_LEAVES),
+            (CONV1D, self._conv1d and leaf in CONV1D_LEAVES),
             (OWN_CLASS, self._own_class),
             (READ_DIRECTLY, _READ_DIRECTLY.search(module)),
             (HEAD, _HEAD.search(module)),

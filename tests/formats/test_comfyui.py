@@ -58,14 +58,14 @@ def test_an_independent_decoder_agrees(denoiser, scheme, count):
     assert fp8q.verify(result.output, device="cpu").problems == []
 
 
-def test_rotated_weights_are_a_fault(tmp_path):
+def test_rotated_weights_are_refused_by_name(tmp_path):
     marker = json.dumps({"format": "int8_tensorwise", "convrot": True}).encode()
     tensors = {
         "blocks.0.fc.weight": torch.ones(64, 64, dtype=torch.int8),
         "blocks.0.fc.weight_scale": torch.ones(64, 1),
         "blocks.0.fc.comfy_quant": torch.tensor(list(marker), dtype=torch.uint8),
     }
-    with pytest.raises(fp8q.Error, match=r"blocks\.0\.fc\.weight was rotated"):
+    with pytest.raises(fp8q.Error, match=r"rotated .* blocks\.0\.fc\.weight, which fp8q does not read"):
         fp8q.load(save(tmp_path, tensors, config=None))
 
 

@@ -23,7 +23,7 @@ def test_stacks_come_back_expert_by_expert(tmp_path, scheme, inputs_first):
     result = quantize(save(tmp_path / "model", tensors, CONFIG, shards=2), scheme=scheme, format="native")
     restored = fp8q.load(result.output)
     for name, stack in tensors.items():
-        least = 17 if "fp4" in scheme else 30
+        least = 17 if SCHEMES[scheme].codes.bits == 4 else 30
         assert all(least < sqnr(a, b) < 50 for a, b in zip(stack, restored[name], strict=True))
     assert fp8q.verify(result.output, device="cpu").problems == []
     fp8q.dequantize(result.output, tmp_path / "back", fsync=False, device="cpu")

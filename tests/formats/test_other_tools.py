@@ -95,7 +95,7 @@ def test_fp8_is_requantized_to_every_other_scheme(deepseek, scheme):
     for name, value in values.items():
         if "down_proj" in name:  # skipped, or MTP
             assert raw(written[name]) == raw(value.bfloat16())
-        assert sqnr(value, restored[name]) > (16 if "fp4" in scheme else 27)
+        assert sqnr(value, restored[name]) > (16 if SCHEMES[scheme].codes.bits == 4 else 27)
     assert not any("scale_inv" in name for name in written)
     assert fp8q.verify(result.output, device="cpu").problems == []
 
@@ -129,6 +129,7 @@ def reordered(folder, actorder):
     """Ones, with a scale of 1 for the first group and 2 for the second."""
     name = "model.layers.0.mlp.down_proj.weight"
     tensors = {name: torch.ones(64, 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor([[1.0, 2.0]] * 64)}
+    tensors[f"{name}_g_idx"] = torch.arange(64, dtype=torch.int32) % 2
     weights = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "actorder": actorder}
     declared = {
         "quant_method": "compressed-tensors",
@@ -139,9 +140,9 @@ def reordered(folder, actorder):
 
 
 @pytest.mark.parametrize("actorder", ["group", "GROUP", "dynamic", True])
-def test_scattered_groups_are_refused_in_every_spelling(tmp_path, actorder):
-    with pytest.raises(fp8q.CheckpointError, match="reordered groups"):
-        fp8q.load(reordered(tmp_path, actorder))
+def test_scattered_groups_are_read_in_every_spelling(tmp_path, actorder):
+    [weight] = fp8q.load(reordered(tmp_path, actorder)).values()
+    assert weight.tolist() == [[1, 2] * 32] * 64
 
 
 @pytest.mark.parametrize("actorder", ["weight", "static", False, None])

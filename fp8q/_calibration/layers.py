@@ -12,6 +12,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from fp8q._calibration.amax import AmaxObserver
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.inputs import Inputs, LinearInputs, ObservedInputs, RoutedInputs
 from fp8q._calibration.memory import solver_bytes
@@ -43,7 +44,7 @@ class LayerByLayer:
         self._batch_tokens: list[int] = []
         self._executor = Executor("cpu")
 
-    def run(self, batches: list[Tensor]) -> None:
+    def run(self, batches: list[Tensor], observer: AmaxObserver) -> None:
         candidates = self._candidates
         self._batch_tokens = [batch.numel() for batch in batches]
         stops = {*candidates.layers, *candidates.modules, *filter(None, [candidates.head])}
@@ -57,9 +58,11 @@ class LayerByLayer:
                     if event.name in candidates.modules and event.calls:
                         self._replace_weights(event)
                     if event.name == candidates.head:  # no logits are needed
+                        observer.add_inputs(event)
                         break
             finally:
                 self._residual.leave()
+        self._store.amaxes = observer.amaxes()
         if self._layer:
             self._store.finish_layer(self._layer, is_last=True)
         self._store.wait()

@@ -63,7 +63,7 @@ class _LayerBytes(NamedTuple):
 def _largest_layers(model: StreamedModel, candidates: Candidates) -> _LayerBytes:
     loaded = model.plan.loaded
     return _LayerBytes(
-        rounded=max(loaded[layer] for layer in candidates.layers),
+        rounded=max((loaded[layer] for layer in candidates.layers), default=0),
         others=max((size for layer, size in loaded.items() if layer not in candidates.layers), default=0),
     )
 
@@ -80,4 +80,4 @@ def _largest_solve(candidates: Candidates) -> int:
     rows: Counter[tuple[tuple[str, ...], int]] = Counter()
     for name, target in candidates.targets.items():
         rows[candidates.fused_set(name), target.inputs] += target.stored_sides[0]
-    return max(solver_bytes(count, columns) for (_, columns), count in rows.items())
+    return max((solver_bytes(count, columns) for (_, columns), count in rows.items()), default=0)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from fp8q._calibration.amax import AmaxObserver, share_amaxes
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.fitting import Room, fit_rounding, fit_writing
 from fp8q._calibration.layers import LayerByLayer
@@ -107,15 +108,16 @@ class CalibrationStage:
         self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
         steps = self._plan.steps
         steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
-        given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes})
-        return given, list(about_outcomes(steps, self._candidates, outcomes))
+        amaxes, borrowed = share_amaxes(steps, store.amaxes)
+        given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
+        return given, [*about_outcomes(steps, self._candidates, outcomes), *borrowed]
 
     def _fit(self, windows: int, length: int) -> None:
         """Find the weights to round, and how to run the model in the memory that there is."""
         request = self._request
         models = [self._streamed(dtype) for dtype in self._dtypes()]
         self._candidates = Candidates(self._plan.steps, models[0])
-        if not self._candidates.targets:
+        if not (self._candidates.targets or self._plan.scales_to_measure):
             raise UsageError(
                 "--calibrate has nothing to round here: it takes the weights that the model multiplies text with, in "
                 "any scheme but int8-col-t, unless they only change format. Leave --calibrate out."
@@ -159,7 +161,7 @@ class CalibrationStage:
         model, _, budget = self._rounding
         with model, progress("Calibrating", self._candidates.weights, " weights") as advance:
             rounding = LayerByLayer(model, self._candidates, store, budget.solver, advance)
-            rounding.run(list(tokens.split(budget.batch)))
+            rounding.run(list(tokens.split(budget.batch)), AmaxObserver(model, self._plan.steps))
 
 
 def _usable_device(name: str) -> tuple[torch.device, list[str]]:

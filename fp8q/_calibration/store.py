@@ -44,6 +44,7 @@ class _Record(msgspec.Struct):
     checksum: str
     weights: dict[str, Outcomes]
     is_last: bool
+    amaxes: dict[str, float] = {}  # only in the last
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class LayerStore:
             tensors = [tensor for weight in weights for tensor in stored_tensors(weight)]
             self._sizes[self._file_of[layer]] = lay_out(self._file_of[layer], tensors, {}).size
             self.weights |= {weight.name: weight for weight in weights}
+        # Of the activations. They are kept with the last layer, since a run that resumes before it measures all again.
+        self.amaxes: dict[str, float] = {}
         self._records: list[_Record] = []
         self._unfinished: dict[str, Outcomes] = {}
         self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
@@ -137,7 +140,7 @@ class LayerStore:
         self._thread.shutdown()
 
     def _finish(self, file: str, is_last: bool) -> None:
-        record = _Record(file, "", self._unfinished, is_last)
+        record = _Record(file, "", self._unfinished, is_last, self.amaxes)
         writes, self._unfinished = self._writes, {}
         self._writes = [self._thread.submit(self._commit, len(self._records), record, writes)]
         self._records.append(record)
@@ -173,6 +176,7 @@ class LayerStore:
             except (FileNotFoundError, msgspec.DecodeError):
                 break
             self._records.append(record)
+            self.amaxes = record.amaxes
         kept = {record.file for record in self._records} | {self._record_path(n).name for n in range(number)}
         for path in self.files.folder.iterdir():
             if path.name not in kept:

@@ -11,7 +11,7 @@ import click
 
 import fp8q
 from fp8q._cli import summaries
-from fp8q._schemes import SCHEMES
+from fp8q._schemes import ALL_SCHEMES
 from fp8q._text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -141,9 +141,9 @@ def cli() -> None:
 @click.option(
     "-s",
     "--scheme",
-    help=f"The number type, and which weights share a scale: {', '.join(SCHEMES)}. "
+    help=f"The number type, and which weights share a scale: {', '.join(ALL_SCHEMES)}. "
     "Other tools' names work too, such as FP8_DYNAMIC, W8A8 and W4A16. [default: fp8-row]",
-    **_offering(*SCHEMES),
+    **_offering(*ALL_SCHEMES),
 )
 @click.option(
     "--group-size", type=int, metavar="N", help="Columns that share a scale in int4 and fp8-group. [default: 128]"
@@ -192,6 +192,12 @@ def cli() -> None:
 @click.option("--text", type=_PATH, metavar="FILE", help="Text or JSONL to calibrate on. [default: the model's own]")
 @click.option("--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768; 131072 on a GPU]")
 @_sequence_length
+@click.option(
+    "--kv-cache",
+    metavar="fp8",
+    help="Also store scales for an FP8 KV cache, which takes half the memory. Implies --calibrate.",
+    **_offering("fp8"),
+)
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
 @_together(_writing, _running("512MiB; with --calibrate, 75% of what is free"), _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:

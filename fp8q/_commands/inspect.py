@@ -7,16 +7,22 @@ from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.feedback import announce
 from fp8q._formats.reading import read_model
 from fp8q._planning import engines, tensor_parallel
+from fp8q._planning.builds import find_builds
 from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.faults import find_faults
+from fp8q._planning.kv_cache import cache_obstacles
 from fp8q._results import Inspection
 from fp8q._text import printable
 from fp8q._verification.figures import report
+from fp8q._verification.scales import check_activation_scales
 
 
 def inspect(source: Location, *, revision: str | None = None) -> Inspection:
-    """Describe anyone's checkpoint, and the faults that show, from its headers and config alone."""
+    """Describe anyone's checkpoint, and the faults that show, from its headers and config.
+
+    Of a checkpoint on disk it also reads the activation scales, which are a few bytes each.
+    """
     model = read_model(read_checkpoint(open_folder(source, revision)))
     checkpoint, config = model.checkpoint, model.checkpoint.config
     decisions = survey(model.weights, config)
@@ -24,6 +30,10 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
     schemes = Counter(decision.scheme.name for decision in decisions if decision.scheme)
     format = model.format
     weights = sum(prod(tensor.shape) for tensor in tensors)
+    faults = find_faults(model, decisions) + ([] if checkpoint.folder.remote else check_activation_scales(model))
+    obstacles = engines.obstacles(format, decisions, config) if format else {}
+    if format and model.reader and model.reader.declares_cache_scales:
+        obstacles |= cache_obstacles(format, find_builds(config, decisions))
     return Inspection(
         source=checkpoint.folder.label,
         format=model.format_name,
@@ -32,8 +42,8 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
         weights=weights,
         bits_per_weight=8 * sum(tensor.output_bytes for tensor in tensors) / max(1, weights),
         tensor_parallel=tensor_parallel.sizes(model.quantized, config, format),
-        engines=engines.readers(format, engines.obstacles(format, decisions, config)) if format else [],
-        problems=[printable(fault) for fault in find_faults(model, decisions)],
+        engines=engines.readers(format, obstacles) if format else [],
+        problems=[printable(fault) for fault in faults],
         notices=checkpoint.folder.notices + announce(checkpoint.notices),
         tensors=tensors,
     )

@@ -42,6 +42,7 @@ class QuantizeOptions(WriteOptions, total=False):
     text: Location | None  # None: the model writes its own
     max_tokens: int | None  # None: 32,768 on a CPU and 131,072 on a GPU
     sequence_length: int | None
+    kv_cache: str | None  # "fp8" implies calibration too, as do the schemes with stored activation scales
     ray: str | None
 
 

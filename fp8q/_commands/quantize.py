@@ -14,10 +14,9 @@ from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
 from fp8q._commands.suggestion import command_line, public_arguments
-from fp8q._errors import UsageError
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._planning.choices import parse_choices
+from fp8q._planning.choices import asks_for_calibration, parse_choices
 from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
@@ -34,8 +33,8 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
     The options are those of the command line: scheme, group_size, format, skip, rules, scales, engine, strict,
-    importance, calibrate, text, max_tokens, sequence_length, dry_run, exclude, overwrite, fsync, max_memory, revision,
-    ray, device and progress.
+    importance, calibrate, text, max_tokens, sequence_length, kv_cache, dry_run, exclude, overwrite, fsync, max_memory,
+    revision, ray, device and progress.
     """
     started = time.monotonic()
     choices = parse_choices(options)
@@ -43,8 +42,6 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     choices = for_quantized_source(model, choices)
     plan = plan_quantization(model, choices)
-    if scales := plan.scales_to_measure:
-        raise UsageError(f"fp8q cannot measure {scales[0].tensor.name} yet. Use -s nvfp4 or -s fp8-row.")
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
     recorded = choices.as_json() | {
         "importance": importance and importance.digest,
@@ -53,7 +50,8 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
     plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
     request = Request(plan, path, recorded, options, started, importance, arguments=public_arguments(options, recorded))
-    if not choices.calibrated:
+    rounds = asks_for_calibration(options) if choices.kept_schemes else choices.calibrated
+    if not (rounds or plan.scales_to_measure):
         return convert(request, runner)
     with quiet_transformers("quantize --calibrate"):
         request.calibration = _prepare_calibration(model, plan, options)

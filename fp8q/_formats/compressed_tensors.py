@@ -97,8 +97,9 @@ class CompressedTensors(Format):
         heads = with_suffix_patterns([head for head in layout.heads if head in layout.quantized[first]], layout.dense)
         groups = [_group(first, [EVERY_LINEAR, *heads]), *(_group(other, _targets(other, layout)) for other in rest)]
         # transformers decodes weights at the model's first forward pass, or on request as it loads a single scheme.
-        # Some models read a packed module's `weight` as they load.
-        decode_on_load = layout.bypasses_forward or first.codes.bits == 4
+        # Some models read a packed module's `weight` as they load. But decoding then also drops activation scales.
+        keeps_scales = layout.loads_packed and (first.static_inputs or layout.cache_scales)
+        decode_on_load = layout.bypasses_forward or (first.codes.bits == 4 and not keeps_scales)
         formats = {group["format"] for group in groups}
         return {
             "quant_method": self.name,

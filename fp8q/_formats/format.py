@@ -32,6 +32,7 @@ class Layout:
     heads: list[str]  # quantized output heads, which engines do not count as linears
     pow2: bool
     bypasses_forward: bool  # its layers may run before the model's own forward pass does, or without it
+    loads_packed: bool = False  # transformers is known to load the model with its weights still packed
     cache_scales: bool = False  # attention modules have scales for an FP8 KV cache
 
     def quantized_but(self, scheme: Scheme | None = None) -> list[str]:

@@ -28,7 +28,7 @@ from fp8q._weights import module_name
 SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
 
-_CALIBRATION_OPTIONS = ("text", "max_tokens", "sequence_length")
+_CALIBRATION_OPTIONS = ("text", "max_tokens", "sequence_length", "kv_cache")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Choices:
     engines: tuple[str, ...] = ()  # those that must load the output
     strict: bool = False
     calibrated: bool = False
+    kv_cache: bool = False  # the output has scales for an FP8 KV cache
     scheme_given: bool = True  # False where `scheme` is only the default
     notices: tuple[str, ...] = ()  # about how the options were read
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
@@ -64,6 +65,7 @@ class Choices:
             "rules": [f"{glob}={scheme.name}" for glob, scheme in self.rules],
             "scales": self.scales,
             **({"engines": list(self.engines)} if self.engines else {}),
+            **({"kv_cache": "fp8"} if self.kv_cache else {}),
         }
 
 
@@ -76,17 +78,20 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     rules = options.get("rules") or ()
     pairs = list(rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules)))
     scheme_name = options.get("scheme") or _default_scheme(format)
-    calibrated = bool(options.get("calibrate")) or any(options.get(name) is not None for name in _CALIBRATION_OPTIONS)
+    scheme, ruled = typed_scheme(scheme_name, size), tuple((glob, typed_scheme(name, size)) for glob, name in pairs)
+    static = [each.name for each in (scheme, *dict(ruled).values()) if each.static_inputs]
+    calibrated = asks_for_calibration(options) or bool(static)
     choices = Choices(
-        scheme=typed_scheme(scheme_name, size),
+        scheme=scheme,
         format=format,
         skip=tuple(_several(options.get("skip") or ())),
-        rules=tuple((glob, typed_scheme(name, size)) for glob, name in pairs),
+        rules=ruled,
         scales=canonical(options.get("scales") or ("search" if options.get("importance") or calibrated else "absmax")),
         weighted=bool(options.get("importance")),
         engines=engines,
         strict=bool(options.get("strict")),
         calibrated=calibrated,
+        kv_cache=_wants_fp8_cache(options.get("kv_cache")),
         scheme_given=bool(options.get("scheme")),
         notices=about_names([scheme_name, *(name for _, name in pairs)]),
     )
@@ -94,7 +99,9 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
     if calibrated and (choices.weighted or choices.scales != "search"):
         flag = "--importance" if choices.weighted else f"--scales {choices.scales}"
-        raise UsageError(f"--calibrate measures the inputs and searches the scales itself. Leave {flag} out.")
+        implying = ["--kv-cache"] if choices.kv_cache else static
+        who = f"{implying[0]} implies --calibrate, which" if implying else "--calibrate"
+        raise UsageError(f"{who} measures the inputs and searches the scales itself. Leave {flag} out.")
     if choices.weighted and choices.scales != "search":
         raise UsageError(f"--importance weights the scale search, so it cannot go with --scales {choices.scales}.")
     if size is not None and all(scheme.name not in GROUPED for scheme in choices.schemes):
@@ -104,6 +111,17 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     if choices.scales == "pow2" and any(scheme.has_global_scale for scheme in choices.schemes):
         raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
     return choices
+
+
+def asks_for_calibration(options: Mapping[str, Any]) -> bool:
+    """Whether a flag does. A scheme with stored input scales needs it too, unless the source has those already."""
+    return bool(options.get("calibrate")) or any(options.get(name) is not None for name in _CALIBRATION_OPTIONS)
+
+
+def _wants_fp8_cache(name: str | None) -> bool:
+    if name is not None and canonical(name) not in ("fp8", "fp8-e4m3"):
+        raise UsageError(f"--kv-cache takes fp8, not {name!r}. Without the flag, the cache stays in 16 bits.")
+    return name is not None
 
 
 def _find_engine(name: str) -> str:

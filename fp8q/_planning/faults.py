@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp8q._activations import key_weights, stored_cache_scales
+from fp8q._activations import stored_cache_scales
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
 from fp8q._planning import selection
 from fp8q._planning.decisions import Decision, survey
+from fp8q._planning.kv_cache import cached_attentions
 from fp8q._text import listed
 from fp8q._weights import module_name
 
@@ -25,7 +26,7 @@ def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[s
         *faults,
         *model.reader.config_faults(modules),
         *_missing_input_scales(model),
-        *_missing_cache_scales(model),
+        *_missing_cache_scales(model, decisions),
         *_not_linear(decisions),
         *_unlisted(model, decisions),
         *_divided_sets(decisions),
@@ -44,12 +45,12 @@ def _missing_input_scales(model: Model) -> Iterator[str]:
         yield f"config.json asks for stored activation scales, but the checkpoint lacks {listed(missing)}"
 
 
-def _missing_cache_scales(model: Model) -> Iterator[str]:
+def _missing_cache_scales(model: Model, decisions: list[Decision]) -> Iterator[str]:
     """Faults for missing KV cache scales. Not all attention has a cache, so modules are compared across layers."""
     if not (model.reader and model.reader.declares_cache_scales):
         return
     tensors = model.checkpoint.tensors
-    attentions = key_weights(weight.name for weight in model.weights)
+    attentions = cached_attentions(decisions)
     stored = {attention: {scale.of for scale in stored_cache_scales(tensors, attention)} for attention in attentions}
     cached = {selection.layer_pattern(attention) for attention, present in stored.items() if present}
     missing = [

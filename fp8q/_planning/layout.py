@@ -11,6 +11,7 @@ from fp8q._formats.model_types import LoaderRules, loader_rules, suffixes
 from fp8q._planning.builds import Build, engine_names, expert_names
 from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.engine_tables import unwrapped
+from fp8q._planning.families import LOAD_PACKED_TYPES
 from fp8q._planning.selection import HEAD, TOWER
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight, module_name
@@ -42,7 +43,8 @@ def describe_layout(
     dense = [name for name in dict.fromkeys([*_unseen(loader, heads), *kept, *aliases.dense]) if name not in taken]
     taken.update(dense)
     exact = [name for name in dict.fromkeys(aliases.towers) if name not in taken]
-    return Layout(quantized, dense, exact, heads, pow2, bypasses_forward(source))
+    loads_packed = source.config.model_type in LOAD_PACKED_TYPES
+    return Layout(quantized, dense, exact, heads, pow2, bypasses_forward(source), loads_packed)
 
 
 class _Aliases(NamedTuple):

@@ -1,6 +1,7 @@
 """The plan that quantizes a model: a pure function of its headers, its config and the options."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
@@ -14,6 +15,7 @@ from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.experts import find_split, restack, split_record
+from fp8q._planning.kv_cache import add_cache_scales, cache_obstacles, check_cache_scales
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps, model_dtype
@@ -49,15 +51,20 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
     obstacles = engines.obstacles(format, decisions, config)
+    if choices.kv_cache:
+        check_cache_scales(decisions, config, format, builds)
+        obstacles = cache_obstacles(format, builds) | obstacles
     engines.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
+    if choices.kv_cache:
+        steps = add_cache_scales(steps, decisions, format, model_dtype(decisions, config))
     repacking.check_steps(model, steps, format)
     notices += repacking.notices(model, steps, format)
     targets = [step.target for step in steps]
     quantized = [target for target in targets if isinstance(target, Quantized)]
     layout = describe_layout(decisions, targets, model.checkpoint, builds, choices.scales == "pow2")
-    declared = format.quantization_config(layout)
+    declared = format.quantization_config(replace(layout, cache_scales=choices.kv_cache))
     if declared:
         declared |= split_record(targets, config)
     plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
@@ -100,4 +107,5 @@ def _default_format(choices: Choices, config: Config, has_experts: bool) -> Form
     if not config.present or config.is_diffusers or choices.scheme.name not in COMPRESSED_TENSORS.schemes:
         return NATIVE
     as_linears = (split := find_split(config)) and split.as_linears
-    return FP8 if has_experts and not as_linears and choices.schemes == [FP8_BLOCK] else COMPRESSED_TENSORS
+    suits_fp8 = choices.schemes == [FP8_BLOCK] and not choices.kv_cache
+    return FP8 if has_experts and not as_linears and suits_fp8 else COMPRESSED_TENSORS

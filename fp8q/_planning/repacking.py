@@ -71,7 +71,8 @@ def check_choices(model: Model, choices: Choices, format: Format) -> None:
     if not _may_round_again(model):
         raise _already_quantized(model, _START_OVER)
     same_schemes = schemes in (set(choices.schemes), {*choices.schemes, format.fallback})
-    if same_schemes and choices.format in (None, model.format) and not changes_to_pow2(model, choices):
+    adds_more = choices.kv_cache or changes_to_pow2(model, choices)
+    if same_schemes and choices.format in (None, model.format) and not adds_more:
         raise _already_quantized(model, "Use it as it is, or requantize it to another scheme with -s.")
 
 

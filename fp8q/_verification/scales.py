@@ -1,7 +1,7 @@
 """Scales that decode to the right weights, or decode none, and that would still mislead a loader."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -17,11 +17,16 @@ from fp8q._text import counted, listed
 
 def check_scales(output: Model, source: Model) -> list[str]:
     """The problems with an output's activation, KV cache and global scales, and with scales that its config limits."""
-    return [*_not_positive(output, source), *_not_shared(output), *_not_powers_of_two(output)]
-
-
-def _not_positive(output: Model, source: Model) -> Iterator[str]:
     parameters = {weight.name for weight in source.weights}
+    return [*check_activation_scales(output, parameters), *_not_shared(output), *_not_powers_of_two(output)]
+
+
+def check_activation_scales(output: Model, parameters: Container[str] = ()) -> list[str]:
+    """The problems with the scales of inputs and of the KV cache. `parameters` are the model's own, and no scales."""
+    return [*_not_positive(output, parameters), *_inputs_not_shared(output)]
+
+
+def _not_positive(output: Model, parameters: Container[str]) -> Iterator[str]:
     names = [name for name in output.auxiliary if name.endswith("_scale") and name not in parameters]
     for tensor, values in _read(output.checkpoint.folder, (output.checkpoint.tensors[name] for name in names)):
         if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
@@ -31,17 +36,29 @@ def _not_positive(output: Model, source: Model) -> Iterator[str]:
 def _not_shared(output: Model) -> Iterator[str]:
     if not (output.format and output.format.needs_config):
         return
-    sets: dict[str, str] = {}  # by the name of the global scale
-    scales = []
-    for module in (module for weight in output.quantized for module in weight.modules):
-        if scale := module.tensors.get("global_scale"):
-            scales.append(scale)
-            sets[scale.name] = fused_name(module.name)
-    distinct = defaultdict(set)
-    for tensor, values in _read(output.checkpoint.folder, scales):
-        distinct[sets[tensor.name]].add(values.tobytes())
-    for name in (name for name, found in distinct.items() if len(found) > 1):
+    modules = (module for weight in output.quantized for module in weight.modules)
+    scales = [scale for module in modules if (scale := module.tensors.get("global_scale"))]
+    for name in _sets_that_differ(output.checkpoint.folder, scales):
         yield f"The members of the fused set {name} have different global scales, but engines apply one to them all."
+
+
+def _inputs_not_shared(output: Model) -> Iterator[str]:
+    """Engines take a set's largest. That clips inputs where the scale divides, and vLLM refuses it in experts."""
+    names = [
+        name
+        for name in output.auxiliary
+        if name.endswith(".input_global_scale") or (name.endswith(".input_scale") and ".experts." in name)
+    ]
+    for name in _sets_that_differ(output.checkpoint.folder, [output.checkpoint.tensors[name] for name in names]):
+        yield f"The members of the fused set {name} have different input scales, but engines apply one to them all."
+
+
+def _sets_that_differ(folder: Folder, scales: Iterable[Tensor]) -> list[str]:
+    """The fused sets whose modules do not all have the same value for these scales."""
+    distinct = defaultdict(set)
+    for tensor, values in _read(folder, scales):
+        distinct[fused_name(tensor.name.rpartition(".")[0])].add(values.tobytes())
+    return [name for name, found in distinct.items() if len(found) > 1]
 
 
 def _not_powers_of_two(output: Model) -> Iterator[str]:

@@ -24,6 +24,11 @@ from scripts.engine_sweep.wheel import (
 LOADER_CODE = re.compile(r"\.(models|model_loader)\b")
 DRAFT_LAYER = re.compile(r"model(\.layers\.#)?\.\w+")
 PARAMETER = re.compile(r"\.(weight|bias)$")
+ATTENTIONS = ("Attention", "RadixAttention")
+CACHE_SCALE_RENAMERS = {
+    "vllm": {"maybe_remap_kv_scale_name", "AutoWeightsLoader"},
+    "sglang": {"maybe_remap_kv_scale_name"},
+}
 MODULE_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 
 
@@ -233,6 +238,19 @@ def traits(model: Model, loaders: list[Definition], replacements: list[tuple[str
         yield "unpacks_int4_kv_b"
     if member(lineage(next(iter(model.classes))), "shared_experts_fusion_disable_reason"):
         yield "fuses_shared_experts"
+    if drops_cache_scales(model, loaders):
+        yield "drops_cache_scales"
+
+
+def drops_cache_scales(model: Model, loaders: list[Definition]) -> bool:
+    """Whether attention is built with no place for the KV cache's scales, or no loader gives them its names."""
+    if any(dotted_name(call.func) == "init_vllm_registered_model" for call in model.calls):
+        return False  # the language model's own row tells
+    attentions = [call for call in model.calls if dotted_name(call.func) in ATTENTIONS]
+    if not all("quant_config" in ast.unparse(call) for call in attentions):
+        return True
+    renamers = CACHE_SCALE_RENAMERS[next(iter(model.classes)).module.name.partition(".")[0]]
+    return renamers.isdisjoint(name for loader in loaders for name in calls_in(loader.node))
 
 
 def draft_layers(model: Model) -> set[str]:

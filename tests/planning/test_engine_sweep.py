@@ -141,7 +141,7 @@ def test_what_is_learned(tmp_path, engine):
         "dense": ["layers.#.delta.blocks.#", "layers.#.delta.decay", *side, "visual"],
         "unnamed": ["layers.#.delta.out"],
         "renamed": {"attention": "self_attn", "#.delta.qg_proj": "#.mixer.qg_proj"},
-        "traits": ["renames_fp8_scales"],
+        "traits": ["drops_cache_scales", "renames_fp8_scales"],
     }
     headless = table["architectures"]["Headless"]
     assert "lm_head" in headless["dense"] and "traits" not in headless

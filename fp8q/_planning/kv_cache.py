@@ -1,0 +1,74 @@
+"""The scales that a plan stores for an FP8 KV cache, and the models and engines that cannot use them."""
+
+from collections.abc import Iterator
+
+from fp8q._activations import key_weights
+from fp8q._checkpoint.config import Config
+from fp8q._dtypes import BF16, DType
+from fp8q._errors import UsageError
+from fp8q._formats.format import Format
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
+from fp8q._planning import selection
+from fp8q._planning.builds import Build
+from fp8q._planning.decisions import Decision
+from fp8q._planning.engines import Obstacle
+from fp8q._planning.plan import Step
+from fp8q._planning.support import TENSORRT
+
+_LEAVE_OUT = "Leave --kv-cache out. An engine can still keep an FP8 cache without stored scales, and then uses 1.0"
+
+
+def cached_attentions(decisions: list[Decision]) -> dict[str, str]:
+    """For each attention module whose keys and values an engine caches as it reads text, the weight of its keys."""
+    others = (selection.TOWER, selection.MTP, selection.OUTSIDE)
+    found = key_weights(decision.weight.name for decision in decisions if decision.keep not in others)
+    return {attention: weight for attention, weight in found.items() if "cross_att" not in attention}
+
+
+def check_cache_scales(decisions: list[Decision], config: Config, format: Format, builds: list[Build]) -> None:
+    """Refuse KV cache scales that the format has no place for, or that engines would drop or misread."""
+    if not _holds_cache_scales(format):
+        homes = " or ".join(name for name, other in FORMATS.items() if _holds_cache_scales(other))
+        raise UsageError(
+            f"The format {format.name} has no place for the scales of --kv-cache. "
+            f"Use --format {homes}, with a scheme that it holds and a source that has a config.json."
+        )
+    if reason := next(_reasons_to_refuse(decisions, config, builds), None):
+        raise UsageError(f"--kv-cache does not work for this model: {reason}. {_LEAVE_OUT}.")
+
+
+def cache_obstacles(format: Format, builds: list[Build]) -> dict[str, Obstacle]:
+    """The engines that do not take the KV cache scales of this architecture, or in this format."""
+    remedy = "Leave --kv-cache out"
+    found = {b.engine: Obstacle("this architecture's KV cache scales", remedy) for b in builds if _drops_scales(b)}
+    if format is COMPRESSED_TENSORS:
+        found[TENSORRT] = Obstacle(f"KV cache scales in {format.name}", remedy, certain=False)
+    return found
+
+
+def add_cache_scales(steps: list[Step], decisions: list[Decision], format: Format, dtype: DType) -> list[Step]:
+    """Store each attention module's scales beside the weight that makes its keys. `dtype` is the model's."""
+    scales = {weight: format.cache_scales(name, dtype) for name, weight in cached_attentions(decisions).items()}
+    return [
+        step._replace(scales=step.scales + scales[step.source.name]) if step.source.name in scales else step
+        for step in steps
+    ]
+
+
+def _drops_scales(build: Build) -> bool:
+    return "drops_cache_scales" in build.rules.traits
+
+
+def _holds_cache_scales(format: Format) -> bool:
+    return bool(format.cache_scales("attention", BF16))
+
+
+def _reasons_to_refuse(decisions: list[Decision], config: Config, builds: list[Build]) -> Iterator[str]:
+    if any(".kv_a_proj" in decision.weight.name or ".wkv" in decision.weight.name for decision in decisions):
+        yield "its attention caches a latent (MLA) in place of keys and values, and engines drop the scales for that"
+    if config.number("num_kv_shared_layers"):
+        yield "some of its layers read another layer's cache, and engines would apply the wrong layer's scales"
+    if config.is_encoder_decoder or not cached_attentions(decisions):
+        yield "fp8q finds no decoder-only attention with a k_proj or a qkv_proj in it"
+    if builds and all(map(_drops_scales, builds)):
+        yield f"{' and '.join(build.engine for build in builds)} would not load the scales for this architecture"

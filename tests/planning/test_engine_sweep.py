@@ -26,7 +26,7 @@ raise SystemExit("A sweep must never run this file.")
 from torch import nn
 from {package}.linear import Padded, ParallelLMHead, RowParallelLinear as Linear
 
-class Attention:
+class SelfAttention:
     def __init__(self, quant_config=None, prefix=""):
         self.qkv_proj = Linear(8, quant_config, prefix=f"{{prefix}}.qkv_proj")
         self.g_proj = Linear(8, quant_config, prefix=f"{{prefix}}.g_proj")
@@ -40,9 +40,9 @@ class Delta:
 
 class Layer:
     def __init__(self, quant_config, prefix):
-        self.self_attn = Attention(quant_config, prefix=maybe_prefix(prefix, "self_attn"))
+        self.self_attn = SelfAttention(quant_config, prefix=maybe_prefix(prefix, "self_attn"))
         self.delta = Delta(quant_config, prefix=f"{{prefix}}.mixer")
-        self.side = Attention(prefix=f"{{prefix}}.side") if wide else None
+        self.side = SelfAttention(prefix=f"{{prefix}}.side") if wide else None
         self.gate = nn.Linear(8, 2)
 
 class OtherLayer:
@@ -80,7 +80,8 @@ class Headless(Toy):
         super().__init__(quant_config)
         self.lm_head = ParallelLMHead(8, quant_config=quant_config)
 
-    def load_weights(self, weights): ...
+    def load_weights(self, weights):
+        name = maybe_remap_kv_scale_name(name, parameters)
 
 class ToyNextN:
     def __init__(self, quant_config=None):

@@ -162,10 +162,20 @@ def _of_other_modules(decisions: list[Decision]) -> Found:
 
 
 def _of_stacks(format: Format, decisions: list[Decision], config: Config) -> Found:
-    """transformers drops a stack's scales, and leaves the experts random where it does not know their split names."""
-    split = find_split(config)
-    if split and format.name not in split.transformers_reads and any(d.routed and d.scheme for d in decisions):
+    if (split := find_split(config)) is None:
+        return
+    any_quantized = any(decision.routed and decision.scheme for decision in decisions)
+    kept = [d for d in decisions if d.stack and d.scheme is None and d.keep is not selection.MTP]
+    # transformers drops a stack's scales, and leaves the experts random where it does not know their split names.
+    if any_quantized and format.name not in split.transformers_reads:
         yield TRANSFORMERS, ENGINES_ONLY
+    if any_quantized and kept:
+        what = "this architecture with some layers' experts quantized and others not"
+        yield from _each(split.all_or_none_in, Obstacle(what, "Quantize them in every layer"))
+    # The engines take an unquantized stack to be oriented as in the family's own releases.
+    if any(stack.form and stack.inputs_first != split.forms[0].inputs_first for stack in kept):
+        what = "unquantized experts that were saved transposed"
+        yield from _each(SWEPT, Obstacle(what, "Quantize them in every layer, with --engine"))
 
 
 def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Found:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fp8q._planning.support import SGLANG, VLLM
+
 # Siblings that engines concatenate, and the name of the result.
 FUSED_SETS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value", "wq", "wk", "wv", "to_q", "to_k", "to_v"),
@@ -78,15 +80,17 @@ class Split(NamedTuple):
     whole_in: tuple[str, ...] = ()  # schemes in which the engines also read the stacks whole, so they are not split
     older_vllm_reads: bool = True  # whether `support.OLDER_VLLM` knows the names of the split modules
     moved_under: str = ""  # the module between a layer and its experts that some engines add
+    all_or_none_in: tuple[str, ...] = ()  # engines that, once they have met a stack, no longer read split experts
 
 
+_CT = "compressed-tensors"
 _USUAL = StackForm()
 _TRANSPOSED = StackForm(inputs_first=True)
 _GRANITE = StackForm(gate_up="input_linear.weight", down="output_linear.weight")
 SPLITS = (
-    Split(("llama4_text",), forms=(_TRANSPOSED,), transformers_reads=("compressed-tensors",), as_linears=True),
-    Split(("qwen3_5_moe_text",), forms=(_USUAL,), transformers_reads=("compressed-tensors", "fp8")),
-    Split(("qwen3_vl_moe", "qwen3_vl_moe_text"), forms=(_TRANSPOSED, _USUAL)),
+    Split(("llama4_text",), forms=(_TRANSPOSED,), transformers_reads=(_CT,), as_linears=True, all_or_none_in=(VLLM,)),
+    Split(("qwen3_5_moe_text",), forms=(_USUAL,), transformers_reads=(_CT, "fp8"), all_or_none_in=(SGLANG,)),
+    Split(("qwen3_vl_moe", "qwen3_vl_moe_text"), forms=(_TRANSPOSED, _USUAL), all_or_none_in=(SGLANG,)),
     Split(("gemma4", "gemma4_text"), forms=(_USUAL,), moved_under="moe"),
     # vLLM 0.26 reads these only as w1, w3 and w2, which 0.35 skips without a word.
     Split(("granitemoe", "granitemoeshared", "granitemoe_swa"), forms=(_GRANITE, _USUAL), older_vllm_reads=False),

@@ -13,7 +13,7 @@ from fp8q._cli.commands import cli
 from fp8q._text import format_size
 from tests.formats.tiny import sqnr
 from tests.models import CONFIG, stored
-from tests.planning.headers import plan
+from tests.planning.headers import hollow, plan
 
 EXPERTS, HIDDEN, WIDTH = 3, 256, 128  # the gate-and-up matrices are square, so their shape hides their orientation
 LAYER = "model.layers.0"
@@ -170,3 +170,21 @@ def test_gemmas_unquantized_experts_are_listed_where_sglang_builds_them(tmp_path
 def test_sglang_is_not_named_for_a_llama4_whose_class_skips_the_experts(tmp_path):
     save_family(tmp_path / "model", "llama4 text")
     assert plan(tmp_path / "model").engines == ["transformers", "vLLM"]
+
+
+@pytest.mark.parametrize(("family", "fails", "loads"), [("llama4", "vllm", "sglang"), ("qwen3-vl", "sglang", "vllm")])
+def test_some_loaders_cannot_mix_kept_stacks_with_split_ones(tmp_path, family, fails, loads):
+    architecture, model_type, parent, (gate_up, down), _ = FAMILIES[family]
+    sides = {gate_up: (EXPERTS, HIDDEN, 2 * WIDTH), down: (EXPERTS, WIDTH, HIDDEN)}
+    shapes = {f"model.layers.{n}{parent}.{name}": shape for name, shape in sides.items() for n in (0, 1)}
+    config = {"architectures": [architecture], "model_type": model_type}
+    source = hollow(tmp_path / "model", shapes, text_config={"model_type": f"{model_type}_text"}, **config)
+    assert stack_schemes(plan(source, engine=loads, skip=[f"{LAYER}.*"])) == {None, "fp8-row"}
+    with pytest.raises(fp8q.UsageError, match="some layers' experts quantized and others not"):
+        plan(source, engine=fails, skip=[f"{LAYER}.*"])
+
+
+@pytest.mark.parametrize(("family", "served"), [("qwen3-vl", True), ("qwen3-vl resaved", False)])
+def test_engines_read_kept_stacks_only_as_they_are_published(tmp_path, family, served):
+    save_family(tmp_path / "model", family)
+    assert plan(tmp_path / "model").engines == ["transformers", *(["vLLM", "SGLang"] * served)]

@@ -18,10 +18,15 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from scripts.serve_check import models
-from scripts.serve_check.cases import CASES, REAL, Case
+from scripts.serve_check.cases import CASES, REAL, REAL_GRANITE, Case
 from scripts.serve_check.engines import ENGINES
 from scripts.serve_check.reference import Reference
 from scripts.serve_check.trial import Engine, Result, Trial, Verdict
+
+RENAMED = (
+    "A case marked 'renamed' did not run fp8q's output itself. This version knows Granite's experts only as w1, w3 and "
+    "w2, so it got a copy with those names for gate_proj, up_proj and down_proj, and with the same bytes and config."
+)
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
@@ -32,6 +37,7 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     add("--python", default=sys.executable, help="the interpreter that the engine is installed for")
     add("--engine-options", type=json.loads, default={}, metavar="JSON", help="keyword arguments for the engine")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the real model, as a folder or a Hub id")
+    add("--granite", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="the real Granite MoE, likewise")
     add("--unclaimed", action="store_true", help="also try the checkpoints whose plan does not name the engine")
     add("--jobs", type=int, default=4, help="how many engines run at once")
     add("--timeout", type=float, default=600, help="the seconds that the engine gets for each case")
@@ -46,8 +52,8 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def make_reference(model: str, real_model: str, scratch: Path) -> Reference:
-    if model != REAL:
+def make_reference(model: str, real_model: str | None, scratch: Path) -> Reference:
+    if real_model is None:
         models.save_tiny(model, scratch / model)
         return Reference(scratch / model, models.random_prompts())
     folder = Path(real_model)
@@ -61,12 +67,13 @@ def run_cases(cases: list[Case], arguments: argparse.Namespace, scratch: Path) -
     """Yield each case's result as it finishes."""
     engine = Engine(arguments.engine, arguments.python, arguments.engine_options, arguments.timeout)
     references: dict[str, Reference] = {}
+    real_models = {REAL: arguments.model, REAL_GRANITE: arguments.granite}
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
         trials = {}
         for case in cases:
             if case.model not in references:
-                references[case.model] = make_reference(case.model, arguments.model, scratch)
+                references[case.model] = make_reference(case.model, real_models.get(case.model), scratch)
             trial = Trial(case, references[case.model], scratch, arguments.logs)
             trials[pool.submit(trial.run, engine, arguments.unclaimed)] = trial
         for future in as_completed(trials):
@@ -100,6 +107,8 @@ def main(words: list[str] | None = None) -> int:
     verdicts = Counter(result.verdict for result in results)
     ran_on = next((result.ran_on for result in results if result.ran_on), None)
     print(f"\n{ran_on or f'{arguments.engine} ran no checkpoint'}. The logs are in {arguments.logs}.")
+    if any(result.ran_on and result.case.renamed for result in results):
+        print(RENAMED)
     for verdict, count in verdicts.items():
         print(f"{count:4} {verdict.value}")
     return 1 if verdicts[Verdict.FAILED] or not ran_on else 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
 from fp8q._schemes import SCHEMES
 
-REAL, DENSE, MOE = "real", "qwen2", "qwen3_moe"
+REAL, REAL_GRANITE, DENSE, MOE = "real", "real_granite", "qwen2", "qwen3_moe"
 
 # The least SQNR of an engine's logits, in dB. Unrelated logits give -3.
 # Against the source, by the bits of the narrowest codes:
@@ -16,7 +16,7 @@ MIN_DECODED_DB = 20.0
 
 
 class Case(NamedTuple):
-    model: str  # REAL, or a key of `models.TINY`
+    model: str  # REAL, REAL_GRANITE, or a key of `models.TINY`
     scheme: str | None = None  # None runs the source itself, which shows the engine's own rounding error
     format: str = COMPRESSED_TENSORS.name
     flags: tuple[str, ...] = ()  # more arguments of `fp8q quantize`
@@ -95,8 +95,7 @@ FAMILIES = [
 _FOR_VLLM = ("--engine", "vllm")
 _CALIBRATED = (*_FOR_VLLM, "--calibrate", "--max-tokens", "8192")
 
-# Families that store their experts as stacks. Older releases of vLLM know Granite's only by other names, which fp8q
-# does not write. The renamed cases check all but those names there.
+# Families that store their experts as stacks.
 STACKS = [
     *(
         Case(model, scheme, flags=_FOR_VLLM)
@@ -109,10 +108,20 @@ STACKS = [
     Case("gemma4_text", "fp8-row"),
     Case("granitemoehybrid", "fp8-row", flags=_FOR_VLLM),
     Case("granitemoehybrid", "int4", flags=_FOR_VLLM, vllm=">=0.35"),
-    Case("granitemoe", "fp8-row", flags=_FOR_VLLM, vllm=">=0.35"),
-    Case("granitemoeshared", "int4", flags=_CALIBRATED, vllm=">=0.35"),
-    Case("granitemoe", "fp8-row", flags=_FOR_VLLM, vllm="<0.27", renamed=True),
-    Case("granitemoeshared", "int4", flags=_CALIBRATED, vllm="<0.27", renamed=True),
+]
+
+# Older releases of vLLM know Granite's experts only by names that fp8q does not write. There, the renamed cases check
+# all but those names.
+_SPLIT_GRANITES = [
+    Case("granitemoe", "fp8-row", flags=_FOR_VLLM),
+    Case("granitemoeshared", "int4", flags=_CALIBRATED),
+    Case(REAL_GRANITE, "fp8-row", flags=_FOR_VLLM),
+    Case(REAL_GRANITE, "nvfp4", flags=_CALIBRATED),
+]
+STACKS += [
+    Case(REAL_GRANITE),
+    *(case._replace(vllm=">=0.35") for case in _SPLIT_GRANITES),
+    *(case._replace(vllm="<0.27", renamed=True) for case in _SPLIT_GRANITES),
 ]
 
 CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *CALIBRATED, *EVERY_SCHEME, *MIXES, *FAMILIES, *STACKS]

@@ -92,8 +92,10 @@ TINY = {
     "deepseek_v3": _DENSE | _DEEPSEEK,
 }
 
-# transformers would otherwise save one module for each expert, where the published models have stacks.
-_SAVED_AS_IN_MEMORY = ("qwen3_5_moe",)
+# transformers would otherwise save these in another layout than the published models have.
+_SAVED_AS_IN_MEMORY = ("qwen3_5_moe", "qwen3_vl_moe")
+# These are published with their stacks as [inputs, outputs], and transformers transposes them as it loads them.
+_SAVED_TRANSPOSED = ("qwen3_vl_moe",)
 
 # With these gains the embedding, attention and the MLP each make up a good part of the residual stream. Otherwise one
 # of them would dominate, and the final norm would hide an error in its scales.
@@ -118,6 +120,8 @@ def save_tiny(model_type: str, folder: Path) -> None:
             weight *= spread * gain
         elif name.endswith("norm.weight"):
             weight *= gain
+        if model_type in _SAVED_TRANSPOSED and ".experts." in name:
+            weight.data = weight.mT.contiguous()
     model.save_pretrained(folder, save_original_format=model_type not in _SAVED_AS_IN_MEMORY)
     # Only --calibrate reads the tokenizer.
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(_DENSE["vocab_size"])}, unk_token="w0")

@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
 from fp8q._errors import only_own_errors as _only_own_errors
-from fp8q._results import Calibration, CalibrationRun, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._results import (
+    Calibration,
+    CalibrationRun,
+    Conversion,
+    Evaluation,
+    Inspection,
+    Mix,
+    SetReport,
+    TensorReport,
+    Verification,
+)
 from fp8q._version import VERSION as __version__
 
 __all__ = [
@@ -22,7 +32,9 @@ __all__ = [
     "Error",
     "Evaluation",
     "Inspection",
+    "Mix",
     "OutputError",
+    "SetReport",
     "TensorReport",
     "UsageError",
     "Verification",

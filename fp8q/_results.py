@@ -38,6 +38,25 @@ class CalibrationRun:
 
 
 @dataclass(frozen=True)
+class SetReport:
+    """A fused set, or a layer's routed experts, for which --target-size chose the scheme."""
+
+    name: str
+    scheme: str
+    extra_bytes: int  # that FP8 takes beyond the 4-bit scheme
+    effect: float | None  # of the 4-bit scheme, in the measure of `Mix.ranked_by`; None if it was not measured
+
+
+@dataclass(frozen=True)
+class Mix:
+    """How `quantize` filled --target-size."""
+
+    target_size: int
+    ranked_by: str | None  # "kl" or "weight error"; None if every set fits as FP8, or none does
+    sets: list[SetReport]  # the greatest effect for each extra byte first
+
+
+@dataclass(frozen=True)
 class Conversion:
     """What `quantize` or `dequantize` wrote, or would write."""
 
@@ -58,6 +77,7 @@ class Conversion:
     copied: list[str] = field(default_factory=list)  # the side files
     left_behind: dict[str, str] = field(default_factory=dict)  # the source's other files and folders, with the reasons
     calibration: CalibrationRun | None = None
+    mix: Mix | None = None
 
 
 @dataclass(frozen=True)

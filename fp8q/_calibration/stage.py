@@ -1,8 +1,8 @@
 """The stage of `quantize --calibrate` that comes between the plan and the writer: text in, stored codes out."""
 
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import xxhash
 
 from fp8q._calibration.amax import AmaxObserver, share_amaxes
 from fp8q._calibration.candidates import Candidates
+from fp8q._calibration.effects import measure_effects
 from fp8q._calibration.fitting import Room, fit_rounding, fit_writing
 from fp8q._calibration.layers import LayerByLayer
 from fp8q._calibration.notices import about_outcomes
@@ -27,7 +28,7 @@ from fp8q._inference.tokens import start_tokens
 from fp8q._inference.windows import calibration_windows, even_shape, window_length
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
-from fp8q._planning.plan import Gptq, Plan
+from fp8q._planning.plan import Gptq, Plan, Step
 from fp8q._results import CalibrationRun
 from fp8q._text import significant
 from fp8q._writing.writer import GivenCodes
@@ -92,15 +93,10 @@ class CalibrationStage:
                 staging.discard_parts()  # they may hold the codes of layers that are about to be made again
                 needed = store.missing_bytes + sum(self._plan.sizes.values())
                 check_space(staging.output, needed, shutil.disk_usage(staging.root).free, "choose another -o")
-            try:
-                with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                    tokens = self._text(store, progress)
-                    if not store.is_complete:
-                        self._round(tokens, store, progress)
-            except torch.OutOfMemoryError:
-                raise DeviceError(
-                    f"{self._device} ran out of memory. Pass a lower --max-memory or --max-tokens, or --device cpu."
-                ) from None
+            with self._computing():
+                tokens = self._text(store, progress)
+                if not store.is_complete:
+                    self._round(tokens, store, progress)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
         self.summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed)
@@ -111,6 +107,30 @@ class CalibrationStage:
         amaxes, borrowed = share_amaxes(steps, store.amaxes)
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
         return given, [*about_outcomes(steps, self._candidates, outcomes), *borrowed]
+
+    def measure_effects(self, sets: dict[str, list[Step]], staging: Staging, progress: Progress) -> dict[str, float]:
+        """The KL that each of these sets adds, for --target-size. Text that the model writes is kept for `run`."""
+        model, _, budget = self._rounding
+        weights = Candidates([step for steps in sets.values() for step in steps], model).weights
+        with closing(LayerStore(staging, self._candidates.layers)) as store, self._computing():
+            tokens = self._text(store, progress)
+            store.wait()
+            with model, progress("Ranking", weights, " weights") as advance:
+                return measure_effects(model, sets, tokens, budget, advance)
+
+    def replan(self, plan: Plan) -> None:
+        """Take a plan that quantizes the same weights in other schemes, and so needs the same memory."""
+        self._plan, self._candidates = plan, Candidates(plan.steps, self._rounding.model)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        try:
+            with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError:
+            raise DeviceError(
+                f"{self._device} ran out of memory. Pass a lower --max-memory or --max-tokens, or --device cpu."
+            ) from None
 
     def _fit(self, windows: int, length: int) -> None:
         """Find the weights to round, and how to run the model in the memory that there is."""

@@ -78,7 +78,7 @@ class LayerStore:
         self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
         self._writes: list[Future[None]] = []
         staging.layers.mkdir(exist_ok=True)
-        self._restore()
+        self._restore(staging.effects.name)
 
     @property
     def is_complete(self) -> bool:
@@ -166,7 +166,7 @@ class LayerStore:
             sync(path)
         unnamed.rename(self._record_path(number))
 
-    def _restore(self) -> None:
+    def _restore(self, *others: str) -> None:
         for number in count():
             try:
                 record = msgspec.json.decode(self._record_path(number).read_bytes(), type=_Record)
@@ -179,7 +179,7 @@ class LayerStore:
             self.amaxes = record.amaxes
         kept = {record.file for record in self._records} | {self._record_path(n).name for n in range(number)}
         for path in self.files.folder.iterdir():
-            if path.name not in kept:
+            if path.name not in kept and path.name not in others:
                 path.unlink()
 
     def _record_path(self, number: int) -> Path:

@@ -169,6 +169,11 @@ def cli() -> None:
     help="Give the tensors that match another scheme. Repeatable.",
 )
 @click.option(
+    "--target-size",
+    metavar="SIZE",
+    help="Fill this size, such as 40GiB. Starts from a 4-bit -s, by default nvfp4, and gives FP8 to what matters most.",
+)
+@click.option(
     "--engine",
     multiple=True,
     metavar="NAME",

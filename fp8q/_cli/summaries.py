@@ -19,6 +19,11 @@ _USUAL_SQNR: dict[DType | None, str] = {
     E2M1: "for FP4, about 20 dB",
     INT4: "for int4, about 18 dB",
 }
+_RANKINGS = {
+    "kl": ", with FP8 where it helps the predictions most",
+    "weight error": ", with FP8 chosen by weight error; --calibrate chooses better",
+    None: "",
+}
 _OTHERS = "(others)"
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
@@ -31,6 +36,9 @@ def conversion(result: Conversion) -> Iterator[str]:
     yield _field("tensors", _counts(result.tensors))
     share = f"{result.output_bytes / max(1, result.input_bytes):.0%}"
     yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
+    if mix := result.mix:
+        filled = result.output_bytes * 1000 // mix.target_size / 10
+        yield _field("target", f"{filled:g}% of {format_size(mix.target_size)}{_RANKINGS[mix.ranked_by]}")
     if result.format:
         yield _field("serving", _serving(result))
     if run := result.calibration:

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from fp8q._checkpoint.importance import Importance
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import WriteOptions, device_and_memory, start_executor
+from fp8q._commands.target_size import MixStage
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.job import WeightResult
@@ -55,6 +56,7 @@ class Request:
     importance: Importance | None = None
     calibration: "CalibrationStage | None" = None
     arguments: dict[str, Any] | None = None  # of `quantize`, for the model card
+    mix: MixStage | None = None  # it replaces `plan` once it has measured the sets
 
 
 def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
@@ -75,6 +77,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         written, reports, notices = Written(), _reports(plan, {}), announce(plan.notices)
     else:
         written, reports, notices = _produce(request, output, runner)
+        plan = request.plan
     return Conversion(
         output=str(request.output),
         format=plan.format.name if plan.format else None,
@@ -93,6 +96,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         copied=plan.source.extras,
         left_behind=dict(sorted(plan.source.left_behind.items())),
         calibration=request.calibration.summary if request.calibration else None,
+        mix=request.mix.summary if request.mix else None,
     )
 
 
@@ -108,9 +112,12 @@ def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, l
 
     with staging.locked():
         earlier = staging.begin(_fingerprint(request), plan.sizes)
-        notices = announce([*plan.notices, *earlier, *about_losses(output)])
         label = "Quantizing" if plan.format else "Dequantizing"
         try:
+            if request.mix:
+                plan = request.plan = request.mix.run(staging, request.calibration, progress)
+                writer = Writer(plan, staging.staged, request.importance)
+            notices = announce([*plan.notices, *earlier, *about_losses(output)])
             if request.calibration:
                 given, findings = request.calibration.run(staging, progress)
                 notices += announce(findings)
@@ -207,6 +214,7 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         files=[files[name] for name in sorted(plan.sizes)],
         tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
         calibration=_calibration(request),
+        mix=asdict(request.mix.summary) if request.mix else None,
         arguments=request.arguments,
         sqnr_db=sqnr_db and round(sqnr_db, 2),
     )

@@ -37,6 +37,7 @@ class QuantizeOptions(WriteOptions, total=False):
     scales: str | None
     engine: str | Iterable[str]
     strict: bool  # False
+    target_size: int | float | str | None  # in bytes, or such as "40GiB"
     importance: Location | None
     calibrate: bool  # False; each of the next three implies it
     text: Location | None  # None: the model writes its own

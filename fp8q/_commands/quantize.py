@@ -14,6 +14,7 @@ from fp8q._checkpoint.source import open_source
 from fp8q._commands.convert import Request, convert, start_runner
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
 from fp8q._commands.suggestion import command_line, public_arguments
+from fp8q._commands.target_size import MixStage
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import asks_for_calibration, parse_choices
@@ -34,22 +35,25 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
 
     The options are those of the command line: scheme, group_size, format, skip, rules, scales, engine, strict,
     importance, calibrate, text, max_tokens, sequence_length, kv_cache, dry_run, exclude, overwrite, fsync, max_memory,
-    revision, ray, device and progress.
+    target_size, revision, ray, device and progress.
     """
     started = time.monotonic()
     choices = parse_choices(options)
     runner = start_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     choices = for_quantized_source(model, choices)
-    plan = plan_quantization(model, choices)
+    mix = MixStage(model, choices, options) if choices.target_size else None
+    plan = mix.plan if mix else plan_quantization(model, choices)
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
     recorded = choices.as_json() | {
         "importance": importance and importance.digest,
         "source_format": model.format_name,
     }
-    path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(choices.scheme.name)
+    suffix = f"{choices.scheme.name}-{mix.label}" if mix else choices.scheme.name
+    path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(suffix)
     plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
     request = Request(plan, path, recorded, options, started, importance, arguments=public_arguments(options, recorded))
+    request.mix = mix
     rounds = asks_for_calibration(options) if choices.kept_schemes else choices.calibrated
     if not (rounds or plan.scales_to_measure):
         return convert(request, runner)

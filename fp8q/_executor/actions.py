@@ -42,6 +42,7 @@ class Chunk(NamedTuple):
 class Action:
     name: ClassVar[str]  # in a journal
     writes: ClassVar[bool] = False  # whether the target's tensors are written, and not read
+    is_trial: ClassVar[bool] = False  # they are neither: the action only fills their buffers
     needs_kernels: ClassVar[bool] = False
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:

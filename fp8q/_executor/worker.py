@@ -96,7 +96,7 @@ class _GroupRun:
         if not spec.copies:
             self._stored = _reserve([view.region(*rows) for view in spec.stored], self._targets, buffer)
         reads = self._source + self._given
-        return reads if spec.action.writes else reads + self._stored
+        return reads if spec.action.writes or spec.action.is_trial else reads + self._stored
 
     def compute(self, rows: RowRange, buffer: WorkerBuffer, kernels: Kernels) -> list[Transfer]:
         try:

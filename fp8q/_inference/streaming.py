@@ -26,7 +26,7 @@ Weights go by their names, shapes and orientation on disk. `places` says which p
 """
 
 import re
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -130,12 +130,17 @@ class StreamedModel:
         self._exits.__exit__(*error)
 
     def run(
-        self, batches: Sequence[torch.Tensor], pause_at: Collection[str] = (), with_source: bool = False
+        self,
+        batches: Sequence[torch.Tensor],
+        pause_at: Collection[str] = (),
+        with_source: bool = False,
+        replaced_at: Callable[[int, str], bool] | None = None,
     ) -> Generator[Pause | Finished, None, None]:
         """Run batches of tokens, each [windows, tokens]. Close the generator to stop early.
 
         It yields a Pause before each module named in `pause_at`, and then a Finished for each batch.
         `with_source` runs every batch a second time, on the source's weights.
+        `replaced_at` is asked at each wait whether a batch goes on from that module with the replaced weights.
         """
         passes = [
             Pass(partial(self._forward, tokens), batch, replaced, self.device)
@@ -150,6 +155,9 @@ class StreamedModel:
             yield from self._advance(passes)
             while waiting := [(one.layers_entered, turns[one.waiting.module]) for one in passes if one.waiting]:
                 _, (_, _, name) = min(waiting)
+                for one in passes:
+                    if replaced_at and one.waiting and one.waiting.module == name:
+                        one.replaced = replaced_at(one.batch, name)
                 yield from self._serve(name, passes, name in pause_at)
 
     def weight(self, name: str) -> torch.Tensor:

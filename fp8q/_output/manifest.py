@@ -59,6 +59,7 @@ class Manifest:
     files: list[Extent]  # of each file, whatever is not a tensor
     tensors: list[Entry]
     calibration: dict[str, Any] | None = None
+    mix: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None  # the options as `quantize` was given them, without local paths
     sqnr_db: float | None = None  # of all the quantized weights
     version: str = VERSION  # of the fp8q that wrote it
@@ -83,6 +84,8 @@ class Manifest:
             head["sqnr_db"] = self.sqnr_db
         if self.calibration:
             head["calibration"] = self.calibration
+        if self.mix:
+            head["mix"] = self.mix
         yield "{\n" + "".join(f'  "{key}": {_encode(value)},\n' for key, value in head.items())
         files = (
             {"name": e.name, "size": self.sizes[e.name], "checked_bytes": e.size, "checksum": f"{e.checksum:016x}"}

@@ -66,6 +66,7 @@ class _Document(msgspec.Struct):
     format: str | None = None
     source_digest: _Digest | None = None
     calibration: dict[str, Any] | None = None
+    mix: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None
     sqnr_db: float | None = None
     fp8q_version: str = ""
@@ -86,7 +87,8 @@ def read_manifest(folder: Folder) -> Manifest:
         _respell_paths(document, folder)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _damaged(where, str(error)) from None
-    json_text.check_depth([document.options, document.calibration, document.arguments], where)  # of any shape
+    of_any_shape = [document.options, document.calibration, document.arguments, document.mix]
+    json_text.check_depth(of_any_shape, where)
     manifest = Manifest(
         format=document.format,
         options=document.options,
@@ -95,6 +97,7 @@ def read_manifest(folder: Folder) -> Manifest:
         files=list(map(_file_extent, document.files)),
         tensors=list(map(_entry, document.tensors)),
         calibration=document.calibration,
+        mix=document.mix,
         arguments=document.arguments,
         sqnr_db=document.sqnr_db,
         version=document.fp8q_version,

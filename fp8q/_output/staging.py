@@ -5,6 +5,7 @@ The staging folder lies beside OUTPUT, or inside it where OUTPUT cannot be renam
     lock, run-*   held while a run is alive, and that run's marker
     fingerprint   of the source and options that the work was made from
     layers/       finished calibration layers, which are kept and discarded with the parts, and never published
+                  its file `effects` has what --target-size measured, which decides the layout of all other work
     parts/        files being written, and their journals, under names that no loader takes
     new/          the finished files under their real names, on their way to becoming OUTPUT
     arriving/     what `new` is called while its files move into an OUTPUT that is not renamed
@@ -59,6 +60,7 @@ class Staging:
         self._in_place = _stages_inside(output, inside, beside)
         self.root = inside if self._in_place else beside
         self.layers = self.root / "layers"
+        self.effects = self.layers / "effects"
         self._lock = Lock(self.root, output)
         self.staged = StagedFiles(self.root / "parts", durable, self._lock, stamps or {})
         self._new, self._arriving, self._old = self.root / "new", self.root / "arriving", self.root / "old"
@@ -113,6 +115,22 @@ class Staging:
         self._lock.check()
         shutil.rmtree(self.staged.folder)
         self.staged.folder.mkdir()
+
+    def discard_work(self) -> None:
+        """Delete the parts and the layers, and stay ready for the same run."""
+        self.discard_parts()
+        if self.layers.exists():
+            shutil.rmtree(self.layers)
+
+    def read_effects(self) -> bytes | None:
+        """What `write_effects` was given, unless that is missing or damaged."""
+        digest, _, content = self.effects.read_bytes().partition(b" ") if self.effects.exists() else (b"",) * 3
+        return content if digest == xxhash.xxh3_64_hexdigest(content).encode() else None
+
+    def write_effects(self, content: bytes) -> None:
+        self._lock.check()
+        self.layers.mkdir(exist_ok=True)
+        self._write(self.effects, xxhash.xxh3_64_hexdigest(content).encode() + b" " + content)
 
     def write(self, name: str, content: bytes) -> None:
         self._write(self.staged.path(name), content)

@@ -18,6 +18,7 @@ from fp8q._schemes import INT4_GROUP, INT4_GROUP_SIZES, find_scheme
 from fp8q._text import counted, listed
 
 SKIPPED = "--skip"
+WIDENED = "--target-size"
 
 # Linears that only a loader has trouble with.
 _LOADERS_ONLY = (selection.CONV1D, selection.FRAGILE)
@@ -38,6 +39,7 @@ def assign(
     notices = list(_apply_options(decisions, choices, format))
     sets = group_sets(decisions)
     notices += _unify(sets)
+    _widen(sets, choices)
     notices += _shrink_groups(sets, format)
     notices += _fall_back(sets, Fallbacks(config, format, builds, choices.engines), bool(choices.engines))
     if choices.strict and (departures := [notice.text for notice in notices if notice.departs]):
@@ -127,6 +129,13 @@ def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:
             f"So {counted(len(changed), 'tensor')} changed to match the rest of the set: {names}."
         )
         yield Notice(text, departs=any(member.rule for member in changed))
+
+
+def _widen(sets: list[list[Decision]], choices: Choices) -> None:
+    for members in sets if choices.widened else ():
+        if members[0].set_name in choices.widened:
+            for member in members:
+                member.settle(choices.wider, WIDENED, member.rank)
 
 
 def _shrink_groups(sets: list[list[Decision]], format: Format) -> Iterator[Notice]:

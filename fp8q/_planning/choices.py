@@ -15,14 +15,17 @@ from fp8q._planning.aliases import about_names, typed_scheme
 from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
+    FP8_TENSOR,
     GROUPED,
     INT4_GROUP,
     INT4_GROUP_SIZES,
     NO_SEARCH,
+    NVFP4,
     Scheme,
     SearchRange,
     canonical,
 )
+from fp8q._text import parse_size
 from fp8q._weights import module_name
 
 SCALE_CHOICES = ("absmax", "pow2", "search")
@@ -45,6 +48,8 @@ class Choices:
     kv_cache: bool = False  # the output has scales for an FP8 KV cache
     scheme_given: bool = True  # False where `scheme` is only the default
     notices: tuple[str, ...] = ()  # about how the options were read
+    target_size: int | None = None  # in bytes
+    widened: frozenset[str] = frozenset()  # the sets that get `wider`, to fill that size
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
     kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
 
@@ -54,8 +59,14 @@ class Choices:
         return scheme.weighted_search_range if self.weighted else scheme.search_range
 
     @property
+    def wider(self) -> Scheme:
+        """The FP8 scheme that --target-size mixes in."""
+        return FP8_ROW if self.format is None or FP8_ROW.name in self.format.schemes else FP8_TENSOR
+
+    @property
     def schemes(self) -> list[Scheme]:
-        return list(dict.fromkeys([self.scheme, *(scheme for _, scheme in self.rules)]))
+        mixed_in = [self.wider] if self.target_size else []
+        return list(dict.fromkeys([self.scheme, *(scheme for _, scheme in self.rules), *mixed_in]))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -66,6 +77,7 @@ class Choices:
             "scales": self.scales,
             **({"engines": list(self.engines)} if self.engines else {}),
             **({"kv_cache": "fp8"} if self.kv_cache else {}),
+            **({"target_size": self.target_size} if self.target_size else {}),
         }
 
 
@@ -77,7 +89,8 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
     rules = options.get("rules") or ()
     pairs = list(rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules)))
-    scheme_name = options.get("scheme") or _default_scheme(format)
+    target_size = _target_size(options.get("target_size"), format)
+    scheme_name = options.get("scheme") or (NVFP4.name if target_size else _default_scheme(format))
     scheme, ruled = typed_scheme(scheme_name, size), tuple((glob, typed_scheme(name, size)) for glob, name in pairs)
     static = [each.name for each in (scheme, *dict(ruled).values()) if each.static_inputs]
     calibrated = asks_for_calibration(options) or bool(static)
@@ -94,7 +107,13 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         kv_cache=_wants_fp8_cache(options.get("kv_cache")),
         scheme_given=bool(options.get("scheme")),
         notices=about_names([scheme_name, *(name for _, name in pairs)]),
+        target_size=target_size,
     )
+    if target_size and choices.scheme.codes.bits != 4:
+        raise UsageError(
+            f"--target-size starts from a 4-bit scheme and moves sets to FP8, but {choices.scheme.name} has 8 bits. "
+            "Leave -s out, or use nvfp4, int4 or mxfp4."
+        )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
     if calibrated and (choices.weighted or choices.scales != "search"):
@@ -122,6 +141,19 @@ def _wants_fp8_cache(name: str | None) -> bool:
     if name is not None and canonical(name) not in ("fp8", "fp8-e4m3"):
         raise UsageError(f"--kv-cache takes fp8, not {name!r}. Without the flag, the cache stays in 16 bits.")
     return name is not None
+
+
+def _target_size(given: object, format: Format | None) -> int | None:
+    if given is None:
+        return None
+    if not (size := parse_size(str(given))):
+        raise UsageError(f"--target-size takes a size such as 137MB or 40GiB, not {given!r}.")
+    if format and not format.mixes_schemes:
+        raise UsageError(
+            f"--target-size mixes two schemes, but the format {format.name} has one for a whole model. "
+            "Leave --format out."
+        )
+    return size
 
 
 def _find_engine(name: str) -> str:

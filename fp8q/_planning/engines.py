@@ -233,6 +233,8 @@ def _of_transformers(format: Format, decisions: list[Decision], config: Config) 
         return
     if config.model_type in BROKEN_IN_COMPRESSED_TENSORS:
         yield Obstacle(f"this architecture in {format.name}", "Use --format native, and fp8q.load()")
+    if len({decision.scheme.name for decision in decisions if decision.routed and decision.scheme}) > 1:
+        yield Obstacle("routed experts in more than one scheme", "Give them one")
     dense = [decision for decision in decisions if decision.scheme is None and decision.keep is not selection.MTP]
     if split and split.as_linears and any(decision.stack for decision in dense):
         yield Obstacle(f"this architecture's experts unquantized in {format.name}", "Quantize them all")

@@ -45,7 +45,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     join_sets(decisions, builds)
     notices = assign(decisions, config, choices, format, builds)
     expert_schemes = {d.scheme.name for d in decisions if d.routed and d.scheme}
-    if format.needs_config and len(expert_schemes) > 1:
+    if format.needs_config and len(expert_schemes) > 1 and not choices.widened:
         raise UsageError(
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
@@ -54,7 +54,8 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     if choices.kv_cache:
         check_cache_scales(decisions, config, format, builds)
         obstacles = cache_obstacles(format, builds) | obstacles
-    engines.require(choices.engines, obstacles)
+    if not choices.widened:  # `mixing.py` tries mixes, and looks at their engines itself
+        engines.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
     if choices.kv_cache:

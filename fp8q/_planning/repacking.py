@@ -39,6 +39,8 @@ def can_repack(source: Weight, target: Quantized) -> bool:
 def for_quantized_source(model: Model, choices: Choices) -> Choices:
     """The choices, with `kept_schemes` set where they ask for nothing but another format."""
     format = choices.format
+    if choices.target_size:
+        return choices
     if not model.quantized or format in (None, model.format) or choices.rules or changes_to_pow2(model, choices):
         return choices
     assert format

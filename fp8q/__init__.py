@@ -13,6 +13,7 @@ from fp8q._errors import only_own_errors as _only_own_errors
 from fp8q._results import (
     Calibration,
     CalibrationRun,
+    Card,
     Conversion,
     Evaluation,
     Inspection,
@@ -26,6 +27,7 @@ from fp8q._version import VERSION as __version__
 __all__ = [
     "Calibration",
     "CalibrationRun",
+    "Card",
     "CheckpointError",
     "Conversion",
     "DeviceError",
@@ -40,6 +42,7 @@ __all__ = [
     "Verification",
     "__version__",
     "calibrate",
+    "card",
     "dequantize",
     "evaluate",
     "inspect",
@@ -50,6 +53,7 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from fp8q._commands.calibrate import calibrate
+    from fp8q._commands.card import card
     from fp8q._commands.dequantize import dequantize
     from fp8q._commands.evaluate import evaluate
     from fp8q._commands.inspect import inspect

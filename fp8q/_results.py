@@ -19,6 +19,7 @@ class TensorReport:
     sqnr_db: float | None = None  # None if the error is zero, or was not measured
     max_abs_error: float | None = None
     output_error: float | None = None  # squared, for a token of the calibration text; None if not calibrated
+    method: str | None = None  # how it was made, as a manifest names it; None if that is not known
 
 
 @dataclass(frozen=True)
@@ -147,3 +148,14 @@ class Evaluation:
     rounded: list[str] = field(default_factory=list)  # besides the weights: "activations" and "KV cache"
     ok: bool = True  # False if `served_kl` is above `max_kl`
     problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Card:
+    output: str
+    path: str  # of the README.md
+    base_model: str | None  # None if the source's Hub id is not known
+    license: str | None
+    command: str  # that makes the output again
+    evaluations: int  # how many runs of `eval` it gives the figures of
+    notices: list[str]

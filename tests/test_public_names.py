@@ -25,6 +25,8 @@ def test_the_custom_ops_are_private():
     assert {name[0] for name in torch.ops.fp8q} == {"_"}
 
 
-@pytest.mark.parametrize("name", ["calibrate", "dequantize", "evaluate", "inspect", "load", "quantize", "verify"])
+@pytest.mark.parametrize(
+    "name", ["calibrate", "card", "dequantize", "evaluate", "inspect", "load", "quantize", "verify"]
+)
 def test_annotations_resolve_at_run_time(name):
     assert "return" in typing.get_type_hints(getattr(fp8q, name))

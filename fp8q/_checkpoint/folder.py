@@ -17,6 +17,8 @@ from fp8q._checkpoint.disk import absolute
 from fp8q._errors import CheckpointError
 
 MANIFEST = "fp8q-manifest.json"
+EVALUATIONS = "fp8q-eval.json"
+OWN_FILES = (MANIFEST, EVALUATIONS)  # they describe one output, and are never copied to another
 
 # Why a subfolder's files are not listed.
 HIDDEN = "hidden"

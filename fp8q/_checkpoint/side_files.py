@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fp8q._checkpoint.folder import HIDDEN, MANIFEST, Folder, leaves_folder
+from fp8q._checkpoint.folder import HIDDEN, OWN_FILES, Folder, leaves_folder
 
 SECRET = "a secret"
 LOG = "a log"
@@ -68,7 +68,7 @@ def sort_out(folder: Folder, read: Collection[str], model_bytes: int) -> tuple[l
     copied = []
     left_behind = dict(folder.unlisted)
     for name in folder.sizes:
-        if name in read or name == MANIFEST:
+        if name in read or name in OWN_FILES:
             continue
         if reason := reason_by_name(name):
             left_behind[name] = reason

@@ -19,7 +19,7 @@ EXCLUDED = "excluded"
 HOLDS_SECRET = "holds an access token or a private key"
 
 # Tokens of Hugging Face, GitHub, OpenAI, Anthropic and AWS. A placeholder such as hf_xxxx has only one case.
-_SECRET_TEXT = re.compile(
+SECRET_TEXT = re.compile(
     rb"(?:hf_|gh[pos]_|github_pat_|sk-)(?<![\w-]sk-)(?=[\w-]{0,32}[a-z])(?=[\w-]{0,32}[A-Z])"
     rb"(?:(?:proj|ant)-[\w-]{40}|\w{22}_\w{59}|[A-Za-z0-9]{30})"
     rb"|AKIA(?!\w{9}EXAMPLE)[A-Z2-7]{16}\b"
@@ -85,6 +85,6 @@ def _reason_on_disk(folder: Folder, name: str) -> str | None:
         target = PurePosixPath(os.path.realpath(path))
         if side_files.reason_by_name(target.name) == side_files.SECRET or _SECRET_FOLDERS.intersection(target.parts):
             return side_files.SECRET
-    if folder.sizes[name] <= _MOST_SCANNED_BYTES and _SECRET_TEXT.search(folder.read(name, 0, _MOST_SCANNED_BYTES)):
+    if folder.sizes[name] <= _MOST_SCANNED_BYTES and SECRET_TEXT.search(folder.read(name, 0, _MOST_SCANNED_BYTES)):
         return HOLDS_SECRET
     return None

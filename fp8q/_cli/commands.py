@@ -283,3 +283,16 @@ def evaluate(as_json: bool, quiet: bool, **options: Any) -> int:
     result = fp8q.evaluate(**options, progress=not quiet)
     _show(result, summaries.evaluation, as_json, quiet)
     return 0 if result.ok else 1
+
+
+@cli.command(epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt && fp8q card ./model-fp8-row")
+@click.argument("output", type=_PATH, default=".")
+@click.option("--base-model", metavar="ORG/NAME", help="The source's Hub id, if the source was a local folder.")
+@_printing
+def card(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Write an output's model card, as its README.md.
+
+    Adds the scheme, sizes, error, `eval`'s figures and commands to the source's card. Your edits are kept when you run
+    it again. Nothing is uploaded.
+    """
+    _show(fp8q.card(**options, progress=not quiet), summaries.card, as_json, quiet)

@@ -18,7 +18,7 @@ from fp8q._text import printable
 FAILED, INTERRUPTED = 2, 130
 
 _RESUMABLE = ("quantize", "dequantize")
-_WRITING = (*_RESUMABLE, "calibrate")  # their product is on the disk, and what they print only describes it
+_WRITING = (*_RESUMABLE, "calibrate", "card")  # their product is on the disk, and what they print only describes it
 
 
 def run() -> NoReturn:

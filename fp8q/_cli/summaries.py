@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from fp8q._dtypes import E2M1, E4M3, INT4, INT8, DType
 from fp8q._load_commands import load_commands
-from fp8q._results import DEQUANTIZED, Calibration, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._results import DEQUANTIZED, Calibration, Card, Conversion, Evaluation, Inspection, TensorReport, Verification
 from fp8q._schemes import SCHEMES
 from fp8q._text import counted, decibels, format_size, listed
 
@@ -116,6 +116,15 @@ def evaluation(result: Evaluation) -> Iterator[str]:
     yield _field("device", result.device)
     yield _field("time", f"{result.seconds:.1f} s")
     yield from _problems(result.problems)
+
+
+def card(result: Card) -> Iterator[str]:
+    yield f"Wrote {result.path}"
+    yield _field("base model", result.base_model or "not known")
+    yield _field("licence", result.license or "not named")
+    measured = f"the figures of {counted(result.evaluations, 'run')}"
+    yield _field("eval", measured if result.evaluations else "no figures; run fp8q eval, and then this command again")
+    yield _field("made by", result.command)
 
 
 def _error(result: Conversion) -> Iterator[str]:

@@ -216,6 +216,7 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         calibration=_calibration(request),
         mix=asdict(request.mix.summary) if request.mix else None,
         arguments=request.arguments,
+        source_bytes=plan.source.size,
         sqnr_db=sqnr_db and round(sqnr_db, 2),
     )
 

@@ -6,14 +6,15 @@ from math import inf
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._checkpoint.folder import MANIFEST, Folder
+from fp8q._checkpoint.folder import EVALUATIONS, MANIFEST, Folder, locate
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, device_and_memory, sequence_length, token_limit
-from fp8q._errors import CheckpointError, UsageError
+from fp8q._errors import CheckpointError, OutputError, UsageError
 from fp8q._executor.executor import Executor
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
+from fp8q._output.evaluations import Measurement, model_digest, save_measurement
 from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._results import Evaluation
@@ -55,10 +56,29 @@ def evaluate(
         architecture, serving = find_architecture(original.checkpoint), Serving(model)
         with tokenized(text_file, architecture, max_tokens, length) as windows:
             evaluator = Evaluator(original, model, serving, architecture, windows, device, max_memory)
-            doubts = _check_source(original, model, manifest, progress)
+            comparison = _check_source(original, model, manifest, progress)
+            doubts, text_digest = comparison.doubts_about_source(), windows.digest()
             notices = announce(text_file.notices + evaluator.notices + doubts)
             with progress_bar("Evaluating", evaluator.tokens, progress, " tokens") as advance:
                 divergence, served = evaluator.run(advance)
+    notices += announce(serving.notices())
+    if manifest and not doubts and _is_as_written(folder, manifest, comparison):
+        measurement = Measurement(
+            model_digest=model_digest(folder, manifest),
+            text_digest=text_digest,
+            against_source=manifest.options.get("source_format") == original.format_name,
+            tokens=divergence.tokens,
+            sequence_length=windows.length,
+            kl=divergence.kl,
+            top1_agreement=divergence.top1_agreement,
+            perplexity=divergence.perplexity,
+            source_perplexity=divergence.source_perplexity,
+            served_kl=served.kl,
+            served_top1_agreement=served.top1_agreement,
+            served_perplexity=served.perplexity,
+            rounded=serving.rounded,
+        )
+        notices += announce(_leave_for_card(folder, measurement))
     problems = []
     if max_kl is not None and served.kl > max_kl:
         problems.append(f"The served KL, {served.kl:.4g}, is above --max-kl {max_kl:g}.")
@@ -73,7 +93,7 @@ def evaluate(
         tokens=divergence.tokens,
         device=str(evaluator.device),
         seconds=time.monotonic() - started,
-        notices=notices + announce(serving.notices()),
+        notices=notices,
         served_kl=served.kl,
         served_kl_standard_error=served.kl_standard_error,
         served_top1_agreement=served.top1_agreement,
@@ -94,8 +114,8 @@ def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
         return None
 
 
-def _check_source(source: Model, output: Model, manifest: Manifest | None, progress: bool) -> list[str]:
-    """Refuse a source that differs from the manifest's record. Returns notices of weaker signs of a wrong source."""
+def _check_source(source: Model, output: Model, manifest: Manifest | None, progress: bool) -> Comparison:
+    """Refuse a source that differs from the manifest's record."""
     comparison, folder = Comparison(source, output, manifest), output.checkpoint.folder
     shards = [shard.name for shard in output.checkpoint.shards]
     with progress_bar("Checking the source", comparison.size, progress) as advance, folder.fetching(shards):
@@ -105,4 +125,19 @@ def _check_source(source: Model, output: Model, manifest: Manifest | None, progr
             f"{source.checkpoint.folder.label} is not the model that {folder.label} was made from, or has changed "
             f"since, in {counted(len(changed), 'tensor')}: {listed(changed)}. Pass the original with --source."
         )
-    return comparison.doubts_about_source()
+    return comparison
+
+
+def _is_as_written(folder: Folder, manifest: Manifest, comparison: Comparison) -> bool:
+    """Whether this is a quantized output of the user's own, and the weights that were read are its manifest's."""
+    in_hub_cache = folder.remote or folder.path(MANIFEST).is_symlink()
+    return bool(manifest.format) and not in_hub_cache and comparison.extents <= set(manifest.extents)
+
+
+def _leave_for_card(folder: Folder, measurement: Measurement) -> list[str]:
+    """Returns a notice if the folder cannot take the figures."""
+    try:
+        save_measurement(folder, measurement)
+    except OutputError:
+        return [f"{locate(folder, EVALUATIONS)} cannot be written, so fp8q card will not have these figures."]
+    return []

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+import xxhash
 
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._inference.architecture import Architecture
@@ -40,6 +41,13 @@ class Windows:
     def given(self) -> int:
         """How many tokens open each window and are not predicted."""
         return max(1, len(self._start))
+
+    def digest(self) -> str:
+        """Identifies the tokens, and how they are cut."""
+        hasher = xxhash.xxh3_64(seed=self.length)
+        for window in self._windows():
+            hasher.update(np.array(window, _TOKEN).tobytes())
+        return hasher.hexdigest()
 
     def batches(self, size: int) -> Iterator[torch.Tensor]:
         """[windows, length + 1], with at most `size` windows. A shorter last window comes alone."""

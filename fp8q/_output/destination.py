@@ -11,16 +11,18 @@ from fp8q._errors import OutputError
 
 
 class Destination:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, follow_link: bool = True) -> None:
+        """Without `follow_link`, a link of this name is replaced, and the file that it leads to is left alone."""
         self.label = os.fspath(location)
-        self.path = Path(os.path.realpath(absolute(Path(os.path.expanduser(location)))))
+        given = absolute(Path(os.path.expanduser(location)))
+        self.path = Path(os.path.realpath(given)) if follow_link else given
         if self.label.endswith(os.sep) or (os.path.exists(self.path) and not os.path.isfile(self.path)):
             raise OutputError(f"{self.label}: it is a folder or a device. Give the name of a file to write.")
         if not os.path.isdir(self.path.parent):
             raise OutputError(f"{self.label}: its folder does not exist. Create it, or choose another place.")
         self._write_draft(b"", Path.unlink)
         if self.path.exists() and not os.access(self.path, os.W_OK):
-            raise OutputError(f"{self.label}: it is read-only. Remove it, or choose another name.")
+            raise OutputError(f"{self.label}: it is read-only. Make it writable, or remove it.")
 
     def lies_in(self, folder: Folder) -> bool:
         """Whether this is one of the folder's files, under any name."""

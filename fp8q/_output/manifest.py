@@ -62,6 +62,7 @@ class Manifest:
     mix: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None  # the options as `quantize` was given them, without local paths
     sqnr_db: float | None = None  # of all the quantized weights
+    source_bytes: int | None = None  # of its safetensors files
     version: str = VERSION  # of the fp8q that wrote it
 
     @property
@@ -74,14 +75,18 @@ class Manifest:
         rows = [(entry.name, entry.dtype, entry.shape, entry.source_checksum) for entry in self.tensors]
         return xxhash.xxh3_64_hexdigest(json.dumps([self.options.get("source_format"), rows]).encode())
 
+    @property
+    def weights_digest(self) -> str:
+        """A checksum of every stored tensor's checksum."""
+        rows = [(extent.name, extent.checksum) for entry in self.tensors for extent in entry.stored]
+        return xxhash.xxh3_64_hexdigest(json.dumps(rows).encode())
+
     def render(self) -> Iterator[str]:
         """The text, a line at a time: one for each file and tensor."""
         head = {"format_version": FORMAT_VERSION, "fp8q_version": self.version, "format": self.format}
         head |= {"options": self.options, "source": self.source, "source_digest": self.source_digest}
-        if self.arguments is not None:
-            head["arguments"] = self.arguments
-        if self.sqnr_db is not None:
-            head["sqnr_db"] = self.sqnr_db
+        for_card = {"arguments": self.arguments, "source_bytes": self.source_bytes, "sqnr_db": self.sqnr_db}
+        head |= {key: value for key, value in for_card.items() if value is not None}
         if self.calibration:
             head["calibration"] = self.calibration
         if self.mix:

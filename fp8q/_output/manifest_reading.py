@@ -69,6 +69,7 @@ class _Document(msgspec.Struct):
     mix: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None
     sqnr_db: float | None = None
+    source_bytes: _Count | None = None
     fp8q_version: str = ""
 
 
@@ -100,6 +101,7 @@ def read_manifest(folder: Folder) -> Manifest:
         mix=document.mix,
         arguments=document.arguments,
         sqnr_db=document.sqnr_db,
+        source_bytes=document.source_bytes,
         version=document.fp8q_version,
     )
     extents = manifest.extents

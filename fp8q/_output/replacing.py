@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fp8q._checkpoint.folder import MANIFEST, LocalFolder
+from fp8q._checkpoint.folder import MANIFEST, OWN_FILES, LocalFolder
 from fp8q._errors import CheckpointError, OutputError
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._text import listed
@@ -82,6 +82,7 @@ def about_losses(output: Path) -> list[str]:
         edited = [file.name for file in small if checksum(folder.read(file.name, 0, file.size)) != file.checksum]
     except CheckpointError:
         return []
-    edited += [name for name, size in folder.sizes.items() if manifest.sizes.get(name) != size and name != MANIFEST]
+    sizes = {name: size for name, size in folder.sizes.items() if name not in OWN_FILES}
+    edited += [name for name, size in sizes.items() if manifest.sizes.get(name) != size]
     lost = sorted(name for name in (*edited, *folder.unlisted) if name.partition("/")[0] not in _SPARED)
     return [f"--overwrite also removes what was added to {output} or edited in it: {listed(lost, 5)}."] if lost else []

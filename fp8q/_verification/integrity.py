@@ -13,7 +13,7 @@ from fp8q._executor.specs import checksum_specs
 from fp8q._output.manifest import Extent, Manifest
 
 # No loader reads the model card, and people are expected to write their own.
-_MODEL_CARDS = ("readme.md", "model_card.md", "modelcard.md")
+MODEL_CARDS = ("readme.md", "model_card.md", "modelcard.md")
 
 
 class Integrity:
@@ -25,9 +25,13 @@ class Integrity:
         self._extents = manifest.extents if manifest else []
         self.files = [name for name, size in self._listed.items() if folder.sizes.get(name) == size]
         self.size = sum(self._listed[name] for name in self.files)
-        self.problems: list[str] = []
+        self.faults: list[tuple[str, str]] = []  # each file that has a problem, with that problem
         self.notices: list[str] = []
         self.checked = 0
+
+    @property
+    def problems(self) -> list[str]:
+        return [problem for _, problem in self.faults]
 
     def check(self, executor: Executor, measured: Collection[Extent], advance: Advance | None) -> set[str]:
         """Return the stored names of what is damaged. Extents in `measured` were read already, and found sound."""
@@ -62,19 +66,20 @@ class Integrity:
         found = self._folder.sizes
         for name, size in self._listed.items():
             if name not in found:
-                self.problems.append(f"{name} is missing. Download or copy it again.")
+                self.faults.append((name, f"{name} is missing. Download or copy it again."))
             elif found[name] != size:
                 self._note_change(name, f"{name} is damaged or edited: it has {found[name]:,} bytes, not {size:,}.")
         for name in found if self._listed else ():
             loadable = ".safetensors" in name and "/" not in name and not name.startswith(".")
             if loadable and name not in self._listed:
-                self.problems.append(f"{name} is not part of this output, and a loader may pick it up. Remove it.")
+                problem = f"{name} is not part of this output, and a loader may pick it up. Remove it."
+                self.faults.append((name, problem))
 
     def _note_change(self, file: str, problem: str) -> None:
-        if file.lower() in _MODEL_CARDS:
+        if file.lower() in MODEL_CARDS:
             self.notices.append(f"The model card, {file}, has been edited. That does not affect the model.")
         else:
-            self.problems.append(problem)
+            self.faults.append((file, problem))
 
     def _describe(self, extent: Extent) -> str:
         if extent.offset:

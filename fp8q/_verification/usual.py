@@ -1,0 +1,79 @@
+"""Whether the error of some weights is usual for their scheme and method."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8, DType
+from fp8q._results import TensorReport
+from fp8q._schemes import ALL_SCHEMES
+from fp8q._text import decibels
+
+CALIBRATED = "gptq"
+
+
+class Usual(NamedTuple):
+    """The range of the median tensor's SQNR, in decibels. docs/choosing-a-scheme.md has the measurements."""
+
+    codes: DType
+    rounded: tuple[int, int]
+    calibrated: tuple[int, int]
+    scales: DType | None = None  # None for any
+
+
+# The first row that fits a scheme applies.
+_USUAL = (
+    Usual(E4M3, rounded=(31, 34), calibrated=(22, 33)),
+    Usual(INT8, rounded=(36, 46), calibrated=(24, 44)),
+    Usual(E2M1, rounded=(18, 20), calibrated=(14, 19), scales=E8M0),
+    Usual(E2M1, rounded=(20, 23), calibrated=(16, 22)),
+    Usual(INT4, rounded=(17, 22), calibrated=(14, 21)),
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The tensors that share a scheme and were, or were not, calibrated."""
+
+    scheme: str
+    calibrated: bool
+    tensors: list[TensorReport]
+
+    @property
+    def median_db(self) -> float:
+        return median(tensor.sqnr_db or 0 for tensor in self.tensors)
+
+    @property
+    def usual(self) -> tuple[int, int] | None:
+        """None for a scheme that fp8q only reads."""
+        if scheme := ALL_SCHEMES.get(self.scheme):
+            for row in _USUAL:
+                if row.codes == scheme.codes and row.scales in (None, scheme.scales):
+                    return row.calibrated if self.calibrated else row.rounded
+        return None
+
+    @property
+    def is_worse(self) -> bool:
+        return self.usual is not None and self.median_db < self.usual[0]
+
+    def sentence(self, quote: Callable[[str], str] = str) -> str:
+        """`quote` marks the scheme's name up."""
+        kind = ("calibrated " if self.calibrated else "") + quote(self.scheme)
+        figure = f"The median tensor has {decibels(self.median_db)}"
+        if self.usual is None:
+            return f"{figure}. What is usual for {kind} is not known."
+        low, high = self.usual
+        word = "worse than usual" if self.is_worse else "better than usual" if self.median_db > high else "usual"
+        return f"{figure}, which is {word} for {kind} ({low} to {high} dB)."
+
+
+def verdicts(tensors: Iterable[TensorReport]) -> list[Verdict]:
+    """One for each group of tensors that have any error, the largest group first."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if tensor.scheme and tensor.sqnr_db is not None:
+            groups[tensor.scheme, tensor.method == CALIBRATED].append(tensor)
+    found = [Verdict(scheme, calibrated, members) for (scheme, calibrated), members in sorted(groups.items())]
+    return sorted(found, key=lambda verdict: -len(verdict.tensors))

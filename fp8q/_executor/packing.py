@@ -66,7 +66,7 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
     if shares_words:
         rows, block_rows = tensor.shape[-2], encoding.codes_per_word
     elif CUTS[role] is Cut.BY_ROW:
-        rows, block_rows = tensor.shape[-2], 1
+        rows, block_rows = tensor.shape[:3][-2], 1  # a fourth axis only divides each row into blocks
     elif CUTS[role] is Cut.BY_BLOCK:
         grid = scheme.grid(part.rows, part.columns)
         rows, block_rows = grid[0], scheme.block[0]

@@ -88,6 +88,7 @@ class Format(ABC):
     single_file = False
     mixes_schemes = True
     holds_stacks = False
+    only_experts_of = ""  # a model type, if it holds all of that family's stacks of experts, whole, and nothing else
     scales_in_model_dtype = False
     converts_head = False  # its loaders quantize the output head too, unless the config lists it
 

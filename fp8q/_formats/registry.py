@@ -15,9 +15,11 @@ from fp8q._formats.native import HEADER_KEY, Native
 from fp8q._schemes import canonical
 
 COMPRESSED_TENSORS, FP8, MODELOPT, COMFYUI, NATIVE = CompressedTensors(), Fp8(), ModelOpt(), ComfyUI(), Native()
-FORMATS = {format.name: format for format in (COMPRESSED_TENSORS, FP8, MODELOPT, COMFYUI, NATIVE)}  # those written
+GPT_OSS = Mxfp4()
+_WRITTEN = (COMPRESSED_TENSORS, FP8, MODELOPT, GPT_OSS, COMFYUI, NATIVE)
+FORMATS = {format.name: format for format in _WRITTEN}
 # The first that claims a checkpoint reads it.
-_IN_ORDER = (Mistral(), COMPRESSED_TENSORS, FP8, Gptq(), Awq(), Mxfp4(), Fbgemm(), NATIVE, COMFYUI, MODELOPT)
+_IN_ORDER = (Mistral(), COMPRESSED_TENSORS, FP8, Gptq(), Awq(), GPT_OSS, Fbgemm(), NATIVE, COMFYUI, MODELOPT)
 READABLE = {format.name: format for format in _IN_ORDER}
 
 # Header keys that describe how a shard is quantized, and so must not be carried over into another.

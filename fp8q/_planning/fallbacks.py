@@ -34,6 +34,8 @@ class Fallbacks:
 
     def find(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         """The fallback for a fused set, or for a layer's routed experts. None if the scheme suits it."""
+        if self._format.only_experts_of and not members[0].stack:
+            return Fallback(None, f"the {self._format.name} format holds only experts", built_in=True)
         fallback = self._for_dense_build(members) or self._for_shapes(members, scheme)
         if fallback and fallback.scheme is None:
             return fallback
@@ -57,7 +59,7 @@ class Fallbacks:
         block_rows, block_cols = format.multiples(scheme)
         for member in members:
             outputs, inputs = member.sides
-            if member.stack and not format.holds_stacks:
+            if member.stack and not (format.holds_stacks or format.only_experts_of):
                 if not (slices := self._slices(member)):
                     return Fallback(None, STACKED)
                 outputs //= slices

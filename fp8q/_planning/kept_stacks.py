@@ -6,17 +6,20 @@ from math import prod
 
 from fp8q._errors import Error
 from fp8q._formats.reading import Model
+from fp8q._formats.registry import GPT_OSS
 from fp8q._planning.choices import Choices
 from fp8q._planning.experts import find_split
 from fp8q._planning.fallbacks import STACKED
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
-from fp8q._planning.support import SWEPT
-from fp8q._schemes import FP8_ROW
+from fp8q._planning.support import SWEPT, TRANSFORMERS
+from fp8q._schemes import FP8_ROW, MXFP4
 from fp8q._text import format_size
 from fp8q._weights import Quantized
 
 Changes = Mapping[str, str]  # to a run's options
+
+_ENGINES_ONLY = "transformers cannot load them quantized"
 
 
 def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Callable[[Changes], str]) -> list[str]:
@@ -30,19 +33,22 @@ def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Calla
     for changes, other in _other_plans(model, choices):
         if any(isinstance(step.target, Quantized) and len(step.target.shape) == 3 for step in other.steps):
             source_size = sum(shard.size for shard in model.checkpoint.shards)
+            why = "no loader reads them in this format" if TRANSFORMERS in other.engines else _ENGINES_ONLY
             return [
-                f"{warning} transformers cannot load them quantized. For {' or '.join(other.engines)}, this command "
+                f"{warning} {why}. For {' or '.join(e for e in other.engines if e in SWEPT)}, this command "
                 f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
             ]
     return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
 
 
 def _other_plans(model: Model, choices: Choices) -> Iterator[tuple[Changes, Plan]]:
-    """The plans for each serving engine: with this run's scheme, and then with the one that most engines take."""
-    if find_split(model.checkpoint.config) is None:
+    """The plans for each serving engine: with this run's scheme, and then with the family's usual one."""
+    config = model.checkpoint.config
+    is_gpt_oss = config.model_type == GPT_OSS.only_experts_of
+    if not (is_gpt_oss or find_split(config)):
         return
     engines = [engine for engine in SWEPT if engine in choices.engines] or SWEPT
-    for scheme in dict.fromkeys([choices.scheme, FP8_ROW]):
+    for scheme in dict.fromkeys([choices.scheme, MXFP4 if is_gpt_oss else FP8_ROW]):
         for engine in engines:
             changes = ({} if scheme == choices.scheme else {"scheme": scheme.name}) | {"engine": engine.lower()}
             try:

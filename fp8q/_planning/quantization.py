@@ -7,7 +7,7 @@ from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, NATIVE
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, NATIVE
 from fp8q._planning import advice, engines, repacking, tensor_parallel
 from fp8q._planning.activation_scales import add_input_scales
 from fp8q._planning.assignment import assign
@@ -19,7 +19,7 @@ from fp8q._planning.kv_cache import add_cache_scales, cache_obstacles, check_cac
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps, model_dtype
-from fp8q._schemes import FP8_BLOCK
+from fp8q._schemes import FP8_BLOCK, MXFP4
 from fp8q._weights import Quantized
 
 
@@ -50,6 +50,11 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
         )
+    if format.only_experts_of and any(decision.stack != bool(decision.scheme) for decision in decisions):
+        raise UsageError(
+            f"The format {format.name} holds every layer's experts and nothing else. None may be skipped, and "
+            "their inputs must fill whole blocks. Leave out --skip, or use --format native."
+        )
     obstacles = engines.obstacles(format, decisions, config)
     if choices.kv_cache:
         check_cache_scales(decisions, config, format, builds)
@@ -79,11 +84,18 @@ def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Forma
     format = choices.format or _default_format(choices, config, has_experts)
     for scheme in choices.schemes:
         if scheme.name not in format.schemes:
-            homes = [name for name, other in FORMATS.items() if scheme.name in other.schemes]
+            homes = [
+                name for name, other in FORMATS.items() if scheme.name in other.schemes and _suits_model(other, config)
+            ]
             raise UsageError(
                 f"The format {format.name} cannot hold {scheme.name}. It holds {', '.join(format.schemes)}; "
                 f"{scheme.name} works with --format {' or '.join(homes)}."
             )
+    if not _suits_model(format, config):
+        raise UsageError(
+            f"The format {format.name} is only for the model type {format.only_experts_of}. "
+            f"For the scheme, use -s {choices.scheme.name} without --format."
+        )
     if len(choices.schemes) > 1 and not format.mixes_schemes:
         raise UsageError(
             f"The format {format.name} has one scheme for a whole model. Use compressed-tensors or native."
@@ -96,17 +108,23 @@ def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Forma
     return format
 
 
+def _suits_model(format: Format, config: Config) -> bool:
+    return format.only_experts_of in ("", config.model_type)
+
+
 def _other_formats(tried: Format, choices: Choices) -> list[Format]:
     """The formats to try next, where `--engine` leaves the format open and the usual one does not suit."""
     if not choices.engines or choices.format or not tried.needs_config or len(choices.schemes) > 1:
         return []
     others = (format for format in FORMATS.values() if format.needs_config and format is not tried)
-    return [format for format in others if choices.scheme.name in format.schemes]
+    return [format for format in others if choices.scheme.name in format.schemes and not format.only_experts_of]
 
 
 def _default_format(choices: Choices, config: Config, has_experts: bool) -> Format:
     if not config.present or config.is_diffusers or choices.scheme.name not in COMPRESSED_TENSORS.schemes:
         return NATIVE
+    if choices.engines and choices.schemes == [MXFP4] and _suits_model(GPT_OSS, config) and not choices.kv_cache:
+        return GPT_OSS
     as_linears = (split := find_split(config)) and split.as_linears
     suits_fp8 = choices.schemes == [FP8_BLOCK] and not choices.kv_cache
     return FP8 if has_experts and not as_linears and suits_fp8 else COMPRESSED_TENSORS

@@ -24,6 +24,8 @@ def sizes(weights: Iterable[Quantized], config: Config, format: Format | None) -
     """The sizes at which no slice cuts through a block."""
     if format is COMFYUI:  # it runs a model on one GPU
         return []
+    if format and format.only_experts_of:  # its loaders pad each slice to whole blocks
+        return unquantized_sizes(config)
     cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in weights}
     cuts = [cut for (leaf, *_), weight in cases.items() for cut in _cuts(leaf, weight, config)]
     return [

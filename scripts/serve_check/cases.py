@@ -59,7 +59,7 @@ EVERY_SCHEME = [
     *(
         Case(model, scheme, format.name)
         for format in FORMATS.values()
-        if format.needs_config
+        if format.needs_config and not format.only_experts_of
         for scheme in SCHEMES
         if scheme in format.schemes
         for model in (DENSE, MOE)
@@ -106,6 +106,7 @@ STACKS = [
     Case("llama4_text", "fp8-block", "fp8", flags=_FOR_VLLM),
     Case("gemma4_text", "nvfp4", flags=_CALIBRATED),
     Case("gemma4_text", "fp8-row"),
+    Case("gpt_oss", "mxfp4", "mxfp4"),
     Case("granitemoehybrid", "fp8-row", flags=_FOR_VLLM),
     Case("granitemoehybrid", "int4", flags=_FOR_VLLM, vllm=">=0.35"),
 ]

@@ -46,6 +46,14 @@ _DEEPSEEK = {
 }
 _GRANITE = _DENSE | _LOCAL_EXPERTS | {"attention_multiplier": 128**-0.5}
 _SHARED_GRANITE = _GRANITE | {"shared_intermediate_size": 256}
+_GPT_OSS = {
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,  # as its default rotary embedding needs
+}
 _GEMMA4 = {
     "enable_moe_block": True,
     "num_experts": 4,
@@ -85,6 +93,7 @@ TINY = {
     "granitemoe": _GRANITE,
     "granitemoeshared": _SHARED_GRANITE,
     "granitemoehybrid": _SHARED_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "gpt_oss": _DENSE | _GPT_OSS,
     "gemma4_text": _DENSE | _GEMMA4,
     "qwen3_5_moe": _with_qwen_tower(_QWEN3_5_TEXT),
     "qwen3_vl_moe": _with_qwen_tower(_QWEN3_VL_TEXT, deepstack_visual_indexes=[0]),

@@ -54,7 +54,8 @@ def output(language_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("format", "scheme"), [(f.name, s) for f in FORMATS.values() for s in f.schemes if s in SCHEMES]
+    ("format", "scheme"),
+    [(f.name, s) for f in FORMATS.values() for s in f.schemes if s in SCHEMES and not f.only_experts_of],
 )
 def test_figures_match_plain_torch(tmp_path, wide, format, scheme):
     tokens = write_text(tmp_path / "text.txt", 150)

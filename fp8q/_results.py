@@ -36,6 +36,7 @@ class CalibrationRun:
     dtype: str  # of the model's arithmetic
     memory_bytes: int  # an estimate of the most that it takes on the device, besides torch itself
     resumed_layers: int = 0  # how many an interrupted run had finished
+    smoothed_inputs: int | None = None  # how many inputs of linears were smoothed; None in a dry run
 
 
 @dataclass(frozen=True)

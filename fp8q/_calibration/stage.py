@@ -15,9 +15,11 @@ from fp8q._calibration.effects import measure_effects
 from fp8q._calibration.fitting import Room, fit_rounding, fit_writing
 from fp8q._calibration.layers import LayerByLayer
 from fp8q._calibration.notices import about_outcomes
+from fp8q._calibration.smoothing import Smoother, smoothed_steps
 from fp8q._calibration.store import LayerStore
 from fp8q._checkpoint.disk import check_space
 from fp8q._errors import DeviceError, UsageError
+from fp8q._folds import Fold
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.placement import find_device, usable_memory
@@ -95,15 +97,20 @@ class CalibrationStage:
                 check_space(staging.output, needed, shutil.disk_usage(staging.root).free, "choose another -o")
             with self._computing():
                 tokens = self._text(store, progress)
+                folds = self._plan.folds = self._folds(tokens, store, progress)
                 if not store.is_complete:
-                    self._round(tokens, store, progress)
+                    with self._rounding.model.smoothed(folds):
+                        self._round(tokens, store, progress)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
-        self.summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed)
+        self.summary = replace(
+            self.summary, text_digest=_digest(tokens), resumed_layers=resumed, smoothed_inputs=len(folds)
+        )
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
         self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
         steps = self._plan.steps
         steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
+        steps[:] = smoothed_steps(steps, folds)
         amaxes, borrowed = share_amaxes(steps, store.amaxes)
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
         return given, [*about_outcomes(steps, self._candidates, outcomes), *borrowed]
@@ -176,6 +183,18 @@ class CalibrationStage:
             )
         store.put_tokens(written.numpy())
         return written
+
+    def _folds(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> list[Fold]:
+        if (stored := store.read_folds()) is not None:
+            return stored
+        model, _, budget = self._rounding
+        smoother = Smoother(model, self._candidates, self._plan.steps)
+        if not smoother.layers:
+            return []
+        with model, progress("Smoothing", len(smoother.layers), " layers") as advance:
+            folds = smoother.folds(tokens, budget.batch, advance)
+        store.put_folds(folds)
+        return folds
 
     def _round(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> None:
         model, _, budget = self._rounding

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from fp8q._checkpoint.disk import sync
 from fp8q._checkpoint.header import lay_out
 from fp8q._executor.packing import Unpacked
+from fp8q._folds import Fold
 from fp8q._formats.registry import NATIVE
 from fp8q._output.checksum import PIECE_BYTES
 from fp8q._output.lock import Lock
@@ -27,7 +28,7 @@ from fp8q._output.staging import Staging
 from fp8q._threads import ThreadPool
 from fp8q._weights import Encoding, Quantized, stored_tensors
 
-_TOKENS = "tokens"
+_TOKENS, _FOLDS = "tokens", "folds"
 
 
 class Outcomes(msgspec.Struct):
@@ -114,6 +115,15 @@ class LayerStore:
         self.files.path(_TOKENS).write_bytes(tokens.tobytes())
         self._finish(_TOKENS, is_last=False)
 
+    def read_folds(self) -> list[Fold] | None:
+        """What `put_folds` stored. The layers' codes are those of the model with these applied."""
+        has_folds = any(record.file == _FOLDS for record in self._records)
+        return msgspec.json.decode(self.files.path(_FOLDS).read_bytes(), type=list[Fold]) if has_folds else None
+
+    def put_folds(self, folds: list[Fold]) -> None:
+        self.files.path(_FOLDS).write_bytes(msgspec.json.encode(folds))
+        self._finish(_FOLDS, is_last=False)
+
     def put(self, name: str, expert: int, unpacked: Unpacked, plain: bool, damped: bool) -> None:
         """Store one matrix of a weight. The arrays must not change afterwards."""
         outcomes = self._unfinished.setdefault(name, Outcomes())
@@ -170,7 +180,7 @@ class LayerStore:
         for number in count():
             try:
                 record = msgspec.json.decode(self._record_path(number).read_bytes(), type=_Record)
-                is_ours = record.file == _TOKENS or record.file in self._sizes
+                is_ours = record.file in (_TOKENS, _FOLDS) or record.file in self._sizes
                 if not is_ours or _checksum(self.files.path(record.file)) != record.checksum:
                     break
             except (FileNotFoundError, msgspec.DecodeError):

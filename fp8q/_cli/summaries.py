@@ -45,6 +45,8 @@ def conversion(result: Conversion) -> Iterator[str]:
         text = "of the text" if run.text == "file" else "that the model writes itself"
         yield _field("text", f"{counted(run.tokens, 'token')} {text}, in windows of {run.sequence_length:,}")
         yield _field("memory", f"about {format_size(run.memory_bytes)} on {run.device}, to calibrate in {run.dtype}")
+        if run.smoothed_inputs:
+            yield _field("smoothed", f"{counted(run.smoothed_inputs, 'input')} of linears")
     yield from _side_files(result)
     if result.dry_run:
         return

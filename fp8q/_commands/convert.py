@@ -27,6 +27,7 @@ from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.job import WeightResult
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry, Manifest
+from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._output.replacing import about_losses, check_apart
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Plan, Step
@@ -217,6 +218,8 @@ def _manifest(request: Request, written: Written, reports: list[TensorReport], o
         mix=asdict(request.mix.summary) if request.mix else None,
         arguments=request.arguments,
         source_bytes=plan.source.size,
+        smoothing=plan.folds,
+        source_smoothing=recorded_smoothing(plan.source.folder),
         sqnr_db=sqnr_db and round(sqnr_db, 2),
     )
 

@@ -1,7 +1,7 @@
 """Jobs: how they are cut into pieces and grouped into batches, and how the pieces' results are summed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fp8q._executor.actions import Action, CopyRows
 from fp8q._executor.rows import CodedRows, Rows
 from fp8q._executor.views import TensorView
-from fp8q._kernels.interface import ErrorStats
+from fp8q._kernels.interface import Dense, ErrorStats
 from fp8q._output.checksum import MODULUS
 from fp8q._output.manifest import Extent
 from fp8q._weights import Weight
@@ -25,6 +25,7 @@ class JobSpec:
     _: KW_ONLY
     source: Rows | None = None
     given: CodedRows | None = None  # the codes that are to be repacked
+    smooth: Callable[[list[str], int, Dense], None] | None = None  # given names and a first row, rescales the source
     stored: list[TensorView]  # the target's tensors
     rows: int
     multiple: int = 1  # the rows may be cut at the multiples of this
@@ -35,6 +36,11 @@ class JobSpec:
     @cached_property
     def copies(self) -> bool:
         return isinstance(self.action, CopyRows)
+
+    @cached_property
+    def keeps_bytes(self) -> bool:
+        """Whether the target is the source as it is read, so that the two have one checksum."""
+        return self.copies and self.smooth is None
 
     @cached_property
     def needs_kernels(self) -> bool:

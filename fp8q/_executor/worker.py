@@ -74,7 +74,7 @@ class _GroupRun:
         ]
         # A copy's source has the checksum of its target, and a job without a target records none.
         self._source_hashers = []
-        if spec.source and spec.stored and not spec.copies:
+        if spec.source and spec.stored and not spec.keeps_bytes:
             self._source_hashers = _hashers(len(jobs), (spec.matrix * spec.rows + first) * spec.source.width)
         self._errors: list[list[ErrorStats]] = []  # by chunk, then by job
 
@@ -109,6 +109,8 @@ class _GroupRun:
         if spec.source:
             values = spec.source.dense(_arrays(self._source), *rows, buffer, kernels)
             _update(self._source_hashers, values.data)
+            if spec.smooth:
+                spec.smooth([target.name for target in self._targets], rows[0], values)
             if spec.copies:
                 stored = [Transfer(spec.stored[0].region(*rows), self._targets, values.data)]
             else:
@@ -126,7 +128,7 @@ class _GroupRun:
         count = len(self._jobs)
         by_view = [_digests(hashers, count) for hashers in self._target_hashers]
         checksums = list(zip(*by_view, strict=True)) if by_view else [()] * count
-        source_checksums = by_view[0] if self._spec.copies else _digests(self._source_hashers, count)
+        source_checksums = by_view[0] if self._spec.keeps_bytes else _digests(self._source_hashers, count)
         errors = self._errors[0] if self._errors else [ErrorStats()] * count
         if len(self._errors) > 1:
             errors = [ErrorStats.total(chunks) for chunks in zip(*self._errors, strict=True)]

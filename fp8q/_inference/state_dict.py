@@ -15,6 +15,7 @@ from fp8q._errors import CheckpointError
 from fp8q._executor.actions import Action, Chunk, CopyRows
 from fp8q._executor.executor import Executor
 from fp8q._executor.job import JobSpec
+from fp8q._executor.smoothing import Factors, Smoothing
 from fp8q._executor.specs import Pair, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats, Kernels
@@ -56,6 +57,7 @@ class WeightReader:
             weights = [model.format.unpadded(weight, originals.get(weight.name, weight)) for weight in weights]
         self.weights = {weight.name: weight for weight in weights}
         self._folder, self._executor = model.checkpoint.folder, Executor("cpu")
+        self.smoothing = Smoothing()  # is applied to what is read
         self._lock = threading.Lock()  # an executor serves one caller at a time
 
     def read(self, wanted: Mapping[str, range | None]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -72,7 +74,22 @@ class WeightReader:
 
     def _read_group(self, weights: list[Weight]) -> list[tuple[str, torch.Tensor]]:
         with self._lock:
-            return list(read_weights(self._folder, weights, None, self._executor))
+            tensors = list(read_weights(self._folder, weights, None, self._executor))
+        return [(name, self._smoothed(name, tensor)) for name, tensor in tensors]
+
+    def _smoothed(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in self.smoothing:
+            return tensor
+        wide = tensor.float() if tensor.dtype == torch.float16 else tensor  # fp16 would round its smallest values
+        return rescale(wide, self.smoothing.factors(name, tensor.shape))
+
+
+def rescale(weight: torch.Tensor, factors: Factors) -> torch.Tensor:
+    """Multiply a weight's rows and columns, in place."""
+    for vector in (factors.rows[:, None], factors.columns):
+        if (vector != 1).any():
+            weight.mul_(torch.from_numpy(vector).to(weight))
+    return weight
 
 
 def select_experts(stack: Weight, experts: range) -> Weight:

@@ -35,6 +35,8 @@ from typing import Any
 import torch
 
 from fp8q._errors import CheckpointError
+from fp8q._executor.smoothing import Smoothing
+from fp8q._folds import Fold
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import Architecture
 from fp8q._inference.loader import Loader
@@ -188,6 +190,15 @@ class StreamedModel:
     def unreached(self, weights: Collection[str]) -> list[str]:
         """Those of the weights whose module no batch has called, though it was in `pause_at`, or that have none."""
         return [name for name in weights if name not in self.places or self.places[name].module not in self.reached]
+
+    @contextmanager
+    def smoothed(self, folds: Sequence[Fold]) -> Iterator[None]:
+        """Within this, the source's weights are read with these folds applied. Those that are loaded do not change."""
+        self._reader.smoothing = Smoothing(folds)
+        try:
+            yield
+        finally:
+            self._reader.smoothing = Smoothing()
 
     @contextmanager
     def resident(self) -> Iterator[Any]:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import xxhash
 
+from fp8q._folds import Fold
 from fp8q._version import VERSION
 
 FORMAT_VERSION = 1
@@ -63,6 +64,8 @@ class Manifest:
     arguments: dict[str, Any] | None = None  # the options as `quantize` was given them, without local paths
     sqnr_db: float | None = None  # of all the quantized weights
     source_bytes: int | None = None  # of its safetensors files
+    smoothing: list[Fold] = field(default_factory=list)  # the tensors were made from the source with these applied
+    source_smoothing: list[Fold] = field(default_factory=list)  # what earlier runs had applied to the source
     version: str = VERSION  # of the fp8q that wrote it
 
     @property
@@ -96,6 +99,9 @@ class Manifest:
             {"name": e.name, "size": self.sizes[e.name], "checked_bytes": e.size, "checksum": f"{e.checksum:016x}"}
             for e in self.files
         )
+        for key, folds in (("smoothing", self.smoothing), ("source_smoothing", self.source_smoothing)):
+            if folds:
+                yield from _render_list(key, (_encode(vars(fold)) for fold in folds), ",")
         yield from _render_list("files", map(_encode, files), ",")
         yield from _render_list("tensors", map(_render_entry, self.tensors), "\n}")
 

@@ -13,6 +13,7 @@ import msgspec
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.folder import MANIFEST, Folder, check_inside, locate
 from fp8q._errors import CheckpointError
+from fp8q._folds import Fold
 from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES, PIECE_BYTES
 from fp8q._output.manifest import FORMAT_VERSION, Entry, Extent, Manifest
 
@@ -70,6 +71,8 @@ class _Document(msgspec.Struct):
     arguments: dict[str, Any] | None = None
     sqnr_db: float | None = None
     source_bytes: _Count | None = None
+    smoothing: list[Fold] = []
+    source_smoothing: list[Fold] = []
     fp8q_version: str = ""
 
 
@@ -102,14 +105,28 @@ def read_manifest(folder: Folder) -> Manifest:
         arguments=document.arguments,
         sqnr_db=document.sqnr_db,
         source_bytes=document.source_bytes,
+        smoothing=document.smoothing,
+        source_smoothing=document.source_smoothing,
         version=document.fp8q_version,
     )
     extents = manifest.extents
     _check_paths(manifest, extents, where)
     _check_extents(extents, manifest.sizes, where)
+    _check_folds(manifest, where)
     if document.source_digest and document.source_digest != manifest.source_digest:
         raise _damaged(where, "its record of the source's tensors does not match its source_digest")
     return manifest
+
+
+def recorded_smoothing(folder: Folder) -> list[Fold]:
+    """Every fold that a checkpoint's manifest says it has been through. There are none without a sound manifest."""
+    if MANIFEST not in folder.sizes:
+        return []
+    try:
+        manifest = read_manifest(folder)
+    except CheckpointError:
+        return []
+    return manifest.source_smoothing + manifest.smoothing
 
 
 def _respell_paths(document: _Document, folder: Folder) -> None:
@@ -169,6 +186,12 @@ def _check_paths(manifest: Manifest, extents: list[Extent], where: str) -> None:
         check_inside(path, where)
     if set(manifest.source) not in ({"path"}, {"hub_id", "commit"}):
         raise _damaged(where, "its source is neither a path nor a Hub id with a commit")
+
+
+def _check_folds(manifest: Manifest, where: str) -> None:
+    shapes = {entry.name: entry.shape for entry in manifest.tensors} if manifest.smoothing else {}
+    if not all(fold.fits(shapes) for fold in manifest.smoothing):
+        raise _damaged(where, "its record of smoothing does not fit its tensors")
 
 
 def _check_extents(extents: list[Extent], sizes: dict[str, int], where: str) -> None:

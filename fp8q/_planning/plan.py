@@ -11,6 +11,7 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.folder import leaves_folder
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._errors import CheckpointError
+from fp8q._folds import Fold
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
@@ -32,6 +33,12 @@ class Copy(Method):
     """The source's bytes, unchanged."""
 
     name = "copy"
+
+
+class Smooth(Method):
+    """The source's values, times the powers of two that smoothing chose. Calibration replaces `Copy` with this."""
+
+    name = "smooth"
 
 
 class Decode(Method):
@@ -87,6 +94,7 @@ class Plan:
     notices: list[str] = field(default_factory=list)
     tensor_parallel: list[int] = field(default_factory=list)
     engines: list[str] = field(default_factory=list)
+    folds: list[Fold] = field(default_factory=list)  # the steps take the source with these applied
 
     @property
     def size(self) -> int:

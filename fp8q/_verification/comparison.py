@@ -8,10 +8,13 @@ from math import inf
 from fp8q._executor.actions import CompareBytes
 from fp8q._executor.executor import Advance, Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Extent, Manifest
+from fp8q._output.manifest_reading import recorded_smoothing
+from fp8q._planning.plan import Gptq
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.figures import report
@@ -35,7 +38,11 @@ class Comparison:
         # A requantized model may be compared with the unquantized one, of which its manifest says nothing.
         made_from_source = source and manifest and manifest.options.get("source_format") == source.format_name
         self._entries = {entry.name: entry for entry in manifest.tensors} if manifest and made_from_source else {}
-        self._log = FindingsLog({name for name, entry in self._entries.items() if recorded_method(entry)})
+        self._smoothing = self._find_smoothing(bool(made_from_source))
+        self._methods = self._entries
+        if manifest and manifest.source_smoothing and not made_from_source:  # only calibration smooths
+            self._methods = {entry.name: entry._replace(method=Gptq.name) for entry in manifest.tensors}
+        self._log = FindingsLog({name for name, entry in self._methods.items() if recorded_method(entry)})
         self._results: dict[str, WeightResult] = {}
         self.notices = self._pairing.notices
         self.size = sum(original.size for original, _ in self._pairs)
@@ -86,7 +93,7 @@ class Comparison:
             if name in changed:
                 continue
             if isinstance(weight, Quantized):
-                if problem := judge.problem(weight, stats, self._log.findings(name), self._entries.get(name)):
+                if problem := judge.problem(weight, stats, self._log.findings(name), self._methods.get(name)):
                     problems.append(problem)
             elif stats.mismatches and name not in damaged:
                 problems.append(f"{name} is not quantized, yet differs from the source's.")
@@ -119,8 +126,19 @@ class Comparison:
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, pair.target
         if isinstance(weight, Quantized):
             action = partial(Examine, weight.encoding, log=self._log)
-            return coded_specs(origin, pair.source, paths, weight, action)
-        return plain_specs(origin, pair.source, paths, weight, CompareBytes())
+            return self._smoothing.in_parts(coded_specs(origin, pair.source, paths, weight, action), weight)
+        return self._smoothing.in_bytes(plain_specs(origin, pair.source, paths, weight, CompareBytes()), pair.source)
+
+    def _find_smoothing(self, made_from_source: bool) -> Smoothing:
+        """The folds that lie between the source and the output. An earlier model than the recorded source has more."""
+        if not (self._source and self._manifest):
+            return Smoothing()
+        folds = self._manifest.smoothing
+        if self._manifest.source_smoothing and not made_from_source:
+            applied = recorded_smoothing(self._source.checkpoint.folder)
+            folds = folds + [fold for fold in self._manifest.source_smoothing if fold not in applied]
+        shapes = {weight.name: weight.shape for weight in self._pairing.originals} if folds else {}
+        return Smoothing(fold for fold in folds if fold.fits(shapes))  # any other source is reported as such
 
     def changed_in_source(self) -> dict[str, None]:
         """The names of the source's weights that are not as the manifest recorded them, in order."""

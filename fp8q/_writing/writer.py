@@ -15,11 +15,12 @@ from fp8q._checkpoint.importance import Importance
 from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
 from fp8q._executor.executor import FILES_AT_ONCE, Advance, Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs, repack_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
-from fp8q._planning.plan import Copy, Decode, Gptq, Plan, Repack, Round, Step
+from fp8q._planning.plan import Copy, Decode, Gptq, Plan, Repack, Round, Smooth, Step
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.activation_scales import scale_bytes
 from fp8q._writing.journal import Resumable
@@ -60,7 +61,7 @@ class Writer:
     def __init__(
         self, plan: Plan, staged: StagedFiles, importance: Importance | None = None, given: GivenCodes | None = None
     ) -> None:
-        self._given = given
+        self._given, self._smoothing = given, Smoothing(plan.folds)
         self.plan, self.staged, self.importance = plan, staged, importance
         self._origin, self._sizes = plan.source.folder, plan.sizes
         self._headers = {shard.name: shard.header for shard in plan.shards}
@@ -109,11 +110,10 @@ class Writer:
         return (step for name in names for step in self._steps[name] + self._scans.get(name, []))
 
     def _find_amaxes(self, wave: Sequence[str], resumable: Resumable) -> Amaxes:
-        queues = {
-            name: make_jobs(self._scans[name], lambda step: amax_specs(self._origin, step.source))
-            for name in wave
-            if name in self._scans
-        }
+        def specs(step: Step) -> Iterable[JobSpec]:
+            return self._smoothing.in_matrices(amax_specs(self._origin, step.source), step.source)
+
+        queues = {name: make_jobs(self._scans[name], specs) for name in wave if name in self._scans}
         resumable.run(queues)
         set_of = {step.target.name: step.fused_set for name in queues for step in self._scans[name]}
         jobs = list(chain(*queues.values()))
@@ -124,19 +124,22 @@ class Writer:
         return {(job.target.name, job.spec.matrix): shared[set_of[job.target.name], job.spec.matrix] for job in jobs}
 
     def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
-        origin, staged = self._origin, self.staged
+        origin, staged, smoothing = self._origin, self.staged, self._smoothing
         match step:
             case Step(source, Tensor() as target, Copy() | Decode()):
                 return plain_specs(origin, source, staged, target, CopyRows())
+            case Step(source, Tensor() as target, Smooth()):
+                return smoothing.in_bytes(plain_specs(origin, source, staged, target, CopyRows()), source)
             case Step(source, Quantized() as target, Round(config)):
                 # Importance is by input, and a transposed scheme's columns are outputs.
                 importance = None if target.encoding.scheme.transposed else self.importance
                 quantize = partial(QuantizeRows, target.encoding, config, amaxes, importance)
-                return coded_specs(origin, source, staged, target, quantize)
+                return smoothing.in_parts(coded_specs(origin, source, staged, target, quantize), target)
             case Step(Quantized() as source, Quantized() as target, Repack()):
                 return repack_specs(origin, source, staged, target, origin, source)
             case Step(source, Quantized() as target, Gptq()) if given := self._given:
-                return repack_specs(origin, source, staged, target, given.paths, given.weights[target.name])
+                specs = repack_specs(origin, source, staged, target, given.paths, given.weights[target.name])
+                return smoothing.in_parts(specs, target)
         raise AssertionError(f"{step.target.name} cannot be made by the method {step.method.name}")
 
     def _create(self, name: str) -> None:

@@ -1,6 +1,7 @@
 """Quantize real and tiny models in every scheme and format, run each in an engine, and compare with the source.
 
 Exits 1 if the engine does not serve a checkpoint whose plan names it, or if a damaged control passes.
+It also does if the served KL of `fp8q eval` is far from the engine's.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
 import transformers
@@ -76,10 +78,14 @@ def run_cases(cases: list[Case], arguments: argparse.Namespace, scratch: Path) -
                 references[case.model] = make_reference(case.model, real_models.get(case.model), scratch)
             trial = Trial(case, references[case.model], scratch, arguments.logs)
             trials[pool.submit(trial.run, engine, arguments.unclaimed)] = trial
-        for future in as_completed(trials):
+        # The unquantized model is measured first, since its KL is taken off that of the others.
+        first = [future for future, trial in trials.items() if trial.case == Case(REAL)]
+        for future in chain(first, as_completed(trials.keys() - first)):
             future.result()
-            yield trials[future].measure()
-            shutil.rmtree(trials[future].folder)
+            trial = trials[future]
+            trial.result.unquantized_kl = (trials[first[0]].result.kl or 0.0) if first else 0.0
+            yield trial.measure()
+            shutil.rmtree(trial.folder)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -87,17 +93,20 @@ def run_cases(cases: list[Case], arguments: argparse.Namespace, scratch: Path) -
 def describe(result: Result, width: int) -> str:
     name, verdict = result.case.name.ljust(width), result.verdict.value
     if reason := result.skipped or result.error:
-        return f"{name}  {'':>9}  {'':>10}  {'':>7}  {verdict}: {reason:.200}"
-    return f"{name}  {result.source_db:9.1f}  {result.decoded_db:10.1f}  {result.kl:7.4f}  {verdict}"
+        return f"{name}  {'':>9}  {'':>10}  {'':>7}  {'':>14}  {verdict}: {reason:.200}"
+    of_eval = "" if result.eval_miss is None else f"{result.eval_kl:.4f} ({result.eval_miss:+.0%})"
+    return f"{name}  {result.source_db:9.1f}  {result.decoded_db:10.1f}  {result.kl:7.4f}  {of_eval:>14}  {verdict}"
 
 
 def main(words: list[str] | None = None) -> int:
     arguments = parse_arguments(words)
     cases = [case for case in CASES if any(fnmatchcase(case.name, glob) for glob in arguments.globs)]
+    if any(case.checks_eval for case in cases) and Case(REAL) not in cases:
+        cases.insert(0, Case(REAL))
     arguments.logs.mkdir(parents=True, exist_ok=True)
 
     width = max(len(case.name) for case in cases)
-    print(f"{'case':{width}}  source dB  decoded dB       KL  verdict", flush=True)
+    print(f"{'case':{width}}  source dB  decoded dB       KL       eval's KL  verdict", flush=True)
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         for result in run_cases(cases, arguments, Path(scratch)):

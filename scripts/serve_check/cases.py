@@ -13,6 +13,12 @@ REAL, REAL_GRANITE, DENSE, MOE = "real", "real_granite", "qwen2", "qwen3_moe"
 MIN_SOURCE_DB = {16: 25.0, 8: 20.0, 4: 8.0}
 # Against the checkpoint's own weights, run without quantizing any activation:
 MIN_DECODED_DB = 20.0
+MIN_DECODED_DB_W4A4 = 8.0  # an engine that rounds activations to FP4 is no closer than that
+
+# How far the served KL of `fp8q eval` may be from the engine's, as a share of the engine's.
+MAX_EVAL_MISS = 0.2
+# The schemes for which that is checked. Whether an engine rounds activations in the others depends more on the GPU.
+EVAL_SCHEMES = ("fp8-row", "fp8-static", "int8-row")
 
 
 class Case(NamedTuple):
@@ -20,10 +26,15 @@ class Case(NamedTuple):
     scheme: str | None = None  # None runs the source itself, which shows the engine's own rounding error
     format: str = COMPRESSED_TENSORS.name
     flags: tuple[str, ...] = ()  # more arguments of `fp8q quantize`
-    damaged: str | None = None  # a control, which must fail: the scales that match this glob are doubled
+    damaged: str | None = None  # a control, which must fail: the scales that match this glob are multiplied
+    damage: float = 2.0  # by this
     engine_options: Mapping[str, dict[str, Any]] = {}  # by engine, where the plan tells its user to set them
     vllm: str = ""  # the versions of vLLM that it is for, such as ">=0.35"
     renamed: bool = False  # the engine gets a copy in which the experts' projections are called w1, w3 and w2
+
+    @property
+    def checks_eval(self) -> bool:
+        return self.model == REAL and self.scheme in EVAL_SCHEMES and not self.damaged
 
     @property
     def name(self) -> str:
@@ -52,6 +63,19 @@ CALIBRATED = [
     Case(REAL, "fp8-row", flags=("--calibrate",)),
     Case(MOE, "nvfp4", flags=("--calibrate", "--max-tokens", "8192")),
     Case(MOE, "int4", flags=("--calibrate", "--max-tokens", "8192")),
+]
+
+_FEW_TOKENS = ("--max-tokens", "8192")
+_FP8_CACHE = ("--kv-cache", "fp8", *_FEW_TOKENS)
+
+ACTIVATION_SCALES = [
+    Case(REAL, "fp8-static", flags=_FEW_TOKENS),
+    Case(REAL, "nvfp4-w4a4", flags=_FEW_TOKENS),
+    Case(REAL, "fp8-row", flags=_FP8_CACHE),
+    Case(MOE, "fp8-static", flags=_FEW_TOKENS),
+    Case(MOE, "nvfp4-w4a4", flags=_FP8_CACHE),
+    # An engine that ignored the cache's scales would pass the cases above. With these it must clip.
+    Case("llama", "fp8-row", flags=_FP8_CACHE, damaged="*.[kv]_scale", damage=1 / 64),
 ]
 
 # A new scheme or format is checked as soon as the package lists it.
@@ -125,4 +149,15 @@ STACKS += [
     *(case._replace(vllm="<0.27", renamed=True) for case in _SPLIT_GRANITES),
 ]
 
-CASES = [Case(REAL), Case(DENSE), Case(MOE), *CONTROLS, *CALIBRATED, *EVERY_SCHEME, *MIXES, *FAMILIES, *STACKS]
+CASES = [
+    Case(REAL),
+    Case(DENSE),
+    Case(MOE),
+    *CONTROLS,
+    *CALIBRATED,
+    *ACTIVATION_SCALES,
+    *EVERY_SCHEME,
+    *MIXES,
+    *FAMILIES,
+    *STACKS,
+]

@@ -7,7 +7,12 @@ import torch
 import transformers
 
 import fp8q
-from scripts.serve_check.engines import DEVICE, model_class, run_model
+from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
+from fp8q._formats.reading import read_model
+from fp8q._inference.architecture import find_architecture
+from fp8q._inference.served import Serving
+from fp8q._inference.streaming import StreamedModel
+from scripts.serve_check.engines import DEVICE, model_class, run_model, select
 
 # SGLang returns each log-probability as a Python object, which is too slow for a whole vocabulary.
 MAX_CANDIDATES = 1024
@@ -32,6 +37,16 @@ class Reference:
         weights = fp8q.load(checkpoint, dtype=torch.float32)
         model = self._model_class.from_pretrained(None, config=config, state_dict=weights, **_IN_FP32)
         return run_model(model, self.prompts, self.candidates)
+
+    def served_logprobs(self, checkpoint: Path) -> np.ndarray:
+        """The same as `fp8q eval` runs the checkpoint, with activations and the KV cache rounded as its config asks."""
+        source, model = (read_model(read_checkpoint(open_folder(folder))) for folder in (self.source, checkpoint))
+        streamed = StreamedModel(model, find_architecture(source.checkpoint), torch.device(DEVICE), torch.float32)
+        Serving(model).attach(streamed)
+        with streamed:
+            finished = streamed.run(torch.from_numpy(self.prompts).split(1))
+            answers = {each.batch: select(each.logits[0, :-1], self.candidates[each.batch]) for each in finished}
+        return np.stack([answers[prompt] for prompt in sorted(answers)])
 
 
 @torch.no_grad()

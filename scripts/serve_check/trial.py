@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from packaging.specifiers import SpecifierSet
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fp8q._schemes import ALL_SCHEMES
+from fp8q._schemes import ALL_SCHEMES, NVFP4_W4A4
 from scripts.serve_check import engines
-from scripts.serve_check.cases import MIN_DECODED_DB, MIN_SOURCE_DB, Case
+from scripts.serve_check.cases import MAX_EVAL_MISS, MIN_DECODED_DB, MIN_DECODED_DB_W4A4, MIN_SOURCE_DB, Case
 from scripts.serve_check.reference import Reference, kl_divergence, sqnr_db
 
 
@@ -58,13 +59,25 @@ class Result:
     source_db: float | None = None
     decoded_db: float | None = None
     kl: float | None = None
+    eval_kl: float | None = None  # the served KL of `fp8q eval`, on the same tokens and by the same definition
+    unquantized_kl: float = 0.0  # the engine's own rounding error, which `eval` does not have
+
+    @property
+    def eval_miss(self) -> float | None:
+        """How far `eval` is from the KL that quantizing adds in the engine, as a share of that."""
+        if self.kl is None or self.eval_kl is None:
+            return None
+        added = self.kl - self.unquantized_kl
+        return self.eval_kl / added - 1 if added > 0 else inf
 
     @property
     def close_enough(self) -> bool:
         if self.source_db is None or self.decoded_db is None:
             return False
         bits = min((ALL_SCHEMES[name].codes.bits for name in self.schemes), default=16)
-        return self.source_db >= MIN_SOURCE_DB[bits] and self.decoded_db >= MIN_DECODED_DB
+        least_decoded = MIN_DECODED_DB_W4A4 if NVFP4_W4A4.name in self.schemes else MIN_DECODED_DB
+        eval_agrees = self.eval_miss is None or abs(self.eval_miss) <= MAX_EVAL_MISS
+        return self.source_db >= MIN_SOURCE_DB[bits] and self.decoded_db >= least_decoded and eval_agrees
 
     @property
     def verdict(self) -> Verdict:
@@ -119,6 +132,8 @@ class Trial:
         result.source_db = sqnr_db(expected, actual)
         result.decoded_db = sqnr_db(decoded, actual)
         result.kl = kl_divergence(expected, actual)
+        if self.case.checks_eval:
+            result.eval_kl = kl_divergence(expected, self.reference.served_logprobs(self.checkpoint))
         return result
 
     def _quantize(self, engine: Engine) -> None:
@@ -130,7 +145,7 @@ class Trial:
         self.result.schemes = sorted({tensor["scheme"] for tensor in plan["tensors"] if tensor["scheme"]})
         self.result.claimed = engine.name in map(str.lower, plan["engines"])
         if case.damaged:
-            double_tensors(self.checkpoint, case.damaged)
+            multiply_tensors(self.checkpoint, case.damaged, case.damage)
 
     def _serve(self, engine: Engine) -> None:
         prompts, answer = self.folder / "prompts.npz", self.folder / "answer.npz"
@@ -142,12 +157,12 @@ class Trial:
             subprocess.run(command, stdout=log, stderr=log, timeout=engine.timeout, check=True)
 
 
-def double_tensors(checkpoint: Path, glob: str) -> None:
+def multiply_tensors(checkpoint: Path, glob: str, factor: float) -> None:
     for shard in checkpoint.glob("*.safetensors"):
         with safe_open(shard, "pt") as opened:
             metadata = opened.metadata()
         tensors = load_file(shard)
-        changed = {name: 2 * tensor if fnmatchcase(name, glob) else tensor.clone() for name, tensor in tensors.items()}
+        changed = {name: factor * each if fnmatchcase(name, glob) else each.clone() for name, each in tensors.items()}
         save_file(changed, shard, metadata)
 
 

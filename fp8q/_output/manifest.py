@@ -75,8 +75,11 @@ class Manifest:
     @property
     def source_digest(self) -> str:
         """A checksum of the record of the source, so that damage to it is not taken for a change of the source."""
-        rows = [(entry.name, entry.dtype, entry.shape, entry.source_checksum) for entry in self.tensors]
-        return xxhash.xxh3_64_hexdigest(json.dumps([self.options.get("source_format"), rows]).encode())
+        digest = xxhash.xxh3_64(_encode(self.options.get("source_format")).encode())
+        for entry in self.tensors:
+            row = f"{_quote(entry.name)} {_quote(entry.dtype)} {list(entry.shape)} {entry.source_checksum}\n"
+            digest.update(row.encode())
+        return digest.hexdigest()
 
     @property
     def weights_digest(self) -> str:

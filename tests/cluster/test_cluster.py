@@ -159,7 +159,7 @@ def test_a_killed_worker_costs_only_its_task_and_the_bar_is_live(session, home, 
     steps, totals = [], []
 
     @contextmanager
-    def bar(label, total, shown):
+    def bar(label, total, shown, unit):
         totals.append(total)
         yield steps.append
 

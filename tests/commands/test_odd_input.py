@@ -27,7 +27,8 @@ def test_zeros_come_back_as_zeros_under_positive_scales(tmp_path, scheme):
     weight = torch.zeros(256, 256, dtype=torch.bfloat16)
     weight[3, 5] = 1
     restored = round_trip(tmp_path, weight, scheme=scheme)
-    torch.testing.assert_close(restored, weight, rtol=0.01, atol=0)
+    # int4 has the codes -8 to 7, so its scale is amax / 7.5, and a positive amax lies half a step from its code.
+    torch.testing.assert_close(restored, weight, rtol=1 / 15 if scheme == "int4" else 0.01, atol=0)
     scales = stored(tmp_path / "out")[f"{NAME}_scale"]
     if scales.dtype != torch.uint8:
         assert (scales.float() > 0).all() and (1 / scales.float()).isfinite().all()

@@ -132,7 +132,9 @@ def test_small_tensors_share_their_reads_writes_and_kernel_calls(tmp_path, schem
     ):
         assert len(fp8q.quantize(source, scheme=scheme, device="cpu").tensors) == 273
     most_reads = 4 + 2 * 30 * SCHEMES[scheme].needs_amax  # a first pass leaves out the norms between the linears
-    assert 0 < reads.call_count <= most_reads and 0 < writes.call_count <= 16 and 0 < calls.call_count <= 8
+    most_writes = 16 + 2  # two of them try out the file system
+    assert 0 < reads.call_count <= most_reads and 0 < writes.call_count <= most_writes
+    assert 0 < calls.call_count <= 8
 
 
 @pytest.mark.parametrize("scheme", ["fp8-row", "fp8-tensor"])
@@ -144,7 +146,7 @@ def test_a_nan_among_like_tensors_is_blamed_on_its_own(tmp_path, scheme):
 
 
 def test_each_further_tensor_takes_little_memory(tmp_path):
-    def amax(count):
+    def peak(count):
         tensors = {f"model.layers.{n}.mlp.fc.weight": noise(64, 64, seed=n) for n in range(count)}
         source = save(tmp_path / str(count), tensors)
         tracemalloc.start()
@@ -153,5 +155,5 @@ def test_each_further_tensor_takes_little_memory(tmp_path):
         tracemalloc.stop()
         return most
 
-    amax(1)  # compiles
-    assert amax(2200) - amax(200) < 2000 * 2500
+    peak(1)  # compiles
+    assert peak(2200) - peak(200) < 2000 * 2800

@@ -108,7 +108,8 @@ def test_the_same_text_saved_another_way_gives_the_same_bytes(language_model, te
     assert Path(calibrated(language_model, text)[0].output).read_bytes() == expected
 
 
-def test_command_line(language_model, text, capsys):
+def test_command_line(language_model, text, capsys, monkeypatch):
+    monkeypatch.setattr("fp8q._commands.feedback._LINE_SECONDS", 0)
     command = ["calibrate", str(language_model), "--text", str(text), "-o", str(text.with_name("i.safetensors"))]
     assert main([*command, "--json", "--max-tokens", "70"]) == 0
     printed = capsys.readouterr()
@@ -183,8 +184,11 @@ def test_a_models_own_code_and_pickles_are_left_alone(tmp_path, language_model, 
     (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (source / "pytorch_model.bin").write_bytes(b"not a pickle")
     auto_map = {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M", "AutoTokenizer": ["own.T", "own.T"]}
-    edit_config(source, auto_map=auto_map, attn_implementation="own/kernel", transformers_weights="pytorch_model.bin")
+    edit_config(source, auto_map=auto_map, attn_implementation="own/kernel")
     assert calibrated(source, text)[0].covered and not (tmp_path / "ran").exists()
+    edit_config(source, transformers_weights="pytorch_model.bin")
+    with pytest.raises(fp8q.CheckpointError, match="not among the folder's safetensors files"):
+        calibrated(source, text)
 
 
 @pytest.mark.parametrize("module", ["greenlet", "transformers.modeling_utils"])

@@ -50,6 +50,7 @@ def relative_errors(
     steps = [step for members in sets.values() for step in members]
     files = sorted({tensor.file for step in steps for tensor in stored_tensors(step.source)})
     jobs = make_jobs(sorted(steps, key=lambda step: step.source.file), specs)
+    executor.devices.start()
     with source.fetching(files):
         executor.run([jobs], advance)
     set_of = {step.source.name: name for name, members in sets.items() for step in members}

@@ -96,6 +96,8 @@ MIXES = [
     Case(DENSE, "fp8-row", flags=("--rule", "*.mlp.*=int8-row")),
     Case(MOE, "fp8-row", flags=("--rule", "*.experts.*=nvfp4")),
     Case(MOE, "fp8-row", flags=("--rule", "*.experts.*=int4")),
+    Case(REAL, "nvfp4", flags=("--target-size", "137MB")),
+    Case(MOE, "nvfp4", flags=("--target-size", "5.2MB")),  # one layer's experts get FP8, and the other's do not
 ]
 
 # Families whose loaders rename, fuse or split weights in a way of their own.

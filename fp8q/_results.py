@@ -98,6 +98,7 @@ class Verification:
     notices: list[str]
     tensors: list[TensorReport]  # the quantized ones, lowest SQNR first
     kept: list[TensorReport]
+    mix: Mix | None = None  # as the manifest records it
 
 
 @dataclass(frozen=True)

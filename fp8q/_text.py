@@ -38,6 +38,10 @@ def decibels(sqnr_db: float | None) -> str:
     return "exact" if sqnr_db is None else f"{sqnr_db:.2f} dB"
 
 
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.01 else f"{share:.2%}"
+
+
 def parse_size(text: str) -> int | None:
     """Bytes from `512M`, `1.5 GB` or `64MiB`; None if it is not a size."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", text.strip().lower())

@@ -13,7 +13,7 @@ from fp8q._output.manifest import Manifest
 from fp8q._planning.selection import layer_pattern
 from fp8q._results import Inspection, TensorReport
 from fp8q._text import counted, decibels, format_size, listed
-from fp8q._verification.usual import verdicts
+from fp8q._verification.usual import explanations, verdicts
 
 _MOST_KEPT = 8
 _PYTHON_MODULES = ("transformers", "fp8q")  # their load commands are Python
@@ -109,7 +109,8 @@ def _weight_error(manifest: Manifest) -> Iterator[str]:
         f"The weights' signal-to-quantization-noise ratio (SQNR, higher is better) is {overall}"
         f"{decibels(lowest.sqnr_db)} at its lowest, in {code(lowest.name)}."
     )
-    yield "\n".join(f"- {verdict.sentence(code)}" for verdict in verdicts(tensors))
+    found = verdicts(tensors)
+    yield " ".join([*(verdict.sentence(code) for verdict in found), *explanations(found)])
     if source_format := manifest.options.get("source_format"):
         yield f"The source was itself quantized, as {code(str(source_format))}. Its own error comes on top of this."
 

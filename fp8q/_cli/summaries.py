@@ -5,20 +5,15 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from fp8q._dtypes import E2M1, E4M3, INT4, INT8, DType
 from fp8q._load_commands import load_commands
 from fp8q._results import DEQUANTIZED, Calibration, Card, Conversion, Evaluation, Inspection, TensorReport, Verification
-from fp8q._schemes import SCHEMES
 from fp8q._text import counted, decibels, format_size, listed
+from fp8q._verification.ranking import Ranking, rank
+from fp8q._verification.usual import explanations, verdicts
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
 _MOST_FILES_PLANNED, _MOST_FILES_WRITTEN = 40, 12
-_USUAL_SQNR: dict[DType | None, str] = {
-    E4M3: "for FP8, about 31 dB",
-    INT8: "for int8, about 40 dB",
-    E2M1: "for FP4, about 20 dB",
-    INT4: "for int4, about 18 dB",
-}
+_MOST_WORST_WRITTEN = 3
 _RANKINGS = {
     "kl": ", with FP8 where it helps the predictions most",
     "weight error": ", with FP8 chosen by weight error; --calibrate chooses better",
@@ -68,11 +63,8 @@ def verification(result: Verification) -> Iterator[str]:
         yield _field("source", result.source)
         yield _field("tensors", _counts(result.tensors + result.kept))
     if result.tensors:
-        yield _field("error", f"SQNR {decibels(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
-        yield _field("", _explain_sqnr(result.tensors))
-    for number, tensor in enumerate(result.tensors[:_MOST_WORST]):
-        figures = f"{decibels(tensor.sqnr_db)}, max error {tensor.max_abs_error:<9.3g}"
-        yield _field("" if number else "worst", f"{figures} {tensor.name}")
+        yield _field("error", f"{_sqnr(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
+        yield from _judgement(result.tensors, rank(result.tensors, result.mix, not result.ok), _MOST_WORST)
     yield _field("time", f"{result.seconds:.1f} s")
     yield from _problems(result.problems)
 
@@ -134,20 +126,22 @@ def _error(result: Conversion) -> Iterator[str]:
     if not measured:
         yield _field("error", "none: every value is exactly the source's")
         return
-    worst = min(measured, key=lambda tensor: tensor.sqnr_db or 0)
-    yield _field("error", f"SQNR {decibels(result.sqnr_db)}; lowest {decibels(worst.sqnr_db)} in {worst.name}")
-    yield _field("", _explain_sqnr(measured))
+    yield _field("error", _sqnr(result.sqnr_db))
+    yield from _judgement(measured, rank(measured, result.mix), _MOST_WORST_WRITTEN)
 
 
-def _explain_sqnr(tensors: Sequence[TensorReport]) -> str:
-    """What the figure means and, if all the codes are of one type, what to expect of it."""
-    meaning = "SQNR is the weights' signal-to-noise ratio, and higher is better"
-    code_types = {
-        SCHEMES[tensor.scheme].codes if tensor.scheme in SCHEMES else None for tensor in tensors if tensor.scheme
-    }
-    if len(code_types) == 1 and (usual := _USUAL_SQNR.get(code_types.pop())):
-        return f"{meaning}; {usual} is usual"
-    return meaning
+def _sqnr(sqnr_db: float | None) -> str:
+    return f"SQNR {decibels(sqnr_db)} (the weights' signal-to-noise ratio; higher is better)"
+
+
+def _judgement(tensors: Sequence[TensorReport], ranking: Ranking | None, most: int) -> Iterator[str]:
+    """Whether the error is usual, and where most of it is."""
+    found = verdicts(tensors)
+    yield from (_field("", verdict.sentence()) for verdict in found)
+    yield from (_field("", text) for text in explanations(found))
+    if ranking:
+        yield _field("worst", ranking.sentence)
+        yield from (_field("", f"{standout.figure:>8}  {standout.name}") for standout in ranking.standouts[:most])
 
 
 def _devices(done: dict[str, int]) -> str:

@@ -147,8 +147,10 @@ def _sqnr_db(written: Written) -> float | None:
 
 
 def _reports(plan: Plan, results: dict[str, WeightResult]) -> list[TensorReport]:
+    if not results:
+        return [report(step.source, step.target, step.reason) for step in plan.steps]
     return [
-        report(step.source, step.target, step.reason, results[step.target.name].stats if results else None)
+        report(step.source, step.target, step.reason, results[step.target.name].stats, step.method.name)
         for step in plan.steps
     ]
 

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from math import isfinite
 
+import msgspec
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, open_origin, read_checkpoint
@@ -16,7 +17,7 @@ from fp8q._output.destination import Destination
 from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
-from fp8q._results import Verification
+from fp8q._results import Mix, Verification
 from fp8q._text import listed, printable
 from fp8q._verification.comparison import Comparison
 from fp8q._verification.configs import compare_configs
@@ -83,10 +84,18 @@ def verify(
         notices=announce([*notices, *executor.devices.notices]),
         tensors=quantized,
         kept=kept,
+        mix=_recorded_mix(manifest),
     )
     if page:
         page.write(render(result))
     return result
+
+
+def _recorded_mix(manifest: Manifest | None) -> Mix | None:
+    try:
+        return msgspec.convert(manifest and manifest.mix, Mix)
+    except msgspec.ValidationError:  # there is none, or it is of another shape
+        return None
 
 
 def _about_other_weights(model: Model) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -117,6 +118,9 @@ class Comparison:
         kept: list[TensorReport] = []
         for original, weight in self._pairs:
             tensor = report(original, weight, reasons.get(original.name), self._results[weight.name].stats)
+            if entry := self._entries.get(original.name):
+                method = entry.method or ("round" if tensor.scheme else None)  # older manifests name none
+                tensor = replace(tensor, method=method, output_error=entry.output_error)
             (quantized if tensor.scheme else kept).append(tensor)
         quantized.sort(key=lambda tensor: inf if tensor.sqnr_db is None else tensor.sqnr_db)
         return quantized, kept

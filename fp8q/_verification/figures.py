@@ -17,7 +17,11 @@ def figures(stats: ErrorStats) -> tuple[float | None, float]:
     return sqnr_db and max(sqnr_db, LOWEST_SQNR_DB), stats.max_abs_error if finite else F32.qmax
 
 
-def report(source: Weight, target: Weight, reason: str | None, stats: ErrorStats | None = None) -> TensorReport:
+def report(
+    source: Weight, target: Weight, reason: str | None, stats: ErrorStats | None = None, method: str | None = None
+) -> TensorReport:
     scheme = scheme_name(target)
-    measured = figures(stats) if stats and scheme else ()
-    return TensorReport(source.name, source.shape, scheme, reason, source.size, target.size, *measured)
+    sqnr_db, max_abs_error = figures(stats) if stats and scheme else (None, None)
+    return TensorReport(
+        source.name, source.shape, scheme, reason, source.size, target.size, sqnr_db, max_abs_error, method=method
+    )

@@ -1,8 +1,9 @@
 """Whether the error of some weights is usual for their scheme and method."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from fp8q._schemes import ALL_SCHEMES
 from fp8q._text import decibels
 
 CALIBRATED = "gptq"
+_ON_PURPOSE = "Calibration lowers the SQNR on purpose, to keep the outputs closer. fp8q eval measures the result."
+_MAYBE_ON_PURPOSE = "Nothing records how these weights were made. GPTQ and smoothing lower the SQNR on purpose."
+_WHAT_TO_DO = "Check the model with fp8q eval, and try a scheme with smaller blocks or more bits."
 
 
 class Usual(NamedTuple):
@@ -41,7 +45,7 @@ class Verdict:
     calibrated: bool
     tensors: list[TensorReport]
 
-    @property
+    @cached_property
     def median_db(self) -> float:
         return median(tensor.sqnr_db or 0 for tensor in self.tensors)
 
@@ -77,3 +81,11 @@ def verdicts(tensors: Iterable[TensorReport]) -> list[Verdict]:
             groups[tensor.scheme, tensor.method == CALIBRATED].append(tensor)
     found = [Verdict(scheme, calibrated, members) for (scheme, calibrated), members in sorted(groups.items())]
     return sorted(found, key=lambda verdict: -len(verdict.tensors))
+
+
+def explanations(found: list[Verdict]) -> Iterator[str]:
+    """What a reader should know of figures that are low."""
+    if any(verdict.calibrated for verdict in found):
+        yield _ON_PURPOSE
+    if worse := [tensor for verdict in found if verdict.is_worse for tensor in verdict.tensors]:
+        yield _WHAT_TO_DO if all(tensor.method for tensor in worse) else _MAYBE_ON_PURPOSE

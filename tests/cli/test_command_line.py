@@ -24,7 +24,8 @@ def test_quantize_then_verify_from_inside_the_output(source, tmp_path):
     assert done.returncode == 0
     for expected in ("14 quantized as fp8-row, 7 kept", "SQNR 31.", "cpu", f"vllm serve {source}-fp8-row"):
         assert expected in done.stdout
-    assert "higher is better; for FP8, about 31 dB is usual" in done.stdout and "device     cpu\n" in done.stdout
+    assert "higher is better" in done.stdout and "is usual for fp8-row" in done.stdout
+    assert "device     cpu\n" in done.stdout
     checked = run("verify", cwd=tmp_path / "model-fp8-row")
     assert checked.returncode == 0 and checked.stdout.startswith("OK")
 

@@ -19,17 +19,17 @@ _NO_LAYER = -1
 @dataclass(frozen=True)
 class HeatMap:
     columns: list[str]  # a layer's number, or a range of them
-    rows: dict[str, list[list[TensorReport]]]  # by projection: the tensors in each column, lowest SQNR first
+    rows: dict[str, list[list[TensorReport]]]  # by projection: the tensors in each column, the worst first
 
 
 def arrange(tensors: Sequence[TensorReport]) -> HeatMap:
-    """Place `tensors`, which are sorted by rising SQNR, in the grid."""
+    """Place `tensors`, of which the worst come first, in the grid."""
     placed = [(tensor, _layer(tensor.name), layer_pattern(module_name(tensor.name))) for tensor in tensors]
     layers = sorted({layer for _, layer, _ in placed})
     width = -(-len(layers) // MOST_COLUMNS)
     column_of = {layer: place // width for place, layer in enumerate(layers)}
     columns = [_span(layers[first : first + width]) for first in range(0, len(layers), width)]
-    # Where there are too many projections, those with the lowest SQNR keep their rows.
+    # Where there are too many projections, those with the worst tensors keep their rows.
     labels = _labels(sorted(list(dict.fromkeys(projection for _, _, projection in placed))[:MOST_ROWS]))
     cells: dict[str, list[list[TensorReport]]] = defaultdict(lambda: [[] for _ in columns])
     for tensor, layer, projection in placed:

@@ -13,6 +13,7 @@ from fp8q._errors import OutputError
 from fp8q._output.destination import Destination
 from fp8q._results import TensorReport, Verification
 from fp8q._text import printable
+from fp8q._verification.ranking import output_shares
 from fp8q._verification.report import sections
 from fp8q._verification.report.markup import join
 from fp8q._version import VERSION
@@ -40,8 +41,11 @@ def report_destination(location: Location, folders: Iterable[Folder], listed: It
 
 def render(result: Verification) -> bytes:
     script = _asset("table.js")
-    parts = (sections.verdict, sections.messages, sections.totals, sections.heat_map, sections.advice)
-    rows = json.dumps([_row(tensor) for tensor in result.tensors + result.kept], separators=(",", ":"))
+    parts = (sections.verdict, sections.messages, sections.totals, sections.usual, sections.advice, sections.heat_map)
+    shares = output_shares(result.tensors) if result.ok else {}
+    rows = json.dumps(
+        [_row(tensor, shares.get(tensor.name)) for tensor in result.tensors + result.kept], separators=(",", ":")
+    )
     page = Template(_asset("page.html")).substitute(
         version=VERSION,
         title=join([f"{'OK' if result.ok else 'FAILED'}: {result.output}"]),
@@ -54,13 +58,21 @@ def render(result: Verification) -> bytes:
     return page.encode()
 
 
-def _row(tensor: TensorReport) -> list[object]:
+def _row(tensor: TensorReport, share: float | None) -> list[object]:
     """One tensor's values, in the order of the table's columns."""
     fate = (tensor.scheme or "kept") + (f": {tensor.reason}" if tensor.reason else "")
     sqnr_db = tensor.sqnr_db and round(tensor.sqnr_db, 3)
     max_abs_error = tensor.max_abs_error and float(f"{tensor.max_abs_error:.3g}")
     sizes = tensor.input_bytes, tensor.output_bytes
-    return [printable(tensor.name), tensor.shape, printable(fate), *sizes, sqnr_db, max_abs_error]
+    return [
+        printable(tensor.name),
+        tensor.shape,
+        printable(fate),
+        *sizes,
+        sqnr_db,
+        max_abs_error,
+        share and float(f"{share:.3g}"),
+    ]
 
 
 def _asset(name: str) -> str:

@@ -2,22 +2,24 @@
 
 from collections import Counter
 from math import ceil, prod
-from statistics import median
 
 from markupsafe import Markup
 
 from fp8q._formats.registry import FORMATS
 from fp8q._results import TensorReport, Verification
 from fp8q._text import counted, decibels, format_size
-from fp8q._verification.report.heat_map import HeatMap, arrange
+from fp8q._verification.ranking import OUTPUT_ERROR, rank
+from fp8q._verification.report.heat_map import arrange
 from fp8q._verification.report.markup import join, tag
 from fp8q._verification.report.remedies import remedy
+from fp8q._verification.report.shading import Shading, shade
+from fp8q._verification.usual import explanations, verdicts
 
 _MOST_MESSAGES = 200
 _MOST_ADVISED = 6
 _MOST_TICKS = 32
-_LEAST_SPAN_DB = 6.0  # the darkest colour always stands for at least twice the error of the lightest
-_STANDS_OUT_DB = 1.0  # below the median tensor
+_ABOUT_FLAGS = "A flag for fp8q quantize covers the tensor's whole set, such as q, k and v, or a layer's experts."
+_ABOUT_OUTPUT_ERROR = "The output error is what a tensor's rounding adds to its outputs on the calibration text."
 _NOTHING = Markup()
 
 
@@ -69,13 +71,21 @@ def _card(label: str, figure: str, note: str) -> Markup:
     return tag("section", tag("h2", label), tag("strong", figure), tag("p", note))
 
 
+def usual(result: Verification) -> Markup:
+    if not (found := verdicts(result.tensors)):
+        return _NOTHING
+    heading = "The error is worse than usual" if any(each.is_worse for each in found) else "Is the error usual?"
+    sentences = (tag("p.warning" if each.is_worse else "p.answer", each.sentence()) for each in found)
+    return tag("section", tag("h2", heading), *sentences, *(tag("p", text) for text in explanations(found)))
+
+
 def heat_map(result: Verification) -> Markup:
     if not result.tensors:
         return _NOTHING
-    grid = arrange(result.tensors)
-    low, high = _colour_range(grid)
+    shading = shade(result.tensors, failed=not result.ok)
+    grid = arrange(shading.tensors)
     rows = [
-        tag("tr", tag("th", label, scope="row", title=label), *(_cell(tensors, low, high) for tensors in cells))
+        tag("tr", tag("th", label, scope="row", title=label), *(_cell(tensors, shading) for tensors in cells))
         for label, cells in grid.rows.items()
     ]
     every = ceil(len(grid.columns) * max(2, *map(len, grid.columns)) / (2 * _MOST_TICKS))
@@ -84,56 +94,50 @@ def heat_map(result: Verification) -> Markup:
         for place, label in list(enumerate(grid.columns))[::every]
     )
     widths = tag("colgroup", Markup('<col class="label">' + "<col>" * len(grid.columns)))
-    legend = tag("span.legend", decibels(low), tag("i"), decibels(high))
+    legend = tag("span.legend", shading.darkest, tag("i"), shading.lightest)
+    heat = tag("table.heat", widths, tag("tbody", *rows), tag("tfoot", tag("tr", tag("th", "layer"), *ticks)))
     return tag(
         "section",
-        tag("div.heading", tag("h2", "SQNR by layer and projection"), legend),
-        tag("table.heat", widths, tag("tbody", *rows), tag("tfoot", tag("tr", tag("th", "layer"), *ticks))),
-        tag("p", "Darker is worse. A cell with several tensors shows the lowest. Click one to find it in the table."),
+        tag("div.heading", tag("h2", f"{shading.measure} by layer and projection"), legend),
+        tag("div.scrolls", heat),
+        tag("p", "Darker is worse. A cell with several tensors shows the worst. Click one to find it in the table."),
     )
 
 
-def _colour_range(grid: HeatMap) -> tuple[float, float]:
-    """The SQNRs that get the darkest and the lightest colour."""
-    shown = (cell[0].sqnr_db for cells in grid.rows.values() for cell in cells if cell)
-    figures = [max(0.0, sqnr_db) for sqnr_db in shown if sqnr_db is not None]
-    high = max(figures, default=0.0)
-    return min([*figures, high - _LEAST_SPAN_DB]), high
-
-
-def _cell(tensors: list[TensorReport], low: float, high: float) -> Markup:
+def _cell(tensors: list[TensorReport], shading: Shading) -> Markup:
     if not tensors:
         return tag("td")
-    lowest = tensors[0]
-    heat = 0 if lowest.sqnr_db is None else min(1, (high - lowest.sqnr_db) / (high - low))
-    among = f", the lowest of {len(tensors):,}" if len(tensors) > 1 else ""
-    title = f"{lowest.name}: {decibels(lowest.sqnr_db)}{among}"
-    return tag("td", title=title, data_name=lowest.name, style=f"--heat:{heat:.3f}")
+    worst = tensors[0]
+    among = f", the worst of {len(tensors):,}" if len(tensors) > 1 else ""
+    title = f"{worst.name}: {shading.figure(worst)}{among}"
+    return tag("td", title=title, data_name=worst.name, style=f"--heat:{shading.heat(worst):.3f}")
 
 
 def advice(result: Verification) -> Markup:
     """The tensors with clearly more error than the rest, each with a flag that would help it."""
-    measured = [(tensor, tensor.sqnr_db) for tensor in result.tensors if tensor.sqnr_db is not None]
-    if not (measured and result.format):
+    ranking = rank(result.tensors, result.mix, failed=not result.ok)
+    if not (ranking and result.format):
         return _NOTHING
-    heading = tag("h2", "Tensors with the most error")
-    typical = median(sqnr_db for _, sqnr_db in measured)
-    # After a failure the lowest are always listed, since all may be under --min-sqnr alike.
-    lowest = [tensor for tensor, sqnr_db in measured if sqnr_db < typical - _STANDS_OUT_DB or not result.ok]
-    if not lowest:
-        text = f"Nothing stands out: no tensor is over {_STANDS_OUT_DB:g} dB below the median, {decibels(typical)}."
-        return tag("section", heading, tag("p", text))
-    head = tag("tr", tag("th", "Tensor"), tag("th.number", "SQNR"), tag("th", "To give it less error"))
+    heading, sentence = tag("h2", "Where the most error is"), tag("p.answer", ranking.sentence)
+    if not ranking.standouts:
+        return tag("section", heading, sentence)
+    format, shown = FORMATS[result.format], ranking.standouts[:_MOST_ADVISED]
     rows = (
         tag(
             "tr",
-            tag("td.name", tensor.name),
-            tag("td.number", decibels(tensor.sqnr_db)),
-            tag("td", tag("code", remedy(tensor, FORMATS[result.format]))),
+            tag("td.name", name),
+            tag("td.number", figure),
+            tag("td", tag("code", remedy(tensor, format)) if tensor else "a larger --target-size"),
         )
-        for tensor in lowest[:_MOST_ADVISED]
+        for name, figure, tensor in shown
     )
-    text = "Add a flag to fp8q quantize. It covers the tensor's whole set, such as q, k and v, or a layer's experts."
-    if not result.ok:
-        text += " A damaged file needs no flag, only a fresh copy."
-    return tag("section", heading, tag("table.list", tag("thead", head), tag("tbody", *rows)), tag("p", text))
+    column = "SQNR" if ranking.measure == "SQNR" else "Share"
+    head = tag("tr", tag("th", "Name"), tag("th.number", column), tag("th", "To give it less error"))
+    table = tag("table.list.advice", tag("thead", head), tag("tbody", *rows))
+    notes = [f"These are the first {len(shown)}."] if len(shown) < len(ranking.standouts) else []
+    if ranking.measure == OUTPUT_ERROR:
+        notes.append(_ABOUT_OUTPUT_ERROR)
+    if shown[0].tensor:
+        notes.append(_ABOUT_FLAGS if result.ok else f"{_ABOUT_FLAGS} A damaged file needs no flag, only a fresh copy.")
+        notes.append("This measure is only a rough guide to the model's answers, so check a change with fp8q eval.")
+    return tag("section", heading, sentence, table, tag("p", " ".join(notes)))

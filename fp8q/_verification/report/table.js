@@ -2,7 +2,7 @@
 "use strict";
 
 const PAGE = 100;
-const NAME = 0, SCHEME = 2, MAX_ERROR = 6;
+const NAME = 0, SCHEME = 2, MAX_ERROR = 6, SHARE = 7;
 const UNITS = [["TB", 1e12], ["GB", 1e9], ["MB", 1e6], ["kB", 1e3]];
 
 const $ = (selector) => document.querySelector(selector);
@@ -29,6 +29,7 @@ const COLUMNS = [
   { style: "number", show: size, compare: byNumber },
   { style: "number", show: decibels, compare: byNumber },
   { style: "number", show: (error) => error?.toPrecision(3) ?? "", compare: byNumber },
+  { style: "number", show: (share) => (share === null ? "" : `${(100 * share).toFixed(2)}%`), compare: byNumber },
 ];
 
 const rows = JSON.parse($("#rows").textContent);
@@ -61,8 +62,7 @@ function search() {
   showPage(0);
 }
 
-function sortBy(column) {
-  const descending = headers[column].getAttribute("aria-sort") === "ascending";
+function sortBy(column, descending = headers[column].getAttribute("aria-sort") === "ascending") {
   headers.forEach((header) => header.removeAttribute("aria-sort"));
   headers[column].setAttribute("aria-sort", descending ? "descending" : "ascending");
   const { compare } = COLUMNS[column];
@@ -82,4 +82,10 @@ $(".heat")?.addEventListener("click", ({ target }) => {
   $("#all").scrollIntoView();
 });
 $("#all").hidden = rows.length === 0;
-showPage(0);
+if (rows.some((row) => row[SHARE] !== null)) {
+  sortBy(SHARE, true);
+} else {
+  COLUMNS.pop();
+  headers.pop().remove();
+  showPage(0);
+}

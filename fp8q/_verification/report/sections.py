@@ -99,7 +99,7 @@ def heat_map(result: Verification) -> Markup:
     return tag(
         "section",
         tag("div.heading", tag("h2", f"{shading.measure} by layer and projection"), legend),
-        tag("div.scrolls", heat),
+        heat,
         tag("p", "Darker is worse. A cell with several tensors shows the worst. Click one to find it in the table."),
     )
 

@@ -48,6 +48,7 @@ __all__ = [
     "inspect",
     "load",
     "quantize",
+    "quantize_tensors",
     "verify",
 ]
 
@@ -59,6 +60,7 @@ if _TYPE_CHECKING:
     from fp8q._commands.inspect import inspect
     from fp8q._commands.load import load
     from fp8q._commands.quantize import quantize
+    from fp8q._commands.quantize_tensors import quantize_tensors
     from fp8q._commands.verify import verify
 else:
 

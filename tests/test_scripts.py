@@ -42,6 +42,7 @@ SHORT_RUNS = {
     "benchmarks/random_model.py": NotRun("benchmarks/checkpoint.py imports it"),
     "benchmarks/solver_speed.py": Run("mxfp4 --layer SmolLM2-135M", r"`mxfp4` \| [\d.]+ "),
     "benchmarks/target_size.py": Run("--help", "--target-size"),
+    "benchmarks/tensors_speed.py": Run("--layers 1 --hidden 512", r"`fp8-block` \| [\d.]+ "),
     "scripts/check_wheel.sh": NotRun("`make wheel` runs it"),
     "scripts/engine_sweep": NotRun("tests/planning/test_engine_sweep.py runs it on a wheel of its own"),
     "scripts/fuzz_parsers.py": Run("manifest 0.5", r"[1-9]\d* refused, no other outcome"),

@@ -38,6 +38,7 @@ class Checkpoint:
     extras: list[str]  # the side files, which an output gets copies of
     left_behind: dict[str, str]  # the other files and folders, each with the reason
     notices: list[str]
+    headers_only: bool = False  # a reader need not check what small tensors hold, since no value will be used
 
     @property
     def size(self) -> int:

@@ -66,6 +66,11 @@ class Config:
         return next(self._values("tie_word_embeddings"), None) is True
 
     @property
+    def may_tie_head(self) -> bool:
+        """A config leaves the field out where it has its class's default, which may be either."""
+        return next(self._values("tie_word_embeddings"), None) is not False
+
+    @property
     def is_encoder_decoder(self) -> bool:
         return self.document.get("is_encoder_decoder") is True
 

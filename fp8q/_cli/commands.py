@@ -174,6 +174,12 @@ def cli() -> None:
     help="Fill this size, such as 40GiB. Starts from a 4-bit -s, by default nvfp4, and gives FP8 to what matters most.",
 )
 @click.option(
+    "--like",
+    type=_PATH,
+    metavar="CHECKPOINT",
+    help="Write the layout of this quantized release of the same architecture: a folder or a Hub id.",
+)
+@click.option(
     "--engine",
     multiple=True,
     metavar="NAME",

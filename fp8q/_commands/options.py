@@ -34,6 +34,7 @@ class QuantizeOptions(WriteOptions, total=False):
     format: str  # "auto"
     skip: Iterable[str]
     rules: Iterable[str] | Mapping[str, str]  # "GLOB=SCHEME", or {glob: scheme}
+    like: Location | None  # a quantized checkpoint, whose layout takes the place of the five options above
     scales: str | None
     engine: str | Iterable[str]
     strict: bool  # False

@@ -91,6 +91,8 @@ def _is_collection(origin: Any, members: tuple[Any, ...]) -> bool:
 
 
 def _convert_items(value: Any, origin: type, members: tuple[Any, ...]) -> Any:
+    if get_origin(members[0]) is tuple:  # a stream of pairs, which its function checks as it reads them
+        return value
     if isinstance(value, Mapping) != issubclass(origin, Mapping):
         raise TypeError
     if isinstance(value, Mapping):

@@ -19,6 +19,8 @@ from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import asks_for_calibration, parse_choices
 from fp8q._planning.kept_stacks import about_kept_stacks
+from fp8q._planning.like.plan import choices_like, plan_like, refuse_conflicts
+from fp8q._planning.like.release import open_release
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.repacking import for_quantized_source
@@ -33,17 +35,24 @@ if TYPE_CHECKING:  # it imports torch
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
-    The options are those of the command line: scheme, group_size, format, skip, rules, scales, engine, strict,
+    The options are those of the command line: scheme, group_size, format, skip, rules, like, scales, engine, strict,
     importance, calibrate, text, max_tokens, sequence_length, kv_cache, dry_run, exclude, overwrite, fsync, max_memory,
     target_size, revision, ray, device and progress.
     """
     started = time.monotonic()
+    refuse_conflicts(options)
     choices = parse_choices(options)
     runner = start_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
-    choices = for_quantized_source(model, choices)
+    release = None if (like := options.get("like")) is None else open_release(like)
+    choices = choices_like(release, options) if release else for_quantized_source(model, choices)
     mix = MixStage(model, choices, options) if choices.target_size else None
-    plan = mix.plan if mix else plan_quantization(model, choices)
+    if release:
+        plan = plan_like(model, release, choices)
+    elif mix:
+        plan = mix.plan
+    else:
+        plan = plan_quantization(model, choices)
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
     recorded = choices.as_json() | {
         "importance": importance and importance.digest,
@@ -51,6 +60,8 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     }
     suffix = f"{choices.scheme.name}-{mix.label}" if mix else choices.scheme.name
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(suffix)
+    if release:
+        recorded["like"] = release.model.checkpoint.folder.origin(Path(os.path.realpath(path)))
     plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
     request = Request(plan, path, recorded, options, started, importance, arguments=public_arguments(options, recorded))
     request.mix = mix

@@ -18,7 +18,7 @@ from fp8q._schemes import WHOLE
 from fp8q._weights import CUTS, Cut, Encoding, Part, Role
 
 # With a larger global scale, the least E4M3 scale would have no finite reciprocal.
-_MAX_GLOBAL_SCALE = np.float32(2.0**118)
+MAX_GLOBAL_SCALE = np.float32(2.0**118)
 
 Stored = dict[Role, Bytes]  # some rows of a part, with one matrix for each weight in every array
 
@@ -180,7 +180,7 @@ def shared_context(encoding: Encoding, amax: float) -> Context:
     if not encoding.scheme.has_global_scale:
         return Context(amax)
     largest_product = np.float32(E4M3.qmax * encoding.scheme.codes.qmax)
-    floored = max(np.float32(amax), largest_product / _MAX_GLOBAL_SCALE) if amax else largest_product
+    floored = max(np.float32(amax), largest_product / MAX_GLOBAL_SCALE) if amax else largest_product
     if encoding.global_scale_divides:
         return Context(amax, divisor=float(largest_product / floored))
     return Context(amax, multiplier=float(floored / largest_product))

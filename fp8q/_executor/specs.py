@@ -10,6 +10,7 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
 from fp8q._executor.actions import Action, Checksum, FindAmax, RepackRows
+from fp8q._executor.casting import CastRows
 from fp8q._executor.job import Job, JobSpec
 from fp8q._executor.packing import part_views, row_multiple
 from fp8q._executor.rows import CodedRows, MatrixSlice, matrices_of, raw_bytes, rows_of
@@ -50,6 +51,9 @@ def make_jobs(
 
 def plain_specs(origin: Paths, source: Weight, paths: Paths, target: Tensor, action: Action) -> Iterator[JobSpec]:
     """Pair the source's bytes, or its dequantized values, with a plain tensor."""
+    if isinstance(source, Tensor) and source.dtype != target.dtype:
+        yield _cast_spec(origin, source, paths, target, action)
+        return
     if isinstance(source, Tensor):
         yield JobSpec(
             action,
@@ -74,6 +78,19 @@ def plain_specs(origin: Paths, source: Weight, paths: Paths, target: Tensor, act
             matrix=matrix.expert,
             progress_bytes=source.size // len(matrices),
         )
+
+
+def _cast_spec(origin: Paths, source: Tensor, paths: Paths, target: Tensor, action: Action) -> JobSpec:
+    values = CastRows(origin, source, FLOATS[target.dtype])
+    count = target.size // values.width
+    return JobSpec(
+        action,
+        source=values,
+        stored=[TensorView(paths, Locator(), 0, count, values.width)],
+        rows=count,
+        piece_rows=PIECE_BYTES // values.width,
+        progress_bytes=source.size,
+    )
 
 
 def coded_specs(

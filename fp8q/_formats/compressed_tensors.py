@@ -11,7 +11,7 @@ from fp8q._formats.compressed_tensors_reader import (
     CODE_TYPES,
     EVERY_LINEAR,
     MX_SCALE_DTYPE,
-    SHAPE,
+    SHAPES,
     CompressedTensorsReader,
 )
 from fp8q._formats.format import Format, Layout, Reader, codes_tensor, scales_shape
@@ -90,7 +90,7 @@ class CompressedTensors(Format):
 
     def constant(self, role: Role, weight: Quantized) -> bytes:
         part = next(weight.parts())
-        return SHAPE.pack(part.rows, part.columns)
+        return SHAPES[part.module.tensors[role].dtype].pack(part.rows, part.columns)
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         first, *rest = layout.quantized

@@ -16,8 +16,8 @@ from fp8q._formats.suffix_patterns import REGEX
 from fp8q._schemes import WHOLE, Scheme, with_static_inputs
 from fp8q._weights import Encoding, Module, Packing, Quantized, Role, module_name
 
-SHAPE = struct.Struct("<2q")  # the rows and columns of a module whose codes are packed in words
-_SHAPES = {"I64": SHAPE, "I32": struct.Struct("<2i")}
+# By their dtype: the rows and columns of a module whose codes are packed in words.
+SHAPES = {"I64": struct.Struct("<2q"), "I32": struct.Struct("<2i")}
 CODE_TYPES = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): E2M1, ("int", 4): INT4}
 EVERY_LINEAR = "Linear"
 _REORDERED = ("group", "dynamic", "true")  # spellings of the `actorder` under which a group's columns are scattered
@@ -30,7 +30,7 @@ _RESCALING = {b"AWQModifier": "AWQ", b"SmoothQuantModifier": "SmoothQuant", b"Lo
 class CompressedTensorsReader(Reader):
     def __init__(self, checkpoint: Checkpoint, declared: dict[str, Any]) -> None:
         super().__init__(checkpoint)
-        self._folder = checkpoint.folder
+        self._folder, self._headers_only = checkpoint.folder, checkpoint.headers_only
         groups = declared.get("config_groups")
         groups = [g for g in groups.values() if type(g) is dict and g.get("weights")] if type(groups) is dict else []
         sparse = declared.get("sparsity_config")
@@ -159,11 +159,11 @@ class CompressedTensorsReader(Reader):
         """The width that loaders crop the words to. It is not fetched from the Hub, which takes a request for each."""
         if len(codes.shape) == 3:
             raise Unsupported(f"a packed stack, {codes.name}")
-        if shape.dtype not in _SHAPES or shape.shape != (2,):
+        if shape.dtype not in SHAPES or shape.shape != (2,):
             raise Fault(f"{shape.name} is {shape.dtype} {list(shape.shape)}, not I64 [2]")
-        if self._folder.remote:
+        if self._folder.remote or self._headers_only:
             return None
-        rows, columns = _SHAPES[shape.dtype].unpack(self._folder.read(shape.file, shape.offset, shape.size))
+        rows, columns = SHAPES[shape.dtype].unpack(self._folder.read(shape.file, shape.offset, shape.size))
         if (rows,) != codes.shape[:-1] or columns < 1:
             raise Fault(f"{shape.name} gives the shape {[rows, columns]}, which is not that of {codes.name}")
         return columns

@@ -150,9 +150,13 @@ class _Load(Action):
         return [ErrorStats()] * len(chunk.names)
 
 
-def _typed(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+def torch_dtype(tensor: Tensor) -> torch.dtype:
     if tensor.dtype not in _TORCH_NAMES:
         raise CheckpointError(f"{tensor.name} is {tensor.dtype}, which torch has no type for.")
-    kind = getattr(torch, _TORCH_NAMES[tensor.dtype])
+    return getattr(torch, _TORCH_NAMES[tensor.dtype])
+
+
+def _typed(buffer: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    kind = torch_dtype(tensor)
     shape = (*tensor.shape[:-1], tensor.shape[-1] // 2) if DTYPE_BITS[tensor.dtype] == 4 else tensor.shape
     return buffer.view(kind).reshape(shape) if tensor.size else torch.empty(shape, dtype=kind)

@@ -7,7 +7,7 @@ from torch import Tensor
 from fp8q._dtypes import E8M0
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.page_table import compact_kernel
-from fp8q._kernels.interface import Bytes, Coded, Context, Dense
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense, KernelConfig
 from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
 from fp8q._schemes import WHOLE
@@ -39,6 +39,35 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
     if options.swizzled:
         grid = torch.from_numpy(swizzle(_matrices(grid, options)))
     scales.detach().copy_(grid.view(scales.shape))
+
+
+def _weight_bytes(tensor: Tensor, matrices: int, rows: int) -> Bytes:
+    return tensor.view(-1).view(torch.uint8).numpy().reshape(matrices, rows, -1)
+
+
+def _weight_values(weight: Tensor) -> Dense:
+    return Dense(_weight_bytes(weight, weight.shape[:-2].numel(), weight.shape[-2]), VALUE_TYPES[weight.dtype])
+
+
+def find_amaxes(weight: Tensor) -> Tensor:
+    """As on a GPU, except that NaN or Inf raises FloatingPointError."""
+    amaxes = _KERNELS.amax(_weight_values(weight))
+    if not np.isfinite(amaxes).all():
+        raise FloatingPointError
+    return weight.new_tensor(amaxes, dtype=torch.float32)
+
+
+def quantize_weight(
+    weight: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, contexts: Tensor | None
+) -> None:
+    """As on a GPU, except that NaN or Inf raises FloatingPointError."""
+    values = _weight_values(weight)
+    count, rows, _ = values.data.shape
+    given = [Context()] * count if contexts is None else [Context(*row[:3]) for row in contexts.tolist()]
+    grid = _weight_bytes(scales, count, -(-rows // (config.block[0] or rows)))
+    errors = _KERNELS.quantize(values, config, given, _weight_bytes(codes, count, rows), grid)
+    if not all(error.finite for error in errors):
+        raise FloatingPointError
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
+from fp8q._kernels.interface import KernelConfig
 from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options
 from fp8q._schemes import WHOLE
 
@@ -65,6 +66,33 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
         run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
     rows, row_stride = _as_rows(x)
     run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
+
+
+def find_amaxes(weight: Tensor) -> Tensor:
+    """[matrices]: the largest magnitude in each matrix of a contiguous weight."""
+    matrices = weight.view(-1, *weight.shape[-2:]).unbind()
+    found = weight.new_empty((len(matrices), plans.AMAX_PROGRAMS), dtype=torch.float32)
+    for matrix, partial in zip(matrices, found.unbind(), strict=True):
+        run(plans.amax(VALUE_TYPES[weight.dtype], matrix.numel(), _aligned(matrix), True), matrix, partial)
+    return found.amax(1)
+
+
+@lru_cache(maxsize=1024)
+def _weight_plan(shape: torch.Size, dtype: torch.dtype, aligned: bool, config: KernelConfig, shared: bool) -> Launch:
+    matrices = plans.Matrices(VALUE_TYPES[dtype], *_split(shape, batched=True), aligned=aligned)
+    return plans.quantize(matrices, config, None if shared else Factors(), pdl=True)
+
+
+def quantize_weight(
+    weight: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, contexts: Tensor | None
+) -> None:
+    """Fill `codes` and `scales` from a contiguous weight. `contexts` is as `shared_contexts` makes it."""
+    if contexts is None:
+        run(_weight_plan(weight.shape, weight.dtype, _aligned(weight, codes), config, False), weight, codes, scales)
+        return
+    by_matrix = (tensor.view(len(contexts), -1).unbind() for tensor in (weight, codes, scales, contexts))
+    for tensors in zip(*by_matrix, strict=True):
+        run(_weight_plan(weight.shape[-2:], weight.dtype, _aligned(*tensors[:2]), config, True), *tensors)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8q._kernels.interface import SCALE_FLOOR
+from fp8q._kernels.interface import SCALE_FLOOR, KernelConfig
 from fp8q._kernels.swizzle import TILE_COLUMNS, TILE_ROWS, swizzled_shape
 from fp8q._ops.options import Options, empty_results
 from fp8q._schemes import WHOLE
@@ -36,6 +36,17 @@ def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., An
 @functools.cache
 def _backend(is_cuda: bool) -> ModuleType:
     return importlib.import_module("fp8q._ops.cuda" if is_cuda else "fp8q._ops.cpu")
+
+
+# These two serve `quantize_tensors`. They are plain functions, because an op's schema cannot carry a KernelConfig.
+def find_amaxes(weight: Tensor) -> Tensor:
+    return _backend(weight.is_cuda).find_amaxes(weight)
+
+
+def quantize_weight(
+    weight: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, contexts: Tensor | None
+) -> None:
+    _backend(weight.is_cuda).quantize_weight(weight, codes, scales, config, contexts)
 
 
 def _fill(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:

@@ -41,6 +41,12 @@ class Smooth(Method):
     name = "smooth"
 
 
+class Cast(Method):
+    """A plain source's values, in another float type."""
+
+    name = "cast"
+
+
 class Decode(Method):
     """A quantized source's values, as floats."""
 
@@ -95,6 +101,7 @@ class Plan:
     tensor_parallel: list[int] = field(default_factory=list)
     engines: list[str] = field(default_factory=list)
     folds: list[Fold] = field(default_factory=list)  # the steps take the source with these applied
+    side_documents: dict[str, dict[str, Any]] = field(default_factory=dict)  # JSON beside the config, by file name
 
     @property
     def size(self) -> int:
@@ -111,8 +118,8 @@ class Plan:
 
     @cached_property
     def documents(self) -> dict[str, bytes]:
-        """The index and the config, by file name."""
-        documents = {}
+        """The index, the config and the JSON beside it, by file name."""
+        documents = {name: json_text.render(document) for name, document in self.side_documents.items()}
         if self.index:
             total = sum(shard.size - len(shard.header) for shard in self.shards)
             weight_map = {tensor.name: shard.name for shard in self.shards for tensor in shard.tensors}

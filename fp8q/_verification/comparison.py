@@ -34,7 +34,7 @@ class Comparison:
 
     def __init__(self, source: Model | None, output: Model | None, manifest: Manifest | None) -> None:
         self._source, self._output, self._manifest = source, output, manifest
-        self._pairing = pair_weights(source, output) if source and output else Pairing()
+        self._pairing = pair_weights(source, output, manifest) if source and output else Pairing()
         self._pairs = self._pairing.pairs
         # A requantized model may be compared with the unquantized one, of which its manifest says nothing.
         made_from_source = source and manifest and manifest.options.get("source_format") == source.format_name

@@ -1,18 +1,18 @@
 """Matching an output's weights with its source's, by name, shape and dtype."""
 
-import re
 from dataclasses import dataclass, field
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
 from fp8q._executor.specs import Pair
 from fp8q._formats.reading import Model
+from fp8q._output.manifest import Manifest
 from fp8q._planning.experts import restack
+from fp8q._planning.like.matching import aligned, is_rebuilt
+from fp8q._planning.plan import Cast
 from fp8q._weights import Weight
 
-# Tools that go through a model class drop the buffers that it rebuilds, and may write out a tied head.
-_REBUILT = re.compile(r"\.(inv_freq|position_ids)$")
-_HEAD = "lm_head.weight"
+_HEAD = "lm_head.weight"  # tools that go through a model class may write it out, though it is tied
 
 
 @dataclass
@@ -23,13 +23,18 @@ class Pairing:
     notices: list[str] = field(default_factory=list)
 
 
-def pair_weights(source: Model, output: Model) -> Pairing:
+def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pairing:
     pairing = Pairing(restack(source.weights, source.checkpoint.config))
+    cast = set()
+    if manifest and manifest.options.get("like"):
+        names = [entry.name for entry in manifest.tensors]
+        pairing.originals = aligned(pairing.originals, source.checkpoint.config, dict.fromkeys(names))
+        cast = {entry.name for entry in manifest.tensors if entry.method == Cast.name}
     unpaired = {weight.name: weight for weight in pairing.originals}
     tied = source.checkpoint.config.document.get("tie_word_embeddings")
 
     def note_lone(name: str, how: str) -> None:
-        harmless = _REBUILT.search(name) or (tied and name == _HEAD)
+        harmless = is_rebuilt(name) or (tied and name == _HEAD)
         (pairing.notices if harmless else pairing.problems).append(f"{name} {how}.")
 
     # What looks like an activation scale is a parameter of the model's own if the source has it too.
@@ -42,7 +47,7 @@ def pair_weights(source: Model, output: Model) -> Pairing:
             note_lone(weight.name, "is in the output, but not in the source")
             continue
         weight = output.format.unpadded(weight, original) if output.format else weight
-        if _comparable(original, weight):
+        if _comparable(original, weight, weight.name in cast):
             pairing.pairs.append(Pair(original, weight))
         else:
             pairing.problems.append(
@@ -58,9 +63,9 @@ def pair_weights(source: Model, output: Model) -> Pairing:
     return pairing
 
 
-def _comparable(original: Weight, weight: Weight) -> bool:
+def _comparable(original: Weight, weight: Weight, is_cast: bool) -> bool:
     if weight.shape != original.shape:
         return False
-    if isinstance(weight, Tensor) and isinstance(original, Tensor):
+    if isinstance(weight, Tensor) and isinstance(original, Tensor) and not is_cast:
         return weight.dtype == original.dtype
     return weight.dtype in FLOATS and original.dtype in FLOATS

@@ -20,7 +20,7 @@ from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
-from fp8q._planning.plan import Copy, Decode, Gptq, Plan, Repack, Round, Smooth, Step
+from fp8q._planning.plan import Cast, Copy, Decode, Gptq, Plan, Repack, Round, Smooth, Step
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.activation_scales import scale_bytes
 from fp8q._writing.journal import Resumable
@@ -126,7 +126,7 @@ class Writer:
     def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
         origin, staged, smoothing = self._origin, self.staged, self._smoothing
         match step:
-            case Step(source, Tensor() as target, Copy() | Decode()):
+            case Step(source, Tensor() as target, Copy() | Cast() | Decode()):
                 return plain_specs(origin, source, staged, target, CopyRows())
             case Step(source, Tensor() as target, Smooth()):
                 return smoothing.in_bytes(plain_specs(origin, source, staged, target, CopyRows()), source)

@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     config: KernelConfig = KernelConfig(F32, (WHOLE, WHOLE))  # the default is for kernels that have no codes
     measure: bool = False  # sum the error
     amaxes: int = 0  # every block's amax is the largest of this many numbers in memory
+    loads_factors: bool = False  # the multiplier and the divisor are in memory, after one amax, and are not scalars
     swizzled: bool = False
     transposed: bool = False  # of the values, against the codes
     batched: bool = False

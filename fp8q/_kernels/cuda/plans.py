@@ -139,15 +139,16 @@ def _cover(matrices: Matrices, config: KernelConfig, tile: Tile, **options: Any)
 
 @_cached
 def quantize(
-    matrices: Matrices, config: KernelConfig, factors: Factors, measure: bool = False, pdl: bool = False
+    matrices: Matrices, config: KernelConfig, factors: Factors | None, measure: bool = False, pdl: bool = False
 ) -> Launch:
     """Pointers: values, codes, scales, then, where they apply, the amaxes, the importance and [programs, 4] sums.
 
     With `measure`, a whole tensor's amax is one number; otherwise it is the results of the `amax` launch.
+    With no `factors`, the pointer to the amaxes gives one amax, the multiplier and the divisor.
     """
-    given = 0
+    given, in_memory = 0, factors is None
     if config.block == (WHOLE, WHOLE):  # with the amax known, any cut of the contiguous values will do
-        given = 1 if measure else AMAX_PROGRAMS
+        given = 1 if measure or in_memory else AMAX_PROGRAMS
         count = matrices.batches * matrices.rows * matrices.columns
         matrices = Matrices(matrices.dtype, 1, count, aligned=matrices.aligned)
         config = config._replace(block=(1, min(_FAST)))
@@ -156,10 +157,12 @@ def quantize(
         tile = _ANY_ROW if measure else _tile_for(matrices, block_rows, matrices.columns, measure)
     else:
         tile = _tile_for(matrices, block_rows, block_cols, measure)
-    spec, programs, shape = _cover(matrices, config, tile, measure=measure, amaxes=given, pdl=pdl)
+    spec, programs, shape = _cover(
+        matrices, config, tile, measure=measure, amaxes=given, loads_factors=in_memory, pdl=pdl
+    )
     scales = "fp32" if config.scales == F32 else "u8"
     pointers = (_POINTEES[matrices.dtype.name], "u8", scales, "fp32", "fp32", "fp64")
-    return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors)
+    return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors or Factors())
 
 
 @_cached

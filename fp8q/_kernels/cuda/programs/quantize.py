@@ -63,6 +63,8 @@ def quantize(
     config: tl.constexpr = spec.config
     blocks = find_blocks(shape, spec)
     await_inputs(spec)
+    if spec.loads_factors:
+        factors = Factors(factors.eps, tl.load(amaxes + 1), tl.load(amaxes + 2))
     if spec.amaxes:
         amax = tl.broadcast_to(tl.reduce(tl.load(amaxes + tl.arange(0, spec.amaxes)), 0, larger), blocks.row.shape)
         keeps_scale = (blocks.row == 0) & (blocks.column == 0)

@@ -1,0 +1,79 @@
+"""What a release expects of each tensor that is passed in. It is worked out once, and kept between calls."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fp8q._checkpoint.checkpoint import Location, is_hub_id
+from fp8q._errors import UsageError
+from fp8q._in_memory.weights import WeightQuantizer
+from fp8q._inference.state_dict import torch_dtype
+from fp8q._planning.choices import parse_choices
+from fp8q._planning.dequantization import dense_target
+from fp8q._planning.like.matching import find_embedding, is_head
+from fp8q._planning.like.release import Release, open_release
+from fp8q._planning.plan import Round, Step
+from fp8q._weights import Quantized, Weight
+
+_DECIDING = (".json", ".safetensors")  # the files that decide a layout
+
+
+class Expected(NamedTuple):
+    """One of the release's weights."""
+
+    weight: Weight
+    dtype: torch.dtype  # of the unquantized weight
+    quantizer: WeightQuantizer | None  # None if it is kept
+    fused_set: str
+
+
+class Layout:
+    def __init__(self, release: Release) -> None:
+        if scales := next(iter(release.scales.values()), None):
+            raise UsageError(
+                f"{release.label}: it stores activation scales, such as {scales[0].tensor.name}, and only a run of the "
+                "model can measure those. Use `fp8q quantize --like`, or a release with dynamic activations."
+            )
+        self.release = release
+        weights = release.model.weights
+        steps = list(release.steps(release.decide(weights), parse_choices({})))
+        self.expected = {step.target.name: self._expect(step) for step in steps}
+        self.set_sizes = Counter(each.fused_set for each in self.expected.values() if each.quantizer)
+        # A release may store its tied head, which a model's parameters list only as the embedding.
+        embedding = find_embedding(weights) if release.config.ties_head else None
+        self.tied_head = next(filter(is_head, self.expected), None) if embedding else None
+        self.embedding = embedding.name if embedding and self.tied_head else None
+
+    def _expect(self, step: Step) -> Expected:
+        target, quantizer = step.target, None
+        if isinstance(target, Quantized) and isinstance(step.method, Round):
+            quantizer = WeightQuantizer(target, step.method.config, self.release.format)
+        return Expected(target, torch_dtype(dense_target(target)), quantizer, step.fused_set)
+
+
+def find_layout(like: Location) -> Layout:
+    """A local release is read again once any of its files has changed. A Hub id stays at the commit that it had."""
+    return _read_layout(like if isinstance(like, str) else Path(like), _identity(like))
+
+
+@lru_cache(maxsize=4)  # a large model's layout takes hundreds of megabytes
+def _read_layout(like: str | Path, identity: Hashable) -> Layout:
+    return Layout(open_release(like))
+
+
+def _identity(like: Location) -> Hashable:
+    path = os.path.expanduser(like)
+    if is_hub_id(like):
+        from huggingface_hub import constants
+
+        return constants.ENDPOINT
+    if not os.path.exists(path):
+        return None  # opening it says so
+    files = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
+    described = ((file, os.stat(file)) for file in files if file == path or file.endswith(_DECIDING))
+    return frozenset((file, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in described)

@@ -1,0 +1,1 @@
+"""`--like`: a plan that takes its layout from a quantized release."""

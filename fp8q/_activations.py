@@ -1,10 +1,11 @@
 """How an engine rounds a model's activations, and the scales that a checkpoint stores for that."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import E4M3
+from fp8q._dtypes import E4M3, F32
 from fp8q._schemes import Scheme
 
 Activation = Literal["input", "keys", "values"]
@@ -26,6 +27,13 @@ class ActivationScale(NamedTuple):
     divides: bool = False  # it holds qmax / amax, and not amax / qmax
     qmax: float = E4M3.qmax
     origin: "ActivationScale | None" = None  # in a plan: the source's scale that it is taken from, if not measured
+
+    def taken_from(self, origin: "ActivationScale | None") -> "ActivationScale":
+        """This scale with the origin's value, in a dtype that holds it. With no origin, it is left to be measured."""
+        if origin is None:
+            return self
+        dtype = self.tensor.dtype if self.tensor.dtype == origin.tensor.dtype else F32.name
+        return self._replace(tensor=replace(self.tensor, dtype=dtype), origin=origin)
 
 
 class InputRounding(NamedTuple):

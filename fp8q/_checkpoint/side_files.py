@@ -10,6 +10,7 @@ SECRET = "a secret"
 LOG = "a log"
 TRAINING_STATE = "training state"
 OTHER_WEIGHTS = "another form of the weights"
+OLD_QUANTIZATION = "a description of the source's quantization"
 UNSAFE_NAME = "a name that leads out of the folder on Windows"
 
 

@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 _PATH = click.Path()
 _ENGINES = ("vllm", "sglang", "transformers", "tensorrt-llm", "comfyui")
-_FORMATS = ("auto", "compressed-tensors", "fp8", "mxfp4", "comfyui", "native")
+_FORMATS = ("auto", "compressed-tensors", "fp8", "modelopt", "mxfp4", "comfyui", "native")
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

@@ -18,12 +18,12 @@ from fp8q._commands.target_size import MixStage
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import asks_for_calibration, parse_choices
+from fp8q._planning.kept_schemes import for_quantized_source
 from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.like.plan import choices_like, plan_like, refuse_conflicts
 from fp8q._planning.like.release import open_release
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
-from fp8q._planning.repacking import for_quantized_source
 from fp8q._results import Conversion
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized

@@ -19,6 +19,7 @@ from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
 from fp8q._results import Mix, Verification
 from fp8q._text import listed, printable
+from fp8q._verification.carried_scales import compare_scales
 from fp8q._verification.comparison import Comparison
 from fp8q._verification.configs import compare_configs
 from fp8q._verification.figures import figures
@@ -63,6 +64,8 @@ def verify(
     notices = [*integrity.notices, *comparison.notices]
     if model and original:
         problems += check_scales(model, original)
+        if comparison.only_changed_format and not (manifest and manifest.calibration):
+            problems += compare_scales(model, original)
         if manifest is None:  # otherwise its checksums cover the config, and its list the files
             config_problems, config_notices = compare_configs(model, original)
             problems += config_problems

@@ -12,7 +12,7 @@ from fp8q._dtypes import F32
 from fp8q._errors import CheckpointError
 from fp8q._executor import packing
 from fp8q._executor.packing import Stored, Unpacked
-from fp8q._kernels.interface import Context, Dense, ErrorStats, KernelConfig, Kernels
+from fp8q._kernels.interface import Context, Dense, ErrorStats, Floats, KernelConfig, Kernels
 from fp8q._weights import Encoding, Part
 
 Amaxes = dict[tuple[str, int], float]  # by weight and expert: the largest magnitude in its fused set
@@ -113,17 +113,25 @@ class RepackRows(Action):
         packing.require_regular(given)
         if self.encoding.scheme.scales == F32:  # it may be given as powers of two, in E8M0
             floats = packing.scale_values(given.scales, self.given_encoding.scheme.scales)
-            given = given._replace(scales=floats.view(np.uint8))
+            given = given._replace(scales=self._for_each_group(floats).view(np.uint8))
         divides = self.encoding.global_scale_divides
         if given.global_scale is not None and self.given_encoding.global_scale_divides != divides:
             with np.errstate(all="ignore"):  # a damaged scale is found when the error is measured
-                given = given._replace(global_scale=1 / given.global_scale)
+                given = given._replace(global_scale=np.reciprocal(given.global_scale))
         packing.pack(given, self.part, self.encoding, chunk.stored)
         errors = MeasureError(self.encoding, self.part)(kernels, chunk)
         for name, error in zip(chunk.names, errors, strict=True):
             if not error.finite:
                 raise NotFiniteError.in_tensor(name)
         return errors
+
+    def _for_each_group(self, scales: Floats) -> Floats:
+        """Repeat the given scales where the target's groups are shorter than theirs."""
+        given_columns, columns = self.given_encoding.scheme.block[1], self.encoding.scheme.block[1]
+        if given_columns == columns:
+            return scales
+        starts = np.arange(0, self.part.columns, columns)
+        return scales.take(starts // (given_columns or self.part.columns), axis=-1)
 
 
 @dataclass(frozen=True)

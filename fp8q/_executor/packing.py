@@ -60,9 +60,12 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
     locator = Locator(part.module_index, role)
     packing = {"codes": encoding.packing, "zeros": encoding.zeros}.get(role)
     shares_words = packing is not None and packing.along == "outputs"
-    if encoding.packing.inputs_first and CUTS[role] is not Cut.BY_MATRIX:
+    slot, slots = (part.slot, part.slots) if prod(tensor.shape) > 1 else (0, 1)  # a stack may have one scale for all
+    size = tensor.size // slots
+    is_one_value = CUTS[role] is Cut.BY_BLOCK and scheme.block == (WHOLE, WHOLE)
+    if encoding.packing.inputs_first and CUTS[role] is not Cut.BY_MATRIX and not is_one_value:
         bits = scheme.codes.bits if shares_words else DTYPE_BITS[tensor.dtype]
-        return TensorView(paths, locator, 0, tensor.shape[0], tensor.size // tensor.shape[0], column_bits=bits)
+        return TensorView(paths, locator, slot * size, tensor.shape[-2], size // tensor.shape[-2], column_bits=bits)
     if shares_words:
         rows, block_rows = tensor.shape[-2], encoding.codes_per_word
     elif CUTS[role] is Cut.BY_ROW:
@@ -74,8 +77,6 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
             rows, tile_rows = swizzled_shape(*grid)[0], TILE_ROWS
     else:
         rows, block_rows = 1, WHOLE
-    slot, slots = (part.slot, part.slots) if prod(tensor.shape) > 1 else (0, 1)  # a stack may have one scale for all
-    size = tensor.size // slots
     return TensorView(paths, locator, slot * size, rows, size // rows, block_rows, tile_rows=tile_rows)
 
 
@@ -84,7 +85,7 @@ def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacke
     scheme, tensors = encoding.scheme, part.module.tensors
     codes = stored["codes"]
     if encoding.packing.inputs_first:
-        codes = words.rows_of_codes(codes, encoding.packing)
+        codes = words.rows_of_codes(codes, encoding)
     if codes.shape[2] > (width := scheme.codes.row_bytes(part.columns)):  # padded to a whole word or block
         codes = np.ascontiguousarray(codes[..., :width])
     global_scale = zeros = g_idx = column_scales = None

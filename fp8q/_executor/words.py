@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fp8q._checkpoint.header import DTYPE_BITS
 from fp8q._kernels.interface import Bytes, Floats
-from fp8q._weights import Packing
+from fp8q._weights import Encoding, Packing
 
 _WORD_BYTES = 4
 
@@ -18,13 +19,14 @@ def transposed(matrices: Bytes, item_bytes: int) -> Bytes:
     return result
 
 
-def rows_of_codes(stored: Bytes, packing: Packing) -> Bytes:
+def rows_of_codes(stored: Bytes, encoding: Encoding) -> Bytes:
     """Codes that are stored inputs first, as one row of words for each output."""
+    packing = encoding.packing
     if packing.along == "outputs":
         from fp8q._kernels.cpu.strips import pack_along_rows
 
         stored = pack_along_rows(stored, packing.order)
-    return transposed(stored, _WORD_BYTES)
+    return transposed(stored, DTYPE_BITS[encoding.word] // 8)
 
 
 def zero_points(stored: Bytes, packing: Packing, bits: int, rows: int) -> Floats:

@@ -89,6 +89,21 @@ def assemble_inputs_first(dtype: str, encoding: Encoding, module: Module) -> Qua
     return Quantized(f"{module.name}.weight", dtype, (outputs, inputs), encoding, [module])
 
 
+def assemble_stack_inputs_first(dtype: str, encoding: Encoding, module: Module) -> Quantized:
+    """As `assemble`, for a stack whose codes and scales are [experts, inputs, outputs], with one scale for it all."""
+    scheme, codes = encoding.scheme, module.codes
+    if codes.dtype != encoding.word or 0 in codes.shape:
+        raise Fault(f"{codes.name} is {codes.dtype} {list(codes.shape)}, not a stack of {scheme.name} codes")
+    experts, words, outputs = codes.shape
+    inputs = words * encoding.codes_per_word
+    shared = module.tensors.get("global_scale", module.scales)
+    if shared.dtype not in FLOATS or prod(shared.shape) not in (1, experts):
+        raise Fault(f"{shared.name} is {shared.dtype} {list(shared.shape)}, not one float for each matrix")
+    if scheme.has_global_scale:
+        _require(module.scales, _SCALE_DTYPES[scheme.scales], (experts, scheme.grid(outputs, inputs)[1], outputs))
+    return Quantized(codes.name, dtype, (experts, inputs, outputs), encoding, [module], transposed=True)
+
+
 def require_words(codes: Tensor) -> None:
     if codes.dtype != "I32" or len(codes.shape) != 2 or 0 in codes.shape:
         raise Fault(f"{codes.name} is {codes.dtype} {list(codes.shape)}, not a matrix of 32-bit words")

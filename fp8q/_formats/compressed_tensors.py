@@ -58,6 +58,7 @@ class CompressedTensors(Format):
     fallback = FP8_ROW
     needs_config = True
     scales_in_model_dtype = True
+    turns_on_fp8_cache = True
     converts_head = True
 
     def encoding(self, scheme: Scheme) -> Encoding:

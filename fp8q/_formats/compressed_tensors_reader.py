@@ -44,6 +44,7 @@ class CompressedTensorsReader(Reader):
         self._declared, self._groups = declared, groups
         cache = declared.get("kv_cache_scheme")
         self.declares_cache_scales = type(cache) is dict and cache.get("dynamic") is not True
+        self.declares_fp8_cache = type(cache) is dict and (cache.get("type"), cache.get("num_bits")) == ("float", 8)
         self._read_recipe()
 
     def _read_recipe(self) -> None:

@@ -43,6 +43,8 @@ class Reader(ABC):
     """One checkpoint, as its format reads it."""
 
     declares_cache_scales = False  # the config says that attention layers store scales for the KV cache
+    declares_fp8_cache = False  # and that the cache is FP8
+    needs_cache_scales = True  # it is a fault if they are missing
     declares_pow2_scales = False  # the config says that the weights' float scales are powers of two
     method: str | None = None  # "gptq" where the codes are known not to be the nearest ones
     rescaled_by: str | None = None  # the method, if any, that moved scales between layers before they were rounded
@@ -81,7 +83,7 @@ class Reader(ABC):
 
 class Format(ABC):
     name: str
-    schemes: tuple[str, ...]
+    schemes: tuple[str, ...]  # the first is its default
     fallback: Scheme | None = None  # for a fused set that its scheme does not fit; None leaves it dense
     needs_config = False  # its loaders build the model from config.json, and quantize only its linears
     sole_reader = ""  # of a format that needs no config
@@ -90,6 +92,7 @@ class Format(ABC):
     holds_stacks = False
     only_experts_of = ""  # a model type, if it holds all of that family's stacks of experts, whole, and nothing else
     scales_in_model_dtype = False
+    turns_on_fp8_cache = False  # its config can make engines keep the KV cache in FP8
     converts_head = False  # its loaders quantize the output head too, unless the config lists it
 
     def encoding(self, scheme: Scheme) -> Encoding:

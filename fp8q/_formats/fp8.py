@@ -8,7 +8,7 @@ from typing import Any
 from fp8q._activations import ActivationScale, InputRounding
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8
+from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT8, DType
 from fp8q._formats.assembly import assemble, companion, describe, is_fp8
 from fp8q._formats.format import Fault, Format, Layout, Reader, Unsupported, codes_tensor, scales_shape, strings
 from fp8q._formats.model_types import NUMBER, loader_rules, suffixes
@@ -37,6 +37,10 @@ class Fp8(Format):
         codes = codes_tensor(weight_name, encoding, shape)
         return Module(module_name(weight_name), {"codes": codes, "scales": scales})
 
+    def cache_scales(self, attention: str, dtype: DType) -> tuple[ActivationScale, ...]:
+        keys, values = (Tensor(f"{attention}.{leaf}", F32.name, ()) for leaf in ("k_scale", "v_scale"))
+        return ActivationScale(keys, "keys", attention), ActivationScale(values, "values", attention)
+
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         scheme = next(iter(layout.quantized))
         return {
@@ -45,6 +49,7 @@ class Fp8(Format):
             "activation_scheme": "dynamic",
             "weight_block_size": list(scheme.block),
             **({"scale_fmt": "ue8m0"} if layout.pow2 and scheme != MXFP8 else {}),
+            **({"kv_cache_scheme": "static"} if layout.cache_scales else {}),  # as AutoFP8 says it; engines ignore it
             **dict.fromkeys(_SKIP_LISTS, _skip_list(layout)),
         }
 
@@ -80,6 +85,7 @@ class _Reader(Reader):
         self._skipped = {module_name(name) for key in _SKIP_LISTS for name in strings(declared.get(key))}
         self._loader = loader_rules(checkpoint.config)
         self._static = declared.get("activation_scheme") == "static"
+        self.declares_cache_scales = self.declares_fp8_cache = declared.get("kv_cache_scheme") == "static"
         self.declares_pow2_scales = declared.get("scale_fmt") == "ue8m0"
         self._heads = checkpoint.config.number("num_key_value_heads") or 1
 

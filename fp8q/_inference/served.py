@@ -105,9 +105,7 @@ class Serving:
     def _find_cache(self) -> Iterator[str]:
         """Yields notices."""
         checkpoint, reader = self._model.checkpoint, self._model.reader
-        declared = (checkpoint.config.quantization or {}).get("kv_cache_scheme")
-        is_fp8 = not isinstance(declared, dict) or (declared.get("type"), declared.get("num_bits")) == ("float", 8)
-        if not (reader and reader.declares_cache_scales and is_fp8):
+        if not (reader and reader.declares_cache_scales and reader.declares_fp8_cache):
             return
         found = key_weights(weight.name for weight in self._model.weights)
         stored = {attention: stored_cache_scales(checkpoint.tensors, attention) for attention in found}

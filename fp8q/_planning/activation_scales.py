@@ -1,6 +1,7 @@
 """The activation scales that a plan stores. Each is an extra tensor of the step that it belongs with."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 from fp8q._activations import ActivationScale
 from fp8q._dtypes import DType
@@ -24,10 +25,15 @@ def _input_scales(
     step: Step, target: Quantized, model: Model, format: Format, dtype: DType
 ) -> Iterator[ActivationScale]:
     """A repacked weight keeps the scales that the source has for it."""
-    stored = {}
-    if isinstance(step.method, Repack) and isinstance(step.source, Quantized) and model.reader:
-        roundings = (model.reader.input_rounding(module.name) for module in step.source.modules)
-        stored = {rounding.scale.module: rounding.scale for rounding in roundings if rounding and rounding.scale}
-    for module in target.modules:
-        scale = format.input_scale(module.name, target.encoding.scheme, dtype)
-        yield scale._replace(origin=stored.get(module.name))
+    stored = _source_scales(step, target, model)
+    for module, origin in zip(target.modules, cycle(stored or [None]), strict=False):
+        yield format.input_scale(module.name, target.encoding.scheme, dtype).taken_from(origin)
+
+
+def _source_scales(step: Step, target: Quantized, model: Model) -> list[ActivationScale | None]:
+    """One for each of the source's modules. A stack that is stored whole has one for all of the target's."""
+    if not (isinstance(step.method, Repack) and isinstance(step.source, Quantized) and model.reader):
+        return []
+    roundings = (model.reader.input_rounding(module.name) for module in step.source.modules)
+    codes = target.encoding.scheme.codes
+    return [rounding.scale if rounding and rounding.scheme.codes == codes else None for rounding in roundings]

@@ -7,7 +7,7 @@ from math import prod
 
 from fp8q._dtypes import BF16, F32
 from fp8q._formats.model_types import is_known
-from fp8q._formats.registry import COMPRESSED_TENSORS, NATIVE
+from fp8q._formats.registry import COMPRESSED_TENSORS, MODELOPT, NATIVE
 from fp8q._planning import tensor_parallel
 from fp8q._planning.builds import Build
 from fp8q._planning.choices import Choices
@@ -55,7 +55,7 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
             "divergence on the model that fp8q measures, SmolLM2-135M-Instruct."
         )
     for scheme in choices.schemes:
-        if choices.scales == "search" and scheme.search_range == NO_SEARCH:
+        if choices.scales == "search" and not choices.kept_schemes and scheme.search_range == NO_SEARCH:
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."
 
 
@@ -70,6 +70,11 @@ def _about_coverage(plan: Plan) -> Iterator[str]:
 def _about_obstacles(plan: Plan, obstacles: dict[str, Obstacle]) -> Iterator[str]:
     """Why an engine that reads this format is not named. Few models are on TensorRT-LLM's list, so it goes unsaid."""
     assert plan.format
+    if plan.format is MODELOPT:
+        yield (
+            "transformers cannot load the modelopt format: it ignores the scales, and fails or computes garbage. "
+            f"For transformers, `fp8q quantize --format {COMPRESSED_TENSORS.name}` converts this output."
+        )
     hindered = defaultdict(list)
     for engine in engines_of(plan.format):
         obstacle = obstacles.get(engine)

@@ -170,7 +170,7 @@ def _given_format(name: str, engines: tuple[str, ...]) -> Format | None:
 
 
 def _default_scheme(format: Format | None) -> str:
-    return FP8_ROW.name if format is None or FP8_ROW.name in format.schemes else format.schemes[0]
+    return format.schemes[0] if format else FP8_ROW.name
 
 
 def _several(value: str | Iterable[str]) -> Iterable[str]:

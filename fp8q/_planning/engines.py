@@ -1,6 +1,6 @@
 """Which engines read a quantized model, and what stands in the way of the others."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -71,6 +71,11 @@ def engines_of(format: Format) -> list[str]:
     return [engine for engine in ENGINES if any(r.format == format.name and engine in r.linears for r in SUPPORT)]
 
 
+def prefers_modelopt(required: Collection[str], schemes: Iterable[Scheme]) -> bool:
+    """TensorRT-LLM's own format for stored input scales is ModelOpt's, and it reads only some in any other."""
+    return TENSORRT in required and TRANSFORMERS not in required and all(scheme.static_inputs for scheme in schemes)
+
+
 def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, Obstacle]:
     """For each engine that would not load these weights, the first reason why."""
     kinds = _one_of_each_kind(decisions)
@@ -109,6 +114,8 @@ def breaks(limit: Limit, members: list[Decision], scheme: Scheme) -> bool:
         return False
     if limit.sides:
         return not first.routed and limit.sides(sum(member.sides[0] for member in members), first.sides[1])
+    if limit.within:
+        return any(part in first.weight.name for part in limit.within)
     endings = tuple(f".{module}.weight" for module in limit.modules)
     return not endings or any(f".{member.weight.name}".endswith(endings) for member in members)
 
@@ -190,8 +197,6 @@ def _of_schemes(format: Format, decisions: list[Decision], config: Config) -> Fo
             able = {*row.experts, *([TRANSFORMERS] if split and split.as_linears else [])}
             for engine in set(ENGINES) - able:
                 yield engine, Obstacle(f"routed experts as {scheme} in {format.name}", _for_experts(engine, scheme))
-    if len({scheme for scheme, _ in uses}) > 1:
-        yield TENSORRT, Obstacle("a mix of schemes")
 
 
 def _for_experts(engine: str, scheme: str) -> str:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.format import Format
+from fp8q._formats.registry import COMPRESSED_TENSORS
 from fp8q._planning import engines
 from fp8q._planning.builds import Build
 from fp8q._planning.decisions import Decision
 from fp8q._planning.experts import find_split, projection_names
-from fp8q._planning.support import SWEPT
+from fp8q._planning.support import SWEPT, TRANSFORMERS
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized
 
@@ -63,10 +64,16 @@ class Fallbacks:
                 if not (slices := self._slices(member)):
                     return Fallback(None, STACKED)
                 outputs //= slices
-            if outputs % block_rows or inputs % block_cols:
+            if (outputs % block_rows and not self._keeps_short_blocks(member, scheme)) or inputs % block_cols:
                 reason = f"{scheme.name} in {format.name} needs whole {block_rows}×{block_cols} blocks"
                 return Fallback(format.fallback, reason)
         return None
+
+    def _keeps_short_blocks(self, member: Decision, scheme: Scheme) -> bool:
+        """DeepSeek's releases end a weight with half a row of blocks. Engines that load them take that here too."""
+        weight = member.weight
+        has_them = isinstance(weight, Quantized) and not member.stack and weight.encoding.scheme == scheme
+        return has_them and self._format is COMPRESSED_TENSORS
 
     def _slices(self, stack: Decision) -> int:
         """How many modules each expert of a stack becomes, or 0 if this format's loaders cannot read it split."""
@@ -74,7 +81,8 @@ class Fallbacks:
             return 0
         # An output that only vLLM and SGLang load is written for them alone, or from a source that is such already.
         was_split = isinstance(stack.weight, Quantized) and stack.weight.projections
-        for_engines = (self._required or was_split) and set(self._required) <= set(SWEPT)
+        only_engines_read = TRANSFORMERS not in engines.engines_of(self._format)
+        for_engines = (self._required or was_split or only_engines_read) and set(self._required) <= set(SWEPT)
         if for_engines or self._format.name in self._split.transformers_reads:
             return len(projection_names(stack.weight.name, stack.form))
         return 0

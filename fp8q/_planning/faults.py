@@ -53,6 +53,8 @@ def _missing_cache_scales(model: Model, decisions: list[Decision]) -> Iterator[s
     attentions = cached_attentions(decisions)
     stored = {attention: {scale.of for scale in stored_cache_scales(tensors, attention)} for attention in attentions}
     cached = {selection.layer_pattern(attention) for attention, present in stored.items() if present}
+    if not (cached or model.reader.needs_cache_scales):
+        return
     missing = [
         f"{attention}.{leaf}"
         for attention in attentions

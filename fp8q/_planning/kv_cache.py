@@ -1,10 +1,11 @@
 """The scales that a plan stores for an FP8 KV cache, and the models and engines that cannot use them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 
-from fp8q._activations import key_weights
+from fp8q._activations import ActivationScale, key_weights
 from fp8q._checkpoint.config import Config
-from fp8q._dtypes import BF16, DType
+from fp8q._dtypes import DType
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
@@ -27,8 +28,8 @@ def cached_attentions(decisions: list[Decision]) -> dict[str, str]:
 
 def check_cache_scales(decisions: list[Decision], config: Config, format: Format, builds: list[Build]) -> None:
     """Refuse KV cache scales that the format has no place for, or that engines would drop or misread."""
-    if not _holds_cache_scales(format):
-        homes = " or ".join(name for name, other in FORMATS.items() if _holds_cache_scales(other))
+    if not format.turns_on_fp8_cache:
+        homes = " or ".join(name for name, other in FORMATS.items() if other.turns_on_fp8_cache)
         raise UsageError(
             f"The format {format.name} has no place for the scales of --kv-cache. "
             f"Use --format {homes}, with a scheme that it holds and a source that has a config.json."
@@ -46,9 +47,21 @@ def cache_obstacles(format: Format, builds: list[Build]) -> dict[str, Obstacle]:
     return found
 
 
-def add_cache_scales(steps: list[Step], decisions: list[Decision], format: Format, dtype: DType) -> list[Step]:
-    """Store each attention module's scales beside the weight that makes its keys. `dtype` is the model's."""
-    scales = {weight: format.cache_scales(name, dtype) for name, weight in cached_attentions(decisions).items()}
+def add_cache_scales(
+    steps: list[Step],
+    decisions: list[Decision],
+    format: Format,
+    dtype: DType,
+    carried: Mapping[str, tuple[ActivationScale, ...]],
+) -> list[Step]:
+    """Store each attention module's scales beside the weight that makes its keys.
+
+    `dtype` is the model's. `carried` has the source's scales, by attention module, where they are not to be measured.
+    """
+    scales = {}
+    for name, weight in cached_attentions(decisions).items():
+        pairs = zip_longest(format.cache_scales(name, dtype), carried.get(name, ()))
+        scales[weight] = tuple(scale.taken_from(origin) for scale, origin in pairs)
     return [
         step._replace(scales=step.scales + scales[step.source.name]) if step.source.name in scales else step
         for step in steps
@@ -57,10 +70,6 @@ def add_cache_scales(steps: list[Step], decisions: list[Decision], format: Forma
 
 def _drops_scales(build: Build) -> bool:
     return "drops_cache_scales" in build.rules.traits
-
-
-def _holds_cache_scales(format: Format) -> bool:
-    return bool(format.cache_scales("attention", BF16))
 
 
 def _reasons_to_refuse(decisions: list[Decision], config: Config, builds: list[Build]) -> Iterator[str]:

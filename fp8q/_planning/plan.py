@@ -1,13 +1,14 @@
 """A plan fixes every byte's place in the output. A dry run, parallel writes, resume and Ray are all uses of it."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from fp8q._activations import ActivationScale
-from fp8q._checkpoint import inventory, json_text
+from fp8q._checkpoint import inventory, json_text, side_files
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.folder import leaves_folder
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._errors import CheckpointError
@@ -164,10 +165,22 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
             f"{source.folder.label}: it already has a tensor {name}, so it looks partly quantized. "
             "Start from the unquantized model, or --skip that tensor's weight."
         )
-    plan = Plan(source, format, steps, shards, None if single else index, None if single else config, model.notices)
+    carried_scales = {scale.origin.tensor.name for step in steps for scale in step.scales if scale.origin}
+    notices = replace(model, auxiliary=[name for name in model.auxiliary if name not in carried_scales]).notices
+    plan = Plan(source, format, steps, shards, None if single else index, None if single else config, notices)
+    _replace_side_files(plan, model)
     _check_pieces(plan)
     _check_readable(plan)
     return plan
+
+
+def _replace_side_files(plan: Plan, model: Model) -> None:
+    """Leave behind the files that describe the source's quantization, and add those that describe the output's."""
+    described = dict(model.reader.side_files) if model.reader else {}
+    if plan.format and plan.config and (declared := Config(plan.config).quantization):
+        described |= plan.format.side_files(declared)
+    plan.side_documents = {name: document for name, document in described.items() if document is not None}
+    plan.source.leave_behind({name: side_files.OLD_QUANTIZATION for name in described if name in plan.source.extras})
 
 
 def _check_pieces(plan: Plan) -> None:

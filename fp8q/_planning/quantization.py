@@ -7,8 +7,8 @@ from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, NATIVE
-from fp8q._planning import advice, engines, repacking, tensor_parallel
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, MODELOPT, NATIVE
+from fp8q._planning import advice, carried_scales, engines, repacking, tensor_parallel
 from fp8q._planning.activation_scales import add_input_scales
 from fp8q._planning.assignment import assign
 from fp8q._planning.builds import find_builds, join_sets
@@ -19,6 +19,7 @@ from fp8q._planning.kv_cache import add_cache_scales, cache_obstacles, check_cac
 from fp8q._planning.layout import describe_layout
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps, model_dtype
+from fp8q._planning.support import TRANSFORMERS
 from fp8q._schemes import FP8_BLOCK, MXFP4
 from fp8q._weights import Quantized
 
@@ -45,7 +46,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     join_sets(decisions, builds)
     notices = assign(decisions, config, choices, format, builds)
     expert_schemes = {d.scheme.name for d in decisions if d.routed and d.scheme}
-    if format.needs_config and len(expert_schemes) > 1 and not choices.widened:
+    if len(expert_schemes) > 1 and TRANSFORMERS in engines.engines_of(format) and not choices.widened:
         raise UsageError(
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
@@ -58,19 +59,21 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     obstacles = engines.obstacles(format, decisions, config)
     if choices.kv_cache:
         check_cache_scales(decisions, config, format, builds)
+    carried = carried_scales.for_cache(model, decisions, format, choices, builds)
+    if has_cache_scales := choices.kv_cache or bool(carried):
         obstacles = cache_obstacles(format, builds) | obstacles
     if not choices.widened:  # `mixing.py` tries mixes, and looks at their engines itself
         engines.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
-    if choices.kv_cache:
-        steps = add_cache_scales(steps, decisions, format, model_dtype(decisions, config))
+    if has_cache_scales:
+        steps = add_cache_scales(steps, decisions, format, model_dtype(decisions, config), carried)
     repacking.check_steps(model, steps, format)
-    notices += repacking.notices(model, steps, format)
+    notices += [*repacking.notices(model, steps, format), *carried_scales.notices(model, steps, format)]
     targets = [step.target for step in steps]
     quantized = [target for target in targets if isinstance(target, Quantized)]
     layout = describe_layout(decisions, targets, model.checkpoint, builds, choices.scales == "pow2")
-    declared = format.quantization_config(replace(layout, cache_scales=choices.kv_cache))
+    declared = format.quantization_config(replace(layout, cache_scales=has_cache_scales))
     if declared:
         declared |= split_record(targets, config)
     plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
@@ -114,10 +117,11 @@ def _suits_model(format: Format, config: Config) -> bool:
 
 def _other_formats(tried: Format, choices: Choices) -> list[Format]:
     """The formats to try next, where `--engine` leaves the format open and the usual one does not suit."""
-    if not choices.engines or choices.format or not tried.needs_config or len(choices.schemes) > 1:
+    if not choices.engines or choices.format or not tried.needs_config:
         return []
     others = (format for format in FORMATS.values() if format.needs_config and format is not tried)
-    return [format for format in others if choices.scheme.name in format.schemes and not format.only_experts_of]
+    able = (each for each in others if not each.only_experts_of and (each.mixes_schemes or len(choices.schemes) == 1))
+    return [format for format in able if all(scheme.name in format.schemes for scheme in choices.schemes)]
 
 
 def _default_format(choices: Choices, config: Config, has_experts: bool) -> Format:
@@ -125,6 +129,8 @@ def _default_format(choices: Choices, config: Config, has_experts: bool) -> Form
         return NATIVE
     if choices.engines and choices.schemes == [MXFP4] and _suits_model(GPT_OSS, config) and not choices.kv_cache:
         return GPT_OSS
+    if engines.prefers_modelopt(choices.engines, choices.schemes):
+        return MODELOPT
     as_linears = (split := find_split(config)) and split.as_linears
     suits_fp8 = choices.schemes == [FP8_BLOCK] and not choices.kv_cache
     return FP8 if has_experts and not as_linears and suits_fp8 else COMPRESSED_TENSORS

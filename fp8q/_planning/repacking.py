@@ -1,61 +1,51 @@
 """Quantizing a source that is quantized already. Its codes are kept wherever the target can hold them."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fp8q._dtypes import BF16, E8M0, F32, INT8
+from fp8q._dtypes import BF16, E8M0, F32, FLOATS, INT4, INT8
 from fp8q._errors import CheckpointError
-from fp8q._formats.format import Format
+from fp8q._formats.format import Fault, Format
 from fp8q._formats.reading import Model
+from fp8q._formats.registry import COMPRESSED_TENSORS
 from fp8q._planning.choices import Choices
 from fp8q._planning.plan import Decode, Repack, Step
-from fp8q._schemes import SCHEMES, Scheme, find_scheme
+from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
 
-_START_OVER = "Start from the unquantized model, or run `fp8q dequantize` on this one first."
+START_OVER = "Start from the unquantized model, or run `fp8q dequantize` on this one first."
+# By the bits of the new codes: the SQNR that is lost, against quantizing the original. The errors' powers add up.
+_COST_DB = {8: "3 dB in an 8-bit scheme", 4: "0.3 dB in a 4-bit scheme"}
+
+
+def holds(target: Scheme, source: Scheme) -> bool:
+    """Whether the target scheme can have the source's codes and scales, and so its values."""
+    if (target.codes, target.transposed) != (source.codes, source.transposed):
+        return False
+    if target.scales != source.scales and (source.scales, target.scales) != (E8M0, F32):
+        return False
+    # A longer int4 group, or a whole row, becomes several groups with the same scale.
+    divides_groups = target.codes == INT4 and source.block[0] == 1 and source.block[1] % target.block[1] == 0
+    return target.block == source.block or divides_groups
+
+
+def repacked(source: Weight, target: Quantized) -> Quantized | None:
+    """The target, with scales of a dtype that holds the source's exactly. None if it cannot have the source's codes."""
+    if not isinstance(source, Quantized) or _obstacle(source, target):
+        return None
+    stored_as = target.modules[0].scales.dtype
+    given = {BF16.name if source.encoding.scheme.scales == E8M0 else each.scales.dtype for each in source.modules}
+    if stored_as not in FLOATS or stored_as == F32.name or given == {stored_as}:
+        return target
+    dtype = given.pop() if len(given) == 1 else F32.name
+    modules = [m._replace(tensors=m.tensors | {"scales": replace(m.scales, dtype=dtype)}) for m in target.modules]
+    return replace(target, modules=modules)
 
 
 def can_repack(source: Weight, target: Quantized) -> bool:
-    """Whether the target can hold the source's codes and scales, and so its values, exactly."""
-    if not isinstance(source, Quantized) or source.transposed != target.transposed:
-        return False
-    scheme = source.encoding.scheme
-    if source.encoding.irregular or not _holds(target.encoding.scheme, scheme):
-        return False
-    if scheme.has_global_scale and source.encoding.global_scale_divides != target.encoding.global_scale_divides:
-        return False  # a reciprocal is rounded
-    if scheme.needs_amax and source.projections and not target.projections:
-        return False  # each projection has a scale of its own, and the stack has room for one
-    stored_as = target.modules[0].scales.dtype
-    if target.encoding.scheme.scales != F32 or stored_as == F32.name:
-        return True
-    if scheme.scales == E8M0:
-        return stored_as == BF16.name
-    return all(module.scales.dtype == stored_as for module in source.modules)
-
-
-def for_quantized_source(model: Model, choices: Choices) -> Choices:
-    """The choices, with `kept_schemes` set where they ask for nothing but another format."""
-    format = choices.format
-    if choices.target_size:
-        return choices
-    if not model.quantized or format in (None, model.format) or choices.rules or changes_to_pow2(model, choices):
-        return choices
-    assert format
-    counts = Counter(weight.encoding.scheme for weight in model.quantized)
-    kept = {scheme: same for scheme, _ in counts.most_common() if (same := _equivalent(scheme, format))}
-    if len(kept) < len(counts) and not choices.scheme_given:
-        # No scheme was asked for, so rounding again would be a surprise. The format's own refusal names the way on.
-        lost = next(scheme for scheme in counts if scheme not in kept)
-        return replace(choices, scheme=SCHEMES.get(lost.name, choices.scheme))
-    if choices.scheme_given and choices.scheme.name not in {scheme.name for scheme in kept.values()}:
-        return choices
-    leading = choices.scheme if choices.scheme_given else next(iter(kept.values()))
-    if not format.mixes_schemes:
-        kept = {scheme: same for scheme, same in kept.items() if same == leading}
-    return replace(choices, scheme=leading, kept_schemes=kept)
+    """Whether the target can hold the source's codes and scales as it is."""
+    return repacked(source, target) is target
 
 
 def changes_to_pow2(model: Model, choices: Choices) -> bool:
@@ -65,13 +55,20 @@ def changes_to_pow2(model: Model, choices: Choices) -> bool:
     return choices.scales == "pow2" and has_floats and not is_pow2
 
 
+def may_round_again(model: Model) -> bool:
+    """Whether the source may be rounded again. Only FP8 releases may, since many models have no finer form."""
+    codes = {weight.encoding.scheme.codes for weight in model.quantized}
+    is_fp8 = all(dtype.bits == 8 and dtype != INT8 for dtype in codes)
+    return is_fp8 and model.format is not None and model.format.needs_config
+
+
 def check_choices(model: Model, choices: Choices, format: Format) -> None:
     """Refuse a run that would change nothing, or that would round coarse codes again."""
     schemes = {weight.encoding.scheme for weight in model.quantized}
     if not schemes or choices.kept_schemes:
         return
-    if not _may_round_again(model):
-        raise _already_quantized(model, _START_OVER)
+    if not may_round_again(model):
+        raise _already_quantized(model, START_OVER + _offer_conversion(model))
     same_schemes = schemes in (set(choices.schemes), {*choices.schemes, format.fallback})
     adds_more = choices.kv_cache or changes_to_pow2(model, choices)
     if same_schemes and choices.format in (None, model.format) and not adds_more:
@@ -80,53 +77,95 @@ def check_choices(model: Model, choices: Choices, format: Format) -> None:
 
 def check_steps(model: Model, steps: list[Step], format: Format) -> None:
     """Refuse a change of format that would round coarse codes again."""
-    if (rounded := _rounded_again(steps)) and not _may_round_again(model):
-        raise _already_quantized(model, f"{format.name} cannot hold the scales of {rounded[0]} exactly. {_START_OVER}")
+    if (rounded := _rounded_again(steps)) and not may_round_again(model):
+        source, target = rounded[0]
+        cause = f"{source.name} cannot keep its codes in {format.name}, because {_obstacle(source, target)}."
+        raise _already_quantized(model, f"{cause} {START_OVER}")
 
 
 def notices(model: Model, steps: list[Step], format: Format) -> Iterator[str]:
     if not model.quantized:
         return
-    repacked = [step for step in steps if isinstance(step.method, Repack)]
-    if repacked:
-        yield f"The source's codes and scales are kept exactly in {counted(len(repacked), 'tensor')}."
+    if kept := [pair for step, pair in _requantized(steps) if isinstance(step.method, Repack)]:
+        yield from _about_kept_codes(model, kept, format)
     if rounded := _rounded_again(steps):
+        bits = sorted({target.encoding.scheme.codes.bits for _, target in rounded}, reverse=True)
         yield (
-            f"The source is already FP8, so {counted(len(rounded), 'tensor')} must be rounded again. The "
-            "two errors add up, which costs about 3 dB from one 8-bit scheme to another. The errors that fp8q "
+            f"The source is already FP8, so {counted(len(rounded), 'tensor')} must be rounded again. The two errors "
+            f"add up, which costs about {' and '.join(_COST_DB[each] for each in bits)}. The errors that fp8q "
             "reports are measured against this source. For the best result, start from the unquantized model."
         )
     if decoded := [step.source.name for step in steps if isinstance(step.method, Decode)]:
         yield f"{counted(len(decoded), 'tensor')} will be decoded, and rounded to the model's dtype: {listed(decoded)}."
-    newly_narrowed = format.scales_in_model_dtype and model.format and not model.format.scales_in_model_dtype
-    scale_types = {step.source.modules[0].scales.dtype for step in repacked if isinstance(step.source, Quantized)}
-    if newly_narrowed and F32.name in scale_types:
-        yield "The scales stay in fp32, but transformers rounds this format's scales to the model's dtype as it loads."
 
 
-def _holds(target: Scheme, source: Scheme) -> bool:
-    same_codes = (target.codes, target.block, target.transposed) == (source.codes, source.block, source.transposed)
-    return same_codes and (target.scales == source.scales or (source.scales, target.scales) == (E8M0, F32))
+def _obstacle(source: Quantized, target: Quantized) -> str | None:
+    """Why the target cannot have the source's codes. It ends a sentence, after "because"."""
+    scheme = source.encoding.scheme
+    if source.encoding.irregular:
+        return "it has zero points, scattered groups or a scale for each input, which fp8q does not write"
+    if not holds(target.encoding.scheme, scheme):
+        return f"it would change from {scheme.name} to {target.encoding.scheme.name}"
+    if source.transposed != target.transposed:
+        return "its blocks run along the other side"
+    if scheme.needs_amax and source.projections and not target.projections:
+        return "each projection has a scale of its own, and a stack has room for one"
+    return None
 
 
-def _equivalent(scheme: Scheme, format: Format) -> Scheme | None:
-    """The format's scheme that holds the same codes and scales: by preference, one of the same name."""
-    candidates = [find_scheme(name, scheme.block[1]) for name in format.schemes]
-    holding = [candidate for candidate in candidates if _holds(candidate, scheme)]
-    holding = [candidate for candidate in holding if scheme.static_inputs or not candidate.static_inputs]
-    return max(holding, key=lambda other: (other.name == scheme.name, other.scales == scheme.scales), default=None)
+def _about_kept_codes(model: Model, kept: list[tuple[Quantized, Quantized]], format: Format) -> Iterator[str]:
+    assert model.format and model.reader
+    count = counted(len(kept), "tensor")
+    if any(_inverts_global_scale(source, target) for source, target in kept):
+        yield (
+            f"The source's codes and block scales are kept exactly in {count}. {model.format.name} and {format.name} "
+            "store reciprocal global scales. Each is inverted in fp32, which changes it by at most 6 parts in 10^8."
+        )
+    else:
+        yield f"The source's codes and scales are kept exactly in {count}."
+    scale_types = {source.modules[0].scales.dtype for source, _ in kept}.intersection(FLOATS)
+    narrowed = format.scales_in_model_dtype and not model.format.scales_in_model_dtype
+    if narrowed and (wider := sorted(scale_types - {model.reader.dtype})) and model.reader.dtype != F32.name:
+        yield (
+            f"The scales stay in {' and '.join(wider)} on disk, but transformers rounds this format's scales to the "
+            f"model's {model.reader.dtype} as it loads. That changes a weight by at most 0.4%."
+        )
+    eight_bit = (source for source, _ in kept if source.encoding.scheme.codes.bits == 8)
+    if model.format.needs_config and format.needs_config and any(_is_weight_only(model, each) for each in eight_bit):
+        yield "The source leaves activations in 16 bits, but engines will round this output's to 8. Run `fp8q eval`."
 
 
-def _rounded_again(steps: list[Step]) -> list[str]:
-    requantized = (step for step in steps if isinstance(step.source, Quantized) and isinstance(step.target, Quantized))
-    return [step.source.name for step in requantized if not isinstance(step.method, Repack)]
+def _inverts_global_scale(source: Quantized, target: Quantized) -> bool:
+    given, wanted = source.encoding, target.encoding
+    return given.scheme.has_global_scale and given.global_scale_divides != wanted.global_scale_divides
 
 
-def _may_round_again(model: Model) -> bool:
-    """Whether the source may be rounded again. Only FP8 releases may, since many models have no finer form."""
-    codes = {weight.encoding.scheme.codes for weight in model.quantized}
-    is_fp8 = all(dtype.bits == 8 and dtype != INT8 for dtype in codes)
-    return is_fp8 and model.format is not None and model.format.needs_config
+def _is_weight_only(model: Model, weight: Quantized) -> bool:
+    assert model.reader
+    try:
+        return model.reader.input_rounding(weight.modules[0].name) is None
+    except Fault:
+        return False
+
+
+def _requantized(steps: list[Step]) -> Iterator[tuple[Step, tuple[Quantized, Quantized]]]:
+    for step in steps:
+        if isinstance(step.source, Quantized) and isinstance(step.target, Quantized):
+            yield step, (step.source, step.target)
+
+
+def _rounded_again(steps: list[Step]) -> list[tuple[Quantized, Quantized]]:
+    return [pair for step, pair in _requantized(steps) if not isinstance(step.method, Repack)]
+
+
+def _offer_conversion(model: Model) -> str:
+    """A sentence for a source in another format whose codes compressed-tensors can hold."""
+    encodings = {weight.encoding for weight in model.quantized}
+    schemes = [find_scheme(name, min(INT4_GROUP_SIZES)) for name in COMPRESSED_TENSORS.schemes]
+    fits = all(not each.irregular and any(holds(scheme, each.scheme) for scheme in schemes) for each in encodings)
+    if fits and model.checkpoint.config.present and model.format is not COMPRESSED_TENSORS:
+        return f" Or keep its scheme, and convert it without loss with --format {COMPRESSED_TENSORS.name}."
+    return ""
 
 
 def _already_quantized(model: Model, remedy: str) -> CheckpointError:

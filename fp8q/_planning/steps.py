@@ -16,7 +16,7 @@ from fp8q._planning.decisions import Decision
 from fp8q._planning.dequantization import dense_step
 from fp8q._planning.experts import find_split, projection_rows, split_names
 from fp8q._planning.plan import Repack, Round, Step
-from fp8q._planning.repacking import can_repack
+from fp8q._planning.repacking import repacked
 from fp8q._schemes import Scheme
 from fp8q._weights import Module, Quantized, Weight, kind_of, module_name
 
@@ -85,8 +85,8 @@ class _StepMaker:
 
     def step(self, decision: Decision, scheme: Scheme) -> Step:
         weight, target = decision.weight, self._target(decision, scheme)
-        if self.may_repack and can_repack(weight, target):
-            return Step(weight, target, Repack(), decision.reason, decision.joined)
+        if self.may_repack and (same_codes := repacked(weight, target)):
+            return Step(weight, same_codes, Repack(), decision.reason, decision.joined)
         return Step(weight, target, Round(self._kernel_config(scheme, weight)), decision.reason, decision.joined)
 
     def _target(self, decision: Decision, scheme: Scheme) -> Quantized:

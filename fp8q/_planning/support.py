@@ -19,6 +19,7 @@ class Support(NamedTuple):
 
 _CT = "compressed-tensors"
 _THREE = (TRANSFORMERS, VLLM, SGLANG)
+_SERVERS = (VLLM, SGLANG, TENSORRT)
 SUPPORT = (
     Support(format=_CT, scheme="fp8-row", linears=(*_THREE, TENSORRT), experts=_THREE),
     Support(format=_CT, scheme="fp8-tensor", linears=_THREE, experts=_THREE),
@@ -33,6 +34,12 @@ SUPPORT = (
     Support(format="fp8", scheme="fp8-block", linears=(*_THREE, TENSORRT), experts=(*_THREE, TENSORRT)),
     Support(format="fp8", scheme="mxfp8", linears=(TRANSFORMERS, SGLANG), experts=(TRANSFORMERS, SGLANG)),
     Support(format="mxfp4", scheme="mxfp4", linears=_THREE, experts=_THREE),
+    Support(format="modelopt", scheme="fp8-static", linears=_SERVERS, experts=_SERVERS),
+    Support(format="modelopt", scheme="nvfp4-w4a4", linears=_SERVERS, experts=_SERVERS),
+    Support(format="modelopt", scheme="nvfp4", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
+    Support(format="modelopt", scheme="fp8-row", linears=(VLLM, TENSORRT)),
+    Support(format="modelopt", scheme="fp8-block", linears=(VLLM,)),
+    Support(format="modelopt", scheme="mxfp8", linears=(VLLM,), experts=(VLLM,)),
     Support(format="comfyui", scheme="fp8-tensor", linears=(COMFYUI,), experts=(COMFYUI,)),
     Support(format="comfyui", scheme="int8-row", linears=(COMFYUI,), experts=(COMFYUI,)),
     Support(format="comfyui", scheme="mxfp8", linears=(COMFYUI,), experts=(COMFYUI,)),
@@ -62,6 +69,7 @@ class Limit(NamedTuple):
     formats: Collection[str] = ()
     schemes: Collection[str] = ()
     modules: tuple[str, ...] = ()  # endings of module names
+    within: tuple[str, ...] = ()  # parts of module names
     sides: Callable[[int, int], bool] | None = None  # holds for these outputs and inputs of a fused linear
     routed: bool = False  # only routed experts
     mixed: bool = False  # only in a model with several schemes
@@ -91,6 +99,23 @@ LIMITS = (
     ),
     Limit((VLLM, SGLANG), "a quantized head in the fp8 format", formats=("fp8",), modules=("lm_head",)),
     Limit((TENSORRT,), "a quantized head", modules=("lm_head",)),
+    Limit((TENSORRT,), "a mix of schemes in this format", "Use one scheme", formats=(_CT,), mixed=True),
+    # vLLM 0.26 takes these for unquantized, and so reads their codes as values.
+    Limit(
+        (VLLM,),
+        "fp8-row or fp8-block in a mix of schemes in the modelopt format",
+        f"{_USE_CT}, or fp8-static in their place",
+        formats=("modelopt",),
+        schemes=("fp8-row", "fp8-block"),
+        mixed=True,
+    ),
+    # It builds these unquantized, whatever the config says.
+    Limit(
+        (VLLM,),
+        "a quantized vision tower in the modelopt format",
+        formats=("modelopt",),
+        within=("vision_tower", "vision_model", "vit_large_projector"),
+    ),
     # It builds `w13_weight`, and most of its loaders look for `w13_weight_packed`.
     Limit(
         (SGLANG,),

@@ -20,7 +20,7 @@ from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.figures import report
 from fp8q._verification.independence import judge_independence
-from fp8q._verification.limits import recorded_method
+from fp8q._verification.limits import SAME_VALUES_DB, recorded_method
 from fp8q._verification.measuring import Examine, FindingsLog
 from fp8q._verification.pairing import Pairing, pair_weights
 from fp8q._verification.verdicts import Judge
@@ -58,6 +58,12 @@ class Comparison:
         """The error of all the quantized weights."""
         quantized = (weight for _, weight in self._pairs if isinstance(weight, Quantized))
         return ErrorStats.total(self._results[weight.name].stats for weight in quantized)
+
+    @property
+    def only_changed_format(self) -> bool:
+        """Whether the source is quantized too, and has the same values."""
+        sqnr_db = self.total.sqnr_db
+        return bool(self._source and self._source.quantized) and (sqnr_db is None or sqnr_db >= SAME_VALUES_DB)
 
     def measure(self, executor: Executor, advance: Advance) -> None:
         if self._source is None:

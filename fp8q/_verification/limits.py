@@ -11,11 +11,13 @@ class Limits(NamedTuple):
     nearest_codes: bool  # each weight was given the code nearest to it
 
 
+SAME_VALUES_DB = 100.0  # exact, but for fp32's own rounding
+
 _ROUNDED = Limits(min_sqnr_db={8: 20.0, 4: 12.0}, nearest_codes=True)
 _BY_METHOD = {
     "round": _ROUNDED,
     "gptq": Limits(min_sqnr_db={8: 14.0, 4: 6.0}, nearest_codes=False),
-    "repack": Limits(min_sqnr_db={8: 100.0, 4: 100.0}, nearest_codes=True),  # exact, but for fp32's own rounding
+    "repack": Limits(min_sqnr_db={8: SAME_VALUES_DB, 4: SAME_VALUES_DB}, nearest_codes=True),
 }
 
 

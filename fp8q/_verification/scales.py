@@ -28,7 +28,7 @@ def check_activation_scales(output: Model, parameters: Container[str] = ()) -> l
 
 def _not_positive(output: Model, parameters: Container[str]) -> Iterator[str]:
     names = [name for name in output.auxiliary if name.endswith("_scale") and name not in parameters]
-    for tensor, values in _read(output.checkpoint.folder, (output.checkpoint.tensors[name] for name in names)):
+    for tensor, values in read_floats(output.checkpoint.folder, (output.checkpoint.tensors[name] for name in names)):
         if (wrong := values[~(np.isfinite(values) & (values > 0))]).size:
             yield f"{tensor.name} holds {wrong[0]:g}, but a scale must be finite and positive."
 
@@ -56,7 +56,7 @@ def _inputs_not_shared(output: Model) -> Iterator[str]:
 def _sets_that_differ(folder: Folder, scales: Iterable[Tensor]) -> list[str]:
     """The fused sets whose modules do not all have the same value for these scales."""
     distinct = defaultdict(set)
-    for tensor, values in _read(folder, scales):
+    for tensor, values in read_floats(folder, scales):
         distinct[fused_name(tensor.name.rpartition(".")[0])].add(values.tobytes())
     return [name for name, found in distinct.items() if len(found) > 1]
 
@@ -65,7 +65,7 @@ def _not_powers_of_two(output: Model) -> Iterator[str]:
     if not (output.reader and output.reader.declares_pow2_scales):
         return
     scales = (module.scales for weight in output.quantized for module in weight.modules)
-    read = _read(output.checkpoint.folder, scales)
+    read = read_floats(output.checkpoint.folder, scales)
     if names := [tensor.name for tensor, values in read if (np.frexp(values[values != 0])[0] != 0.5).any()]:
         yield (
             f"config.json says that the scales are powers of two, and loaders round them to that, but in "
@@ -73,7 +73,7 @@ def _not_powers_of_two(output: Model) -> Iterator[str]:
         )
 
 
-def _read(folder: Folder, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Floats]]:
+def read_floats(folder: Folder, tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Floats]]:
     """The values of those of these small tensors that hold floats."""
     by_file = defaultdict(list)
     for tensor in tensors:

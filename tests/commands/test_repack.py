@@ -7,7 +7,7 @@ import torch
 
 import fp8q
 from tests.formats.tiny import save_tiny
-from tests.models import llama, raw, save, stored
+from tests.models import raw, stored
 
 CT = "compressed-tensors"
 
@@ -35,6 +35,9 @@ def methods(folder):
         ("fp8-block", "fp8", CT),
         ("fp8-block", CT, "fp8"),
         ("fp8-tensor", CT, "comfyui"),
+        ("fp8-row", CT, "modelopt"),
+        ("fp8-block", "modelopt", "fp8"),
+        ("mxfp8", "modelopt", CT),
         ("mxfp8", "fp8", "comfyui"),
         ("mxfp8", "comfyui", "native"),
         ("mxfp8-swizzled", "native", CT),
@@ -93,7 +96,12 @@ def test_asking_for_powers_of_two_changes_the_scales(source, tmp_path):
     assert scales and all((torch.frexp(t).mantissa == 0.5).all() for t in scales)
 
 
-def test_a_global_scale_that_would_need_its_reciprocal_is_refused(tmp_path):
-    fp8q.quantize(save(tmp_path / "model", llama(1)), tmp_path / "first", scheme="nvfp4")
-    with pytest.raises(fp8q.CheckpointError, match=r"comfyui cannot hold the scales of .* exactly"):
-        fp8q.quantize(tmp_path / "first", tmp_path / "second", format="comfyui")
+@pytest.mark.parametrize("format", ["modelopt", "comfyui"])
+def test_a_global_scale_that_multiplies_is_the_reciprocal_and_the_cost_is_given(source, tmp_path, format):
+    fp8q.quantize(source, tmp_path / "first", scheme="nvfp4", scales="search")
+    result = fp8q.quantize(tmp_path / "first", tmp_path / "second", format=format)
+    before, after = stored(tmp_path / "first"), stored(tmp_path / "second")
+    module = "model.layers.1.mlp.up_proj"
+    assert after[f"{module}.weight_scale_2"] == 1 / before[f"{module}.weight_global_scale"]  # as vLLM computes it
+    assert result.sqnr_db > 135 and any("6 parts in 10^8" in notice for notice in result.notices)
+    assert methods(tmp_path / "second") == {"repack"} and fp8q.verify(tmp_path / "second").ok

@@ -151,6 +151,18 @@ STACKS += [
     *(case._replace(vllm="<0.27", renamed=True) for case in _SPLIT_GRANITES),
 ]
 
+_MODELOPT = "modelopt"
+# EVERY_SCHEME has those schemes of this format that need no calibration.
+MODELOPT = [
+    Case(REAL, "nvfp4-w4a4", _MODELOPT, flags=_FEW_TOKENS),
+    Case(MOE, "fp8-static", _MODELOPT, flags=_FEW_TOKENS),
+    Case(MOE, "nvfp4-w4a4", _MODELOPT, flags=("--rule", "*.self_attn.*=fp8-static", *_FEW_TOKENS)),
+    Case("llama", "fp8-static", _MODELOPT, flags=_FP8_CACHE),
+    Case("llama", "fp8-static", _MODELOPT, flags=_FP8_CACHE, damaged="*.[kv]_scale", damage=1 / 64),
+    Case("deepseek_v3", "nvfp4", _MODELOPT, flags=("--skip", "*.layers.0.self_attn.*")),
+    Case("llama4_text", "nvfp4", _MODELOPT),
+]
+
 CASES = [
     Case(REAL),
     Case(DENSE),
@@ -162,4 +174,5 @@ CASES = [
     *MIXES,
     *FAMILIES,
     *STACKS,
+    *MODELOPT,
 ]

@@ -92,9 +92,12 @@ def test_a_hub_id_costs_its_headers(tuned, release, tmp_path, monkeypatch):
         point_at(hub, tmp_path / "home", monkeypatch)
         hub.publish(release)
         output = quantize(tuned, tmp_path / "out", like=MODEL).output
+        sent = hub.sent.copy()
+        assert_same_tensors(fp8q.quantize_tensors(stored(tuned), like=MODEL), stored(output))
+    assert_same_tensors(fp8q.quantize_tensors(stored(tuned), like=MODEL), stored(output))  # the Hub is gone by now
     assert_same_layout(output, release)
     for shard in release.glob("*.safetensors"):
-        assert hub.sent[shard.name] < int.from_bytes(shard.read_bytes()[:8], "little") + 100
+        assert 0 < sent[shard.name] < int.from_bytes(shard.read_bytes()[:8], "little") + 100
 
 
 @pytest.mark.parametrize(

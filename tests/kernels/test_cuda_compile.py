@@ -35,6 +35,7 @@ LAUNCHES = {
     "tensor": for_ops(FP8_TENSOR._replace(codes=E5M2), MATRIX._replace(dtype=F32)),
     "searched-blocks": for_checkpoints(FP8_BLOCK),
     "searched-nvfp4": for_checkpoints(NVFP4),
+    "nvfp4-in-memory": plans.quantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), None, pdl=True),
     "searched-int4": for_checkpoints(INT4_GROUP),
     "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), pdl=True)[0],
     "amax": plans.amax(BF16, 4096, pdl=True),

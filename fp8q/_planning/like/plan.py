@@ -166,7 +166,8 @@ def _described_as(plan: Plan, release: Release) -> Plan:
     source.leave_behind({name: "replaced by the release's" for name in names if name in source.extras})
     has_config = source.config.present and not release.format.single_file
     config = _output_config(source.config, release) if has_config else None
-    return replace(plan, config=config, side_documents={name: checkpoint.side_document(name) for name in names})
+    side_documents = plan.side_documents | {name: checkpoint.side_document(name) for name in names}
+    return replace(plan, config=config, side_documents=side_documents)
 
 
 def _output_config(config: Config, release: Release) -> dict[str, Any]:

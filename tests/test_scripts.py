@@ -39,6 +39,7 @@ SHORT_RUNS = {
     "benchmarks/checkpoint.py": Run("--layers 1 --hidden 256 --repeats 1 --parts cold", r"fp8-row, synced +[\d.]+ s"),
     "benchmarks/io_floor.py": NotRun("benchmarks/checkpoint.py runs it"),
     "benchmarks/kernel_speed.py": NotRun("it needs a GPU"),
+    "benchmarks/llm_compressor.py": NotRun("it needs llm-compressor, whose pins conflict with the tests' own"),
     "benchmarks/random_model.py": NotRun("benchmarks/checkpoint.py imports it"),
     "benchmarks/solver_speed.py": Run("mxfp4 --layer SmolLM2-135M", r"`mxfp4` \| [\d.]+ "),
     "benchmarks/target_size.py": Run("--help", "--target-size"),

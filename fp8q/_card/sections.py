@@ -159,4 +159,6 @@ def _recipe(facts: Facts) -> Iterator[str]:
     if calibration := facts.manifest.calibration:
         text = "a separate text" if calibration.get("text") == "file" else "text that the model wrote itself"
         yield f"It was calibrated with GPTQ on {text}. Another device may choose slightly different codes."
+    if facts.manifest.smoothing or facts.manifest.source_smoothing:
+        yield "Its weights were rescaled by smoothing, so LoRA adapters for the original model do not fit it."
     yield "`fp8q verify --checksums-only`, run in the folder, checks a download for damage."

@@ -1,6 +1,7 @@
 """The command line for a run like this one: for a notice to suggest, and for the manifest to record."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, get_args, get_type_hints
 
 from fp8q._checkpoint.checkpoint import Location, is_hub_id
 from fp8q._commands.options import QuantizeOptions
+from fp8q._schemes import ALL_SCHEMES
 
 # They concern only this run's output folder, or what it prints.
 _NOT_REPEATED = ("dry_run", "overwrite", "fsync", "progress")
@@ -15,11 +17,16 @@ _NOT_REPEATED = ("dry_run", "overwrite", "fsync", "progress")
 _NOT_RECORDED = (*_NOT_REPEATED, "device", "max_memory", "ray", "strict", "revision")
 _RESPELLED = ("scheme", "rules", "scales")
 _FLAGS = {"scheme": "-s", "rules": "--rule"}
+_SCHEME_AT_END = re.compile(f"-({'|'.join(ALL_SCHEMES)})$")
 
 
-def command_line(source: Location, output: Path, options: Mapping[str, Any], changes: Mapping[str, str]) -> str:
-    """`fp8q quantize` with these options and changes. It writes beside `output`, to a folder named for the changes."""
-    folder = "-".join([str(output), *changes.values()])
+def command_line(source: Location, output: Path, options: Mapping[str, Any], changes: Mapping[str, Any]) -> str:
+    """`fp8q quantize` with these options and changes. It writes beside `output`, to a folder named for the changes.
+
+    A change to None leaves that option out.
+    """
+    stem = _SCHEME_AT_END.sub("", str(output)) if "scheme" in changes else str(output)
+    folder = "-".join([stem, *filter(None, changes.values())])
     repeated = {name: value for name, value in options.items() if name not in (*_NOT_REPEATED, *changes)}
     return quantize_command(str(source), {**repeated, **changes}, folder)
 

@@ -13,11 +13,11 @@ from fp8q._planning.fallbacks import STACKED
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.support import SWEPT, TRANSFORMERS
-from fp8q._schemes import FP8_ROW, MXFP4
+from fp8q._schemes import FP8_ROW, GROUPED, MXFP4
 from fp8q._text import format_size
 from fp8q._weights import Quantized
 
-Changes = Mapping[str, str]  # to a run's options
+Changes = Mapping[str, str | None]  # to a run's options; None leaves one out
 
 _ENGINES_ONLY = "transformers cannot load them quantized"
 
@@ -34,8 +34,9 @@ def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Calla
         if any(isinstance(step.target, Quantized) and len(step.target.shape) == 3 for step in other.steps):
             source_size = sum(shard.size for shard in model.checkpoint.shards)
             why = "no loader reads them in this format" if TRANSFORMERS in other.engines else _ENGINES_ONLY
+            servers = " or ".join(engine for engine in SWEPT if engine in other.engines)
             return [
-                f"{warning} {why}. For {' or '.join(e for e in other.engines if e in SWEPT)}, this command "
+                f"{warning} {why}. For {servers}, this command "
                 f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
             ]
     return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
@@ -50,8 +51,17 @@ def _other_plans(model: Model, choices: Choices) -> Iterator[tuple[Changes, Plan
     engines = [engine for engine in SWEPT if engine in choices.engines] or SWEPT
     for scheme in dict.fromkeys([choices.scheme, MXFP4 if is_gpt_oss else FP8_ROW]):
         for engine in engines:
-            changes = ({} if scheme == choices.scheme else {"scheme": scheme.name}) | {"engine": engine.lower()}
+            other = replace(choices, scheme=scheme, engines=(engine,), target_size=None)
             try:
-                yield changes, plan_quantization(model, replace(choices, scheme=scheme, engines=(engine,)))
+                yield _changes(choices, other), plan_quantization(model, other)
             except Error:
                 continue
+
+
+def _changes(choices: Choices, other: Choices) -> Changes:
+    changes: dict[str, str | None] = {"target_size": None}
+    if other.scheme != choices.scheme:
+        changes["scheme"] = other.scheme.name
+    if all(scheme.name not in GROUPED for scheme in other.schemes):
+        changes["group_size"] = None
+    return changes | {"engine": other.engines[0].lower()}

@@ -140,6 +140,16 @@ LIMITS = (
         schemes=("fp8-tensor", "fp8-static", "nvfp4", "nvfp4-w4a4"),
         modules=("q_a_proj",),
     ),
+    # Its loader for this family does not know where the experts' `input_global_scale` goes.
+    Limit(
+        (VLLM,),
+        "this architecture's routed experts as nvfp4-w4a4 in compressed-tensors",
+        "Use --format modelopt",
+        formats=(_CT,),
+        schemes=("nvfp4-w4a4",),
+        routed=True,
+        model_types=("granitemoehybrid",),
+    ),
     # This class has Llama's loader, which skips every expert.
     Limit(
         (SGLANG,),

@@ -9,7 +9,11 @@ from compressed_tensors.utils.match import match_name
 from safetensors.torch import save_file
 
 import fp8q
+from fp8q._checkpoint.source import open_source
 from fp8q._cli.commands import cli
+from fp8q._formats.reading import read_model
+from fp8q._planning.choices import parse_choices
+from fp8q._planning.quantization import plan_quantization
 from fp8q._text import format_size
 from tests.formats.tiny import sqnr
 from tests.models import CONFIG, stored
@@ -188,3 +192,17 @@ def test_some_loaders_cannot_mix_kept_stacks_with_split_ones(tmp_path, family, f
 def test_engines_read_kept_stacks_only_as_they_are_published(tmp_path, family, served):
     save_family(tmp_path / "model", family)
     assert plan(tmp_path / "model").engines == ["transformers", *(["vLLM", "SGLang"] * served)]
+
+
+def test_a_command_with_another_scheme_drops_what_belonged_to_the_old_one(tmp_path):
+    save_family(tmp_path / "model", "gpt-oss")
+    [warning] = [text for text in plan(tmp_path / "model", scheme="int4", group_size=64).notices if "stacked" in text]
+    assert warning.endswith(f"quantize {tmp_path}/model -s mxfp4 --engine vllm -o {tmp_path}/model-mxfp4-vllm")
+
+
+def test_vllm_gets_the_hybrid_granites_fp4_input_scales_under_modelopts_names(tmp_path):
+    save_family(tmp_path / "model", "granite hybrid")
+    source = read_model(open_source(tmp_path / "model"))
+    options = [{"scheme": "nvfp4-w4a4", "engine": engine} for engine in ("vllm", "sglang")]
+    formats = [plan_quantization(source, parse_choices(each)).format.name for each in options]
+    assert formats == ["modelopt", "compressed-tensors"]

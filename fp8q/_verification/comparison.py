@@ -27,6 +27,10 @@ from fp8q._verification.verdicts import Judge
 from fp8q._weights import Quantized, stored_tensors
 
 _UNRELATED_DB = 6.0  # 4 bits give over 10 dB by any method, and another model's weights about -3
+_MAYBE_SMOOTHED = (
+    "If this checkpoint was smoothed, its norms and the weights around them differ from the source's on purpose, and "
+    "only an fp8q manifest tells by how much. Without one, use fp8q eval to check it."
+)
 
 
 class Comparison:
@@ -105,6 +109,9 @@ class Comparison:
             elif stats.mismatches and name not in damaged:
                 problems.append(f"{name} is not quantized, yet differs from the source's.")
         self.notices += [*notices, *judge.notices()]
+        vectors = (weight for _, weight in self._pairs if len(weight.shape) == 1)
+        if self._manifest is None and any(self._results[weight.name].stats.mismatches for weight in vectors):
+            self.notices.append(_MAYBE_SMOOTHED)
         return problems
 
     def doubts_about_source(self) -> list[str]:

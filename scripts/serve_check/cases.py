@@ -61,6 +61,7 @@ CALIBRATED = [
     Case(REAL, "nvfp4", flags=("--calibrate",)),
     Case(REAL, "int4", flags=("--calibrate",)),
     Case(REAL, "fp8-row", flags=("--calibrate",)),
+    Case(REAL, "int8-row", flags=("--calibrate", "--max-tokens", "8192")),  # it is smoothed
     Case(MOE, "nvfp4", flags=("--calibrate", "--max-tokens", "8192")),
     Case(MOE, "int4", flags=("--calibrate", "--max-tokens", "8192")),
 ]

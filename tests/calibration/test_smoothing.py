@@ -208,6 +208,24 @@ def test_a_damaged_record_is_refused(source, smoothed, tmp_path, damage):
         fp8q.verify(tmp_path / "out", source)
 
 
+def test_without_its_manifest_verify_says_why_it_may_fail(source, smoothed, tmp_path):
+    shutil.copytree(smoothed, tmp_path / "out", ignore=shutil.ignore_patterns("fp8q-manifest.json"))
+    result = fp8q.verify(tmp_path / "out", source)
+    assert not result.ok and any("was smoothed" in notice for notice in result.notices)
+
+
+def test_input_scales_fit_the_smoothed_inputs(source, tmp_path):
+    quantize(source, output := tmp_path / "out", scheme="nvfp4-w4a4", sequence_length=64, max_tokens=64)
+    fold_by_hand(source, manifest(output)["smoothing"], tmp_path / "by-hand")
+    tokens, amaxes = write_text(tmp_path / "text.txt", 257)[None, :64], []
+    for folder in (source, tmp_path / "by-hand"):
+        model = load_fp32(folder).model
+        amaxes.append(model.layers[0].input_layernorm(model.embed_tokens(tokens)).abs().max().item())
+    stored = load_file(output / "model.safetensors")["model.layers.0.self_attn.q_proj.input_global_scale"]
+    assert 448 * 6 / stored.item() == pytest.approx(amaxes[1]) and amaxes[1] < amaxes[0] / 3
+    assert fp8q.verify(output).problems == []
+
+
 def test_a_change_of_format_can_be_compared_with_either_source(source, smoothed, tmp_path):
     fp8q.quantize(smoothed, tmp_path / "native", format="native", device="cpu")
     before, after = fp8q.load(smoothed), fp8q.load(tmp_path / "native")

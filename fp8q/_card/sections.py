@@ -38,7 +38,7 @@ def sections(facts: Facts) -> dict[str, str]:
 
 def source_heading(parents: Sequence[str]) -> str:
     """What goes before the source's own text. `parents` are the base models that it named."""
-    text = "What follows is the source's own card, so any figures in it are from before quantization."
+    text = "What follows is the source's own card, so its figures and commands are for the source."
     if parents:
         text += f" The source is based on {', '.join(map(code, parents))}."
     return f"## The source model\n\n{text}\n"
@@ -58,6 +58,8 @@ def _summary(facts: Facts) -> Iterator[str]:
         ("Quantized", ", ".join(counts)),
         ("Not quantized", _kept([tensor for tensor in inspection.tensors if not tensor.scheme])),
     ]
+    if kv_cache := (facts.manifest.arguments or {}).get("kv_cache"):
+        rows.append(("KV cache", f"{code(str(kv_cache))}, with calibrated scales"))
     yield table(("Property", "Value"), rows)
 
 
@@ -138,7 +140,7 @@ def _usage(facts: Facts) -> Iterator[str]:
     else:
         sizes = ", ".join(map(str, inspection.tensor_parallel))
         splits = f" It splits for tensor parallelism of {sizes}." if len(inspection.tensor_parallel) > 1 else ""
-        yield f"It is in a layout for {', '.join(inspection.engines)}.{splits}"
+        yield f"These engines read its layout: {', '.join(inspection.engines)}.{splits}"
     yield f"The commands take the downloaded folder, here {code(facts.name)}."
     commands = load_commands(f"./{facts.name}", facts.architecture, inspection.engines, inspection.tensors)
     if shell := [command for engine, command in commands.items() if engine not in _PYTHON_MODULES]:
@@ -153,7 +155,9 @@ def _usage(facts: Facts) -> Iterator[str]:
 def _recipe(facts: Facts) -> Iterator[str]:
     yield "## How it was made"
     release = f"fp8q {escaped(facts.manifest.version)}".strip()
-    stand_ins = " Each `path/to/…` stands for a local file or folder." if " path/to/" in facts.command else ""
+    stand_ins = (
+        " A path that begins with `path/to/` stands for a local file or folder." if " path/to/" in facts.command else ""
+    )
     yield f"It was made by {release}, with this command.{stand_ins}"
     yield fenced([facts.command], "sh")
     if calibration := facts.manifest.calibration:

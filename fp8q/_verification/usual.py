@@ -19,7 +19,7 @@ _WHAT_TO_DO = "Check the model with fp8q eval, and try a scheme with smaller blo
 
 
 class Usual(NamedTuple):
-    """The range of the median tensor's SQNR, in decibels. docs/choosing-a-scheme.md has the measurements."""
+    """The range of the median tensor's SQNR, in decibels. docs/report.md has the measurements."""
 
     codes: DType
     rounded: tuple[int, int]
@@ -29,11 +29,11 @@ class Usual(NamedTuple):
 
 # The first row that fits a scheme applies.
 _USUAL = (
-    Usual(E4M3, rounded=(31, 34), calibrated=(22, 33)),
-    Usual(INT8, rounded=(36, 46), calibrated=(24, 44)),
-    Usual(E2M1, rounded=(18, 20), calibrated=(14, 19), scales=E8M0),
-    Usual(E2M1, rounded=(20, 23), calibrated=(16, 22)),
-    Usual(INT4, rounded=(17, 22), calibrated=(14, 21)),
+    Usual(E4M3, rounded=(31, 34), calibrated=(22, 34)),
+    Usual(INT8, rounded=(36, 46), calibrated=(24, 46)),
+    Usual(E2M1, rounded=(18, 20), calibrated=(14, 20), scales=E8M0),
+    Usual(E2M1, rounded=(20, 23), calibrated=(16, 23)),
+    Usual(INT4, rounded=(17, 22), calibrated=(14, 22)),
 )
 
 
@@ -65,12 +65,12 @@ class Verdict:
     def sentence(self, quote: Callable[[str], str] = str) -> str:
         """`quote` marks the scheme's name up."""
         kind = ("calibrated " if self.calibrated else "") + quote(self.scheme)
-        figure = f"The median tensor has {decibels(self.median_db)}"
+        figure = f"its median tensor has {decibels(self.median_db)}"
         if self.usual is None:
-            return f"{figure}. What is usual for {kind} is not known."
+            return f"What is usual for {kind} is not known; {figure}."
         low, high = self.usual
         word = "worse than usual" if self.is_worse else "better than usual" if self.median_db > high else "usual"
-        return f"{figure}, which is {word} for {kind} ({low} to {high} dB)."
+        return f"The error is {word} for {kind}: {figure}, against {low} to {high} dB."
 
 
 def verdicts(tensors: Iterable[TensorReport]) -> list[Verdict]:

@@ -32,8 +32,8 @@ def test_every_scheme_has_a_usual_range():
 @pytest.mark.parametrize(
     ("scheme", "figure", "method", "expected"),
     [
-        ("fp8-row", 26, "round", "worse than usual for fp8-row .* try a scheme"),
-        ("fp8-row", 26, "gptq", "is usual for calibrated fp8-row .* on purpose"),
+        ("fp8-row", 26, "round", "worse than usual for fp8-row: .* try a scheme"),
+        ("fp8-row", 26, "gptq", "is usual for calibrated fp8-row: .* on purpose"),
         ("fp8-row", 26, None, "worse than usual .* Nothing records"),
         ("fp8-row", 12, "gptq", "worse than usual for calibrated"),
         ("fp8-row", 50, "round", "better than usual"),

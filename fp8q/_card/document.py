@@ -77,7 +77,8 @@ def parse(content: str) -> Document:
 
 def _salvage(block: str, text: str) -> Document:
     """Take each field that can be read alone. The others are kept in the text, for their author to mend."""
-    metadata, broken = {}, ""
+    metadata: dict[Any, Any] = {}
+    broken = ""
     for entry in _BEFORE_KEY.split(block):
         if (fields := _load(entry)) is None:
             broken += entry

@@ -6,10 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fp8q._load_commands import load_commands
-from fp8q._results import DEQUANTIZED, Calibration, Card, Conversion, Evaluation, Inspection, TensorReport, Verification
+from fp8q._results import (
+    DEQUANTIZED,
+    Calibration,
+    Card,
+    Conversion,
+    Evaluation,
+    Inspection,
+    Mix,
+    TensorReport,
+    Verification,
+)
 from fp8q._text import counted, decibels, format_size, listed
-from fp8q._verification.ranking import Ranking, rank
-from fp8q._verification.usual import explanations, verdicts
 
 _MOST_GROUPS, _MOST_WORST, _MOST_PROBLEMS = 36, 5, 30
 _MOST_FILES_PLANNED, _MOST_FILES_WRITTEN = 40, 12
@@ -64,7 +72,7 @@ def verification(result: Verification) -> Iterator[str]:
         yield _field("tensors", _counts(result.tensors + result.kept))
     if result.tensors:
         yield _field("error", f"{_sqnr(result.sqnr_db)}, max error {result.max_abs_error:.3g}")
-        yield from _judgement(result.tensors, rank(result.tensors, result.mix, not result.ok), _MOST_WORST)
+        yield from _judgement(result.tensors, result.mix, _MOST_WORST, failed=not result.ok)
     yield _field("time", f"{result.seconds:.1f} s")
     yield from _problems(result.problems)
 
@@ -127,19 +135,22 @@ def _error(result: Conversion) -> Iterator[str]:
         yield _field("error", "none: every value is exactly the source's")
         return
     yield _field("error", _sqnr(result.sqnr_db))
-    yield from _judgement(measured, rank(measured, result.mix), _MOST_WORST_WRITTEN)
+    yield from _judgement(measured, result.mix, _MOST_WORST_WRITTEN)
 
 
 def _sqnr(sqnr_db: float | None) -> str:
     return f"SQNR {decibels(sqnr_db)} (the weights' signal-to-noise ratio; higher is better)"
 
 
-def _judgement(tensors: Sequence[TensorReport], ranking: Ranking | None, most: int) -> Iterator[str]:
+def _judgement(tensors: Sequence[TensorReport], mix: Mix | None, most: int, failed: bool = False) -> Iterator[str]:
     """Whether the error is usual, and where most of it is."""
+    from fp8q._verification.ranking import rank  # --help does not wait for these
+    from fp8q._verification.usual import explanations, verdicts
+
     found = verdicts(tensors)
     yield from (_field("", verdict.sentence()) for verdict in found)
     yield from (_field("", text) for text in explanations(found))
-    if ranking:
+    if ranking := rank(tensors, mix, failed):
         yield _field("worst", ranking.sentence)
         yield from (_field("", f"{standout.figure:>8}  {standout.name}") for standout in ranking.standouts[:most])
 

@@ -26,7 +26,7 @@ from fp8q._verification.source import read_source
 
 _MOST_CARD_BYTES = 2**24
 # The options in a manifest from before it had `arguments`, with the values that need no flag.
-_RELEASED_DEFAULTS = {"scheme": None, "group_size": None, "skip": [], "rules": [], "scales": "absmax"}
+_RELEASED_DEFAULTS: dict[str, Any] = {"scheme": None, "group_size": None, "skip": [], "rules": [], "scales": "absmax"}
 
 
 def card(output: Location = ".", *, base_model: str | None = None, progress: bool = False) -> Card:

@@ -32,6 +32,7 @@ _SCHEMES |= {"FP8_BLOCK_SCALES": FP8_BLOCK, "NVFP4_AWQ": NVFP4_W4A4}
 # How engines round the inputs where no scale is stored. They do so for FP8_PB_WO too, despite its name.
 _DYNAMIC_INPUTS = {FP8_ROW: FP8_ROW, FP8_BLOCK: describe(E4M3, (1, 128), F32), MXFP8: MXFP8}
 _WHOLE_MODEL = ""
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 class Description:
@@ -48,7 +49,9 @@ class Description:
         self.weight_only = _has_no_activations(section)
         self.cache = _cache_algorithm(section)
         self.excluded = strings(section.get("ignore", section.get("exclude_modules")))
-        self._matches_glob = re.compile("|".join(map(fnmatch.translate, self.excluded or [""]))).match
+        globs = [entry for entry in self.excluded if not _PLAIN_NAME.fullmatch(entry)]
+        self._names = set(self.excluded)
+        self._matches_glob = re.compile("|".join(map(fnmatch.translate, globs or [""]))).match
 
     def scheme_of(self, module: str) -> Scheme | None:
         """A mixed model may list a layer's experts under one name."""
@@ -58,7 +61,7 @@ class Description:
         return next((self.schemes[name] for name in listed_as if name in self.schemes), None)
 
     def excludes(self, module: str) -> bool:
-        return any(map(self._matches_glob, _and_parents(module)))
+        return any(name in self._names or self._matches_glob(name) for name in _and_parents(module))
 
     def may_exclude(self, module: str) -> bool:
         """By the most lenient loader's rule: an entry is a glob, or any part of the name."""

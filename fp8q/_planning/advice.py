@@ -54,8 +54,13 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
             "int4 without --calibrate loses much accuracy. With it, the same size gave about a sixth of the KL "
             "divergence on the model that fp8q measures, SmolLM2-135M-Instruct."
         )
+    if choices.scheme.static_inputs and not (choices.scheme_given or choices.kept_schemes):
+        yield (
+            f"Without -s, this format gets {choices.scheme.name}, so fp8q runs the model to measure its input scales. "
+            "-s nvfp4 and -s fp8-row need no calibration."
+        )
     for scheme in choices.schemes:
-        if choices.scales == "search" and not choices.kept_schemes and scheme.search_range == NO_SEARCH:
+        if choices.scales == "search" and not choices.calibrated and scheme.search_range == NO_SEARCH:
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."
 
 

@@ -96,7 +96,10 @@ def notices(model: Model, steps: list[Step], format: Format) -> Iterator[str]:
             "reports are measured against this source. For the best result, start from the unquantized model."
         )
     if decoded := [step.source.name for step in steps if isinstance(step.method, Decode)]:
-        yield f"{counted(len(decoded), 'tensor')} will be decoded, and rounded to the model's dtype: {listed(decoded)}."
+        yield (
+            f"{counted(len(decoded), 'tensor')} will be decoded, and rounded to the model's dtype, which changes a "
+            f"weight by at most 0.4%: {listed(decoded)}."
+        )
 
 
 def _obstacle(source: Quantized, target: Quantized) -> str | None:

@@ -162,7 +162,7 @@ LIMITS = (
     Limit(
         (VLLM,),
         "Llama 4's q_proj and k_proj as fp8-block",
-        formats=(_CT,),
+        formats=(_CT, "modelopt"),
         schemes=("fp8-block",),
         modules=("q_proj", "k_proj"),
         model_types=("llama4_text",),

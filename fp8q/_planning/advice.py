@@ -36,6 +36,12 @@ def notices(
     return found
 
 
+def about_engine_only_stacks(plan: Plan, obstacles: dict[str, Obstacle]) -> list[str]:
+    """Who can and cannot load the plan's stacks, if transformers cannot. `notices` includes this."""
+    versions = list(_about_stacks(plan))
+    return [*_about_obstacles(plan, obstacles), *versions] if versions else []
+
+
 def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> Iterator[str]:
     yield from choices.notices
     config = plan.source.config

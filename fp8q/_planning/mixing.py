@@ -17,6 +17,7 @@ from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices, matching
 from fp8q._planning.decisions import Decision, group_sets, survey
 from fp8q._planning.experts import restack
+from fp8q._planning.fallbacks import STACKED
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.selection import layer_pattern
@@ -110,9 +111,11 @@ class Mixes:
         if least <= self.target_size:
             return
         kept = sum(step.target.size for step in self.narrowest.steps if not isinstance(step.target, Quantized))
+        has_stacks = any(step.reason == STACKED for step in self.narrowest.steps)
+        stacks = " Stacked experts are among those; --engine may let fp8q quantize them." * has_stacks
         raise UsageError(
             f"--target-size {format_size(self.target_size)} is too small. The least with {scheme} and these options is "
-            f"{least:,} bytes, of which {format_size(kept)} are tensors that stay unquantized. "
+            f"{least:,} bytes, of which {format_size(kept)} are tensors that stay unquantized.{stacks} "
             f"Pass --target-size {_rounded_up(least)} or more."
         )
 

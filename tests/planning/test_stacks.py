@@ -114,8 +114,17 @@ def test_the_hybrid_granite_keeps_its_stacks_whole_in_fp8_row(tmp_path):
 
 def test_the_plan_says_who_can_no_longer_load_it(tmp_path):
     save_family(tmp_path / "model", "granite")
-    notices = " ".join(plan(tmp_path / "model", engine="vllm").notices)
-    assert "transformers fails" in notices and "vLLM 0.35" in notices and "vLLM 0.26 fails" in notices
+    first = quantize(tmp_path / "model", engine="vllm")
+    for result in (first, plan(tmp_path / "model", like=first.output)):
+        notices = " ".join(result.notices)
+        assert "transformers fails" in notices and "vLLM 0.35" in notices and "vLLM 0.26 fails" in notices
+
+
+def test_a_size_that_kept_stacks_rule_out_points_to_the_engines(tmp_path):
+    save_family(tmp_path / "model", "granite")
+    with pytest.raises(fp8q.UsageError, match=r"too small.*--engine"):
+        plan(tmp_path / "model", scheme="nvfp4", target_size="400kB")
+    assert stack_schemes(plan(tmp_path / "model", scheme="nvfp4", target_size="400kB", engine="vllm")) == {"nvfp4"}
 
 
 @pytest.mark.parametrize("engines", [[], ["transformers"], ["vllm", "transformers"]])

@@ -10,7 +10,7 @@ from fp8q._dtypes import F32
 from fp8q._errors import UsageError
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import KernelConfig
-from fp8q._planning import engines, repacking, tensor_parallel
+from fp8q._planning import advice, engines, repacking, tensor_parallel
 from fp8q._planning.builds import find_builds
 from fp8q._planning.choices import Choices, parse_choices
 from fp8q._planning.decisions import Decision
@@ -95,6 +95,7 @@ def plan_like(model: Model, release: Release, choices: Choices) -> Plan:
     if choices.strict and departures:
         raise UsageError(f"{departures[0]} --strict forbids that.")
     plan.notices += [*release.model.checkpoint.folder.notices, *departures, *repacking.notices(model, steps, format)]
+    plan.notices += advice.about_engine_only_stacks(plan, obstacles)
     return plan
 
 

@@ -82,6 +82,11 @@ class Module(NamedTuple):
         return self.tensors["scales"]
 
     @property
+    def scales_dtype(self) -> str:
+        """Codes that were merely cast have no tensor of scales. Their scale is 1, in fp32."""
+        return self.scales.dtype if "scales" in self.tensors else "F32"
+
+    @property
     def computed_roles(self) -> list[Role]:
         """The roles whose bytes follow from the weight's values."""
         return [role for role in self.tensors if CUTS[role] is not Cut.CONSTANT]

@@ -62,7 +62,7 @@ def _apply_built_in(decision: Decision, choices: Choices, format: Format) -> Non
 def _keep_scheme(decision: Decision, choices: Choices, format: Format) -> None:
     """Where only the format changes, a weight stays as the source has it, if the format's loaders can take that."""
     keep = decision.keep
-    if keep and (decision.scheme is None or not (keep.linear or format.holds_stacks)):
+    if keep and (decision.scheme is None or not (keep.linear or (keep.matrix and format.holds_stacks))):
         decision.settle(None, keep.reason, Rank.BUILT_IN)
     elif decision.scheme is None:
         decision.settle(None, "not quantized in the source", Rank.BUILT_IN)

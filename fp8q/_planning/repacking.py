@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fp8q._checkpoint.folder import MANIFEST
 from fp8q._dtypes import BF16, E8M0, F32, FLOATS, INT4, INT8
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Fault, Format
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMPRESSED_TENSORS
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
 from fp8q._planning.choices import Choices
 from fp8q._planning.plan import Decode, Repack, Step
 from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme
@@ -15,8 +16,13 @@ from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
 
 START_OVER = "Start from the unquantized model, or run `fp8q dequantize` on this one first."
-# By the bits of the new codes: the SQNR that is lost, against quantizing the original. The errors' powers add up.
-_COST_DB = {8: "3 dB in an 8-bit scheme", 4: "0.3 dB in a 4-bit scheme"}
+# By the bits of the old and the new codes: the SQNR that is lost, against quantizing the original.
+_COST_DB = {
+    (8, 8): "3 dB in an 8-bit scheme",
+    (8, 4): "0.3 dB in a 4-bit scheme",
+    (4, 8): "12 dB in an 8-bit scheme, which keeps the error of the 4-bit codes at twice their size",
+    (4, 4): "3 dB from one 4-bit scheme to another",
+}
 
 
 def holds(target: Scheme, source: Scheme) -> bool:
@@ -35,7 +41,7 @@ def repacked(source: Weight, target: Quantized) -> Quantized | None:
     if not isinstance(source, Quantized) or _obstacle(source, target):
         return None
     stored_as = target.modules[0].scales.dtype
-    given = {BF16.name if source.encoding.scheme.scales == E8M0 else each.scales.dtype for each in source.modules}
+    given = {BF16.name if source.encoding.scheme.scales == E8M0 else each.scales_dtype for each in source.modules}
     if stored_as not in FLOATS or stored_as == F32.name or given == {stored_as}:
         return target
     dtype = given.pop() if len(given) == 1 else F32.name
@@ -56,7 +62,12 @@ def changes_to_pow2(model: Model, choices: Choices) -> bool:
 
 
 def may_round_again(model: Model) -> bool:
-    """Whether the source may be rounded again. Only FP8 releases may, since many models have no finer form."""
+    """Whether the source may be rounded again. Other tools' releases may, since many models have no finer form.
+
+    Of fp8q's own outputs, only FP8 may.
+    """
+    if MANIFEST not in model.checkpoint.folder.sizes:
+        return True
     codes = {weight.encoding.scheme.codes for weight in model.quantized}
     is_fp8 = all(dtype.bits == 8 and dtype != INT8 for dtype in codes)
     return is_fp8 and model.format is not None and model.format.needs_config
@@ -71,7 +82,8 @@ def check_choices(model: Model, choices: Choices, format: Format) -> None:
         raise _already_quantized(model, START_OVER + _offer_conversion(model))
     same_schemes = schemes in (set(choices.schemes), {*choices.schemes, format.fallback})
     adds_more = choices.kv_cache or changes_to_pow2(model, choices)
-    if same_schemes and choices.format in (None, model.format) and not adds_more:
+    is_written_form = model.format_name in FORMATS and not any(w.encoding.irregular for w in model.quantized)
+    if same_schemes and is_written_form and choices.format in (None, model.format) and not adds_more:
         raise _already_quantized(model, "Use it as it is, or requantize it to another scheme with -s.")
 
 
@@ -89,11 +101,13 @@ def notices(model: Model, steps: list[Step], format: Format) -> Iterator[str]:
     if kept := [pair for step, pair in _requantized(steps) if isinstance(step.method, Repack)]:
         yield from _about_kept_codes(model, kept, format)
     if rounded := _rounded_again(steps):
-        bits = sorted({target.encoding.scheme.codes.bits for _, target in rounded}, reverse=True)
+        bits = {(source.encoding.scheme.codes.bits, target.encoding.scheme.codes.bits) for source, target in rounded}
+        costs = " and ".join(cost for pair, cost in _COST_DB.items() if pair in bits)
+        offer = _offer_conversion(model) if (4, 8) in bits else ""
         yield (
-            f"The source is already FP8, so {counted(len(rounded), 'tensor')} must be rounded again. The two errors "
-            f"add up, which costs about {' and '.join(_COST_DB[each] for each in bits)}. The errors that fp8q "
-            "reports are measured against this source. For the best result, start from the unquantized model."
+            f"The source is already quantized, so {counted(len(rounded), 'tensor')} must be rounded again. The two "
+            f"errors add up, which costs about {costs}. The errors that fp8q reports are measured against this source. "
+            f"For the best result, start from the unquantized model.{offer}"
         )
     if decoded := [step.source.name for step in steps if isinstance(step.method, Decode)]:
         yield (
@@ -126,7 +140,7 @@ def _about_kept_codes(model: Model, kept: list[tuple[Quantized, Quantized]], for
         )
     else:
         yield f"The source's codes and scales are kept exactly in {count}."
-    scale_types = {source.modules[0].scales.dtype for source, _ in kept}.intersection(FLOATS)
+    scale_types = {source.modules[0].scales_dtype for source, _ in kept}.intersection(FLOATS)
     narrowed = format.scales_in_model_dtype and not model.format.scales_in_model_dtype
     if narrowed and (wider := sorted(scale_types - {model.reader.dtype})) and model.reader.dtype != F32.name:
         yield (

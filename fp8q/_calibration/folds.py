@@ -18,11 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from fp8q._dtypes import F16, FLOATS
-from fp8q._executor.smoothing import Factors, Smoothing
+from fp8q._executor.smoothing import Smoothing
 from fp8q._folds import LEAST_EXPONENT, MOST_EXPONENT, Fold
 from fp8q._inference.lockstep import Call
 from fp8q._inference.state_dict import rescale
 from fp8q._inference.streaming import StreamedModel
+from fp8q._kernels.interface import ChannelFactors
 from fp8q._planning.plan import Copy, Round, Step
 
 _MOST_TRIES = 4  # for each input; the module that ran last is nearly always the one that makes it
@@ -168,7 +169,7 @@ class FoldFinder:
             found = self._run(layer, call)
         for name, view in views.items():
             rows, columns = smoothing.factors(name, view.shape)
-            rescale(view, Factors(1 / rows, 1 / columns))
+            rescale(view, ChannelFactors(1 / rows, 1 / columns))
         return len(found) == len(expected) and all(map(torch.equal, found, expected))
 
     def _loaded(self, layer: str, fold: Fold) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import lcm, prod
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,17 +13,10 @@ from fp8q._dtypes import FLOATS, DType
 from fp8q._executor.job import JobSpec
 from fp8q._executor.packing import as_floats, from_floats
 from fp8q._folds import LEAST_EXPONENT, Fold
-from fp8q._kernels.interface import Bytes, Dense, Floats
+from fp8q._kernels.interface import Bytes, ChannelFactors, Dense
 from fp8q._weights import Quantized, Weight
 
 _VALUES_AT_ONCE = 2**17  # keeps the temporary arrays, which are outside the worker's buffer, small
-
-
-class Factors(NamedTuple):
-    """What each row and each column of a weight's matrices is multiplied by. A vector is a matrix of one row."""
-
-    rows: Floats
-    columns: Floats
 
 
 class Smoothing:
@@ -39,8 +31,8 @@ class Smoothing:
     def __contains__(self, name: str) -> bool:
         return name in self._folds
 
-    def factors(self, name: str, shape: tuple[int, ...]) -> Factors:
-        factors = Factors(*(np.ones(size, np.float32) for size in (1, *shape)[-2:]))
+    def factors(self, name: str, shape: tuple[int, ...]) -> ChannelFactors:
+        factors = ChannelFactors(*(np.ones(size, np.float32) for size in (1, *shape)[-2:]))
         for fold in self._folds[name]:
             digits = np.frombuffer(fold.exponents.encode(), np.uint8).astype(np.int32) - ord("0")
             powers = np.ldexp(np.float32(1), digits + LEAST_EXPONENT)
@@ -80,7 +72,7 @@ class Smoothing:
             if name in self:
                 factors = self.factors(name, shape)
                 rows, columns = reversed(factors) if transposed else factors
-                _multiply(matrix, values.dtype, Factors(rows[offset + first :][: len(matrix)], columns))
+                _multiply(matrix, values.dtype, ChannelFactors(rows[offset + first :][: len(matrix)], columns))
 
     def _scale_bytes(self, shape: tuple[int, ...], dtype: DType, names: list[str], first: int, values: Dense) -> None:
         size = dtype.bits // 8
@@ -89,7 +81,7 @@ class Smoothing:
                 continue
             factors, rest = self.factors(name, shape), data.reshape(-1)
             for rows, columns in _rectangles(first // size, (first + rest.size) // size, shape[-1]):
-                block = Factors(factors.rows.take(rows, mode="wrap"), factors.columns[columns])
+                block = ChannelFactors(factors.rows.take(rows, mode="wrap"), factors.columns[columns])
                 matrix, rest = np.split(rest, [prod(map(len, block)) * size])
                 _multiply(matrix.reshape(len(rows), -1), dtype, block)
 
@@ -104,7 +96,7 @@ def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[range, slic
         start += rows * columns
 
 
-def _multiply(matrix: Bytes, dtype: DType, factors: Factors) -> None:
+def _multiply(matrix: Bytes, dtype: DType, factors: ChannelFactors) -> None:
     step = max(1, _VALUES_AT_ONCE // len(factors.columns))
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)

@@ -28,7 +28,7 @@ class Awq(ReadOnlyFormat):
 
 
 class _Reader(Reader):
-    method = "gptq"  # AWQ's codes are not the nearest ones either, since it clips
+    method = "gptq"  # AWQ also trades each weight's error for the output's, since it clips
     rescaled_by = "AWQ"
 
     def __init__(self, checkpoint: Checkpoint, declared: dict[str, Any]) -> None:

@@ -15,10 +15,10 @@ from fp8q._errors import CheckpointError
 from fp8q._executor.actions import Action, Chunk, CopyRows
 from fp8q._executor.executor import Executor
 from fp8q._executor.job import JobSpec
-from fp8q._executor.smoothing import Factors, Smoothing
+from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import Pair, make_jobs, plain_specs
 from fp8q._formats.reading import Model
-from fp8q._kernels.interface import ErrorStats, Kernels
+from fp8q._kernels.interface import ChannelFactors, ErrorStats, Kernels
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.experts import restack
 from fp8q._weights import Module, Weight
@@ -84,7 +84,7 @@ class WeightReader:
         return rescale(wide, self.smoothing.factors(name, tensor.shape))
 
 
-def rescale(weight: torch.Tensor, factors: Factors) -> torch.Tensor:
+def rescale(weight: torch.Tensor, factors: ChannelFactors) -> torch.Tensor:
     """Multiply a weight's rows and columns, in place."""
     for vector in (factors.rows[:, None], factors.columns):
         if (vector != 1).any():

@@ -41,6 +41,17 @@ class Dense(NamedTuple):
     def columns(self) -> int:
         return self.data.shape[2] * 8 // self.dtype.bits
 
+    def matrix(self, number: int) -> "Dense":
+        """One of the matrices, alone."""
+        return Dense(self.data[number : number + 1], self.dtype)
+
+
+class ChannelFactors(NamedTuple):
+    """What each row and each column of a matrix is multiplied by. A vector is a matrix of one row."""
+
+    rows: Floats
+    columns: Floats
+
 
 class Coded(NamedTuple):
     """Quantized matrices, whose values are code * scale, or in general (code − zero) * scale * column scale."""
@@ -57,6 +68,18 @@ class Coded(NamedTuple):
     def irregular(self) -> bool:
         """Whether a value is anything but its code times its block's scale."""
         return self.zeros is not None or self.g_idx is not None or self.column_scales is not None
+
+    def matrix(self, number: int) -> "Coded":
+        """One of the matrices, alone."""
+        return Coded._make(each[number : number + 1] if isinstance(each, np.ndarray) else each for each in self)
+
+    def groups(self, columns: int) -> tuple[NDArray[np.uint32] | None, NDArray[np.intp]]:
+        """The first matrix's columns by group, or None if they are in that order, and the groups' edges among them."""
+        count = self.scales.shape[2]
+        if self.g_idx is None:
+            return None, np.minimum(np.arange(count + 1) * (self.block[1] or columns), columns)
+        order = np.argsort(self.g_idx[0], kind="stable").astype(np.uint32)
+        return order, np.searchsorted(self.g_idx[0, order], np.arange(count + 1))
 
 
 class KernelConfig(NamedTuple):

@@ -6,6 +6,7 @@ is the part of one row that shares a scale.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +25,6 @@ _LEAST_R_SQUARED = 0.9  # and that factor explains this much of it,
 _LEAST_CONTRAST = 5.0  # and the block has this many times the error of the row's better blocks
 _LEAST_SLOPE = 0.5  # a row with a lower slope is not its source's,
 _STANDARD_ERRORS = 5.0  # if that is this far from chance
-_TOOL_PRECISION = 2.0**-7  # some tools divide by the scale in bf16
 
 
 class Blocks(NamedTuple):
@@ -33,14 +33,15 @@ class Blocks(NamedTuple):
     source: Floats
     output: Floats
     scales: Floats  # magnitudes, which broadcast against the weights
+    extreme: Mask | None = None  # the weights that have an outermost code, where their size does not show that
 
     def where(self, mask: Mask) -> "Blocks":
         """The chosen rows or blocks, each flattened: [chosen, weights]."""
-        chosen = np.broadcast_arrays(self.source[mask], self.output[mask], self.scales[mask])
+        chosen = np.broadcast_arrays(*(array[mask] for array in self if array is not None))
         return Blocks(*(array.reshape(len(array), -1) for array in chosen))
 
     def without(self, mask: Mask) -> "Blocks":
-        return Blocks(np.where(mask, 0, self.source), np.where(mask, 0, self.output), self.scales)
+        return self._replace(source=np.where(mask, 0, self.source), output=np.where(mask, 0, self.output))
 
     def errors(self) -> Floats:
         return np.abs(self.source - self.output)
@@ -48,7 +49,8 @@ class Blocks(NamedTuple):
     def clipped(self, codes: DType) -> Mask:
         """The weights that are beyond the largest code, as a search may leave them on purpose."""
         size = np.abs(self.output)
-        return (size >= self.scales * codes.qmax) & (np.abs(self.source) > size)
+        extreme = size >= self.scales * codes.qmax if self.extreme is None else self.extreme & (size > 0)
+        return extreme & (np.abs(self.source) > size)
 
     def sums(self) -> "Sums":
         pairs = (self.source, self.source), (self.source, self.output), (self.output, self.output)
@@ -94,6 +96,9 @@ class Place(NamedTuple):
     column: int
 
 
+Locate = Callable[[int, int], Place]  # from the numbers of a row and a block, among those that are tested
+
+
 @dataclass
 class Findings:
     """What the tests found in one weight. The sum does not depend on the order of its parts."""
@@ -101,7 +106,7 @@ class Findings:
     counts: Counter[Fault] = field(default_factory=Counter)
     first: dict[Fault, Place] = field(default_factory=dict)
     examined: int = 0  # weights
-    moved: int = 0  # weights whose code is not the nearest one, if they were counted
+    moved: int = 0  # weights whose code is not the nearest one
     unscaled: int = 0  # weights other than zero under a scale of zero
     unscaled_amax: float = 0.0
 
@@ -116,16 +121,14 @@ class Findings:
 
 
 @np.errstate(all="ignore")  # a test whose sums are zero or not finite gives NaN, and so finds nothing
-def examine(blocks: Blocks, codes: DType, start: Place, count_moved: bool) -> Findings:
-    """Run every test on some rows, given as [rows, blocks, weights]. `start` is the place of the first."""
-    found = Findings(examined=blocks.source.size)
+def examine(blocks: Blocks, codes: DType, place: Locate) -> Findings:
+    """Run every test on some rows, given as [rows, blocks, weights]."""
+    found = Findings()
     # A scale may underflow where weights are negligible, which only the whole tensor can tell.
     if (unscaled := blocks.scales == 0).any():
         lost = np.abs(blocks.source[unscaled[..., 0]])
         found.unscaled, found.unscaled_amax = int(np.count_nonzero(lost)), float(lost.max())
         blocks = blocks.without(unscaled)
-    if count_moved:
-        found.moved = _count_moved(blocks, codes)
 
     sums = blocks.sums()
     row_sums = Sums(*(each.sum(1) for each in sums))
@@ -133,18 +136,30 @@ def examine(blocks: Blocks, codes: DType, start: Place, count_moved: bool) -> Fi
     if (suspects := row_sums.error > _LEAST_ERROR * row_sums.source).any():
         for kind, failed in _test_rows(blocks.where(suspects), codes).items():
             rows = np.flatnonzero(suspects)[failed & ~faulty_rows[suspects]]
-            _note(found, Fault("row", kind), start, rows, np.zeros_like(rows))
+            _note(found, Fault("row", kind), place, rows, np.zeros_like(rows))
             faulty_rows[rows] = True
 
-    quartile = (sums.error.shape[1] - 1) // 4
-    usual_error = np.partition(sums.error, quartile, axis=1)[:, quartile, None]
-    suspects = (sums.error > _LEAST_ERROR * sums.source) & (sums.error > _LEAST_CONTRAST * usual_error)
+    suspects = _suspect_blocks(sums.source, sums.error)
     suspects[faulty_rows] = False
     if suspects.any():
         rows, numbers = np.nonzero(suspects)
         for kind, failed in _test_blocks(blocks.where(suspects), codes).items():
-            _note(found, Fault("block", kind), start, rows[failed], numbers[failed] * blocks.source.shape[2])
+            _note(found, Fault("block", kind), place, rows[failed], numbers[failed])
     return found
+
+
+def suspect_rows(signal: Floats, output: Floats, error: Floats) -> NDArray[np.intp]:
+    """The only rows in which `examine` can find anything, from each block's Σw², Σŵ² and Σ(w − ŵ)²: [rows, blocks]."""
+    rows = np.flatnonzero((error > _LEAST_ERROR * signal).any(1))
+    signal, output, error = signal[rows], output[rows], error[rows]
+    poor_rows = error.sum(1) > _LEAST_ERROR * signal.sum(1)
+    return rows[poor_rows | (_suspect_blocks(signal, error) | (output == 0)).any(1)]
+
+
+def _suspect_blocks(signal: Floats, error: Floats) -> Mask:
+    quartile = (error.shape[1] - 1) // 4
+    usual_error = np.partition(error, quartile, axis=1)[:, quartile, None]
+    return (error > _LEAST_ERROR * signal) & (error > _LEAST_CONTRAST * usual_error)
 
 
 def _test_blocks(blocks: Blocks, codes: DType) -> dict[str, Mask]:
@@ -172,16 +187,7 @@ def _test_rows(rows: Blocks, codes: DType) -> dict[str, Mask]:
     return _test_blocks(rows, codes) | {UNRELATED: beyond_rounding & flat & significant}
 
 
-def _count_moved(blocks: Blocks, codes: DType) -> int:
-    """How many weights are over half a step from their code, without having been clipped."""
-    least_step = 2.0 ** (1 - codes.bias - codes.mantissa_bits) if codes.exponent_bits else 1.0
-    size = np.abs(blocks.output)
-    step = np.maximum(size * 2.0**-codes.mantissa_bits, blocks.scales * least_step)
-    moved = blocks.errors() > step / 2 + size * _TOOL_PRECISION
-    return int(np.count_nonzero(moved & ~blocks.clipped(codes)))
-
-
-def _note(found: Findings, fault: Fault, start: Place, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> None:
+def _note(found: Findings, fault: Fault, place: Locate, rows: NDArray[np.intp], blocks: NDArray[np.intp]) -> None:
     if len(rows):
         found.counts[fault] = len(rows)
-        found.first[fault] = Place(start.matrix, start.row + int(rows[0]), int(columns[0]))
+        found.first[fault] = place(int(rows[0]), int(blocks[0]))

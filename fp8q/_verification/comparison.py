@@ -20,9 +20,10 @@ from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.figures import report
 from fp8q._verification.independence import judge_independence
-from fp8q._verification.limits import SAME_VALUES_DB, recorded_method
+from fp8q._verification.limits import SAME_VALUES_DB
 from fp8q._verification.measuring import Examine, FindingsLog
 from fp8q._verification.pairing import Pairing, pair_weights
+from fp8q._verification.rescaling import Rescaling
 from fp8q._verification.verdicts import Judge
 from fp8q._weights import Quantized, stored_tensors
 
@@ -47,7 +48,9 @@ class Comparison:
         self._methods = self._entries
         if manifest and manifest.source_smoothing and not made_from_source:  # only calibration smooths
             self._methods = {entry.name: entry._replace(method=Gptq.name) for entry in manifest.tensors}
-        self._log = FindingsLog({name for name, entry in self._methods.items() if recorded_method(entry)})
+        self._foreign = output.reader if output and not manifest else None
+        self._rescaling = Rescaling(method) if self._foreign and (method := self._foreign.rescaled_by) else None
+        self._log = FindingsLog()
         self._results: dict[str, WeightResult] = {}
         self.notices = self._pairing.notices
         self.size = sum(original.size for original, _ in self._pairs)
@@ -98,7 +101,7 @@ class Comparison:
             )
         else:
             problems += self._pairing.problems
-        judge = Judge(min_sqnr)
+        judge, rescaled = Judge(min_sqnr, self._foreign), []
         for _, weight in self._pairs:
             name, stats = weight.name, self._results[weight.name].stats
             if name in changed:
@@ -106,8 +109,14 @@ class Comparison:
             if isinstance(weight, Quantized):
                 if problem := judge.problem(weight, stats, self._log.findings(name), self._methods.get(name)):
                     problems.append(problem)
+            elif stats.mismatches and self._rescaling and self._rescaling.may_change(weight):
+                rescaled.append(name)
             elif stats.mismatches and name not in damaged:
                 problems.append(f"{name} is not quantized, yet differs from the source's.")
+        if self._rescaling:
+            folders = self._source.checkpoint.folder, self._output.checkpoint.folder
+            problems += self._rescaling.problems(self._pairs, rescaled, *folders)
+            notices.append(self._rescaling.notice(rescaled))
         self.notices += [*notices, *judge.notices()]
         vectors = (weight for _, weight in self._pairs if len(weight.shape) == 1)
         if self._manifest is None and any(self._results[weight.name].stats.mismatches for weight in vectors):
@@ -142,7 +151,7 @@ class Comparison:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, pair.target
         if isinstance(weight, Quantized):
-            action = partial(Examine, weight.encoding, log=self._log)
+            action = partial(Examine, weight.encoding, log=self._log, rescaling=self._rescaling)
             return self._smoothing.in_parts(coded_specs(origin, pair.source, paths, weight, action), weight)
         return self._smoothing.in_bytes(plain_specs(origin, pair.source, paths, weight, CompareBytes()), pair.source)
 

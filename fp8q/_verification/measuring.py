@@ -2,25 +2,23 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Container
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
-from fp8q._dtypes import F32
 from fp8q._executor import packing
 from fp8q._executor.actions import Chunk, MeasureError
-from fp8q._kernels.interface import Coded, Dense, ErrorStats, Floats, Kernels
-from fp8q._verification.blocks import Blocks, Findings, Place, examine
+from fp8q._kernels.interface import Coded, ErrorStats, Kernels
+from fp8q._verification.blocks import Findings, Place, examine, suspect_rows
+from fp8q._verification.decoding import Rows, decode_blocks
+from fp8q._verification.rescaling import Rescaling
 
 _WEIGHTS_AT_ONCE = 2**17  # keeps the temporary arrays, which are outside the worker's buffer, to a few MB
 
 
 class FindingsLog:
-    """Collects the workers' findings by weight. `method_known` names the weights whose method the manifest gives."""
+    """Collects the workers' findings by weight."""
 
-    def __init__(self, method_known: Container[str]) -> None:
-        self.method_known = method_known
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._findings: dict[str, Findings] = defaultdict(Findings)
 
@@ -37,41 +35,38 @@ class Examine(MeasureError):
     """Measure the error, and test the rows and blocks of any chunk that has a mismatch."""
 
     log: FindingsLog
+    rescaling: Rescaling | None = None
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-        error_stats = super().__call__(kernels, chunk)
-        if suspects := [matrix for matrix, stats in enumerate(error_stats) if stats.mismatches and stats.finite]:
-            unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
-            coded = packing.to_coded(unpacked, self.encoding)
-            for matrix in suspects:
+        unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+        coded = packing.to_coded(unpacked, self.encoding)
+        if self.rescaling or coded.irregular:  # only the host measures these, and it does so block by block
+            return [self._examine(kernels, chunk, coded, matrix) for matrix in range(len(chunk.names))]
+        error_stats = kernels.compare(chunk.values, coded)
+        for matrix, stats in enumerate(error_stats):
+            if stats.mismatches and stats.finite:
                 self._examine(kernels, chunk, coded, matrix)
         return error_stats
 
-    def _examine(self, kernels: Kernels, chunk: Chunk, coded: Coded, matrix: int) -> None:
-        name = chunk.names[matrix]
-        step = max(1, _WEIGHTS_AT_ONCE // self.part.columns)
-        for first in range(0, chunk.values.rows, step):
-            rows = range(first, min(first + step, chunk.values.rows))
-            blocks = _decode(kernels, chunk.values, coded, matrix, rows)
-            start = Place(self.part.expert, self.part.first_row + chunk.first + first, 0)
-            self.log.add(name, examine(blocks, coded.dtype, start, count_moved=name not in self.log.method_known))
+    def _examine(self, kernels: Kernels, chunk: Chunk, all_coded: Coded, matrix: int) -> ErrorStats:
+        from fp8q._kernels.cpu.block_errors import measure  # Numba is slow to import
 
+        name, values, coded = chunk.names[matrix], chunk.values.matrix(matrix), all_coded.matrix(matrix)
+        is_first = not (chunk.first or self.part.first_row or self.part.expert)
+        factors = self.rescaling.fit(kernels, name, values, coded, keep=is_first) if self.rescaling else None
+        errors = measure(values, coded, factors)
+        if not (errors.stats.mismatches and errors.stats.finite):
+            return errors.stats
+        self.log.add(name, Findings(examined=values.rows * values.columns, moved=errors.moved))
+        suspects = suspect_rows(errors.source, errors.output, errors.error)
+        step = max(1, _WEIGHTS_AT_ONCE // values.columns)
+        for first in range(0, len(suspects), step):
+            rows = suspects[first : first + step]
+            blocks = decode_blocks(kernels, values, coded, rows, factors)
+            self.log.add(name, examine(blocks, coded.dtype, partial(self._place, coded, chunk.first + rows)))
+        return errors.stats
 
-def _decode(kernels: Kernels, values: Dense, coded: Coded, matrix: int, rows: range) -> Blocks:
-    """Some rows of one matrix, in fp32 on both sides."""
-    block_rows, block_cols = coded.block
-    chosen = matrix, slice(rows.start, rows.stop)
-    scales = coded.scales[matrix, np.array(rows) // (block_rows or values.rows)]
-    by_row = coded._replace(codes=coded.codes[chosen][None], scales=scales[None], block=(1, block_cols))
-    output = np.empty((len(rows), values.columns), np.float32)
-    kernels.dequantize(by_row, Dense(output.view(np.uint8)[None], F32))
-    source = packing.as_floats(values.data[chosen], values.dtype.name)
-    width = min(block_cols or values.columns, values.columns)
-    return Blocks(_cut(source, width), _cut(output, width), np.abs(scales)[..., None])
-
-
-def _cut(rows: Floats, width: int) -> Floats:
-    """[rows, columns] as [rows, blocks, width]. Zeros fill the last block."""
-    if missing := -rows.shape[1] % width:
-        rows = np.pad(rows, ((0, 0), (0, missing)))
-    return rows.reshape(len(rows), -1, width)
+    def _place(self, coded: Coded, rows: Rows, row: int, block: int) -> Place:
+        order, edges = coded.groups(self.part.columns)
+        column = edges[block] if order is None or not block else order[edges[block]]
+        return Place(self.part.expert, self.part.first_row + int(rows[row]), int(column))

@@ -10,6 +10,7 @@ from fp8q._output.manifest import Manifest
 from fp8q._planning.experts import restack
 from fp8q._planning.like.matching import aligned, is_rebuilt
 from fp8q._planning.plan import Cast
+from fp8q._text import listed
 from fp8q._weights import Weight
 
 _HEAD = "lm_head.weight"  # tools that go through a model class may write it out, though it is tied
@@ -30,6 +31,8 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
         names = [entry.name for entry in manifest.tensors]
         pairing.originals = aligned(pairing.originals, source.checkpoint.config, dict.fromkeys(names))
         cast = {entry.name for entry in manifest.tensors if entry.method == Cast.name}
+    elif manifest is None:  # other tools often save a bf16 model in fp16
+        cast = {weight.name for weight in pairing.originals}
     unpaired = {weight.name: weight for weight in pairing.originals}
     tied = source.checkpoint.config.document.get("tie_word_embeddings")
 
@@ -41,8 +44,12 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
     weights = output.weights + [output.checkpoint.tensors[name] for name in output.auxiliary if name in unpaired]
     if any(weight.name not in unpaired for weight in weights):
         weights = restack(weights, output.checkpoint.config, pairing.originals)
+    zero_biases = []
     for weight in weights:
         original = unpaired.pop(weight.name, None)
+        if original is None and _is_zero_bias(weight, output):
+            zero_biases.append(weight.name)
+            continue
         if original is None:
             note_lone(weight.name, "is in the output, but not in the source")
             continue
@@ -54,6 +61,11 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
                 f"{weight.name} is {weight.dtype} {list(weight.shape)}, "
                 f"but {original.dtype} {list(original.shape)} in the source."
             )
+    if zero_biases:
+        pairing.notices.append(f"The output adds biases that are all zero, and change nothing: {listed(zero_biases)}.")
+    kept = [(a, b) for a, b in pairing.pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
+    if manifest is None and (recast := [f"{b.name} ({a.dtype} to {b.dtype})" for a, b in kept if a.dtype != b.dtype]):
+        pairing.notices.append(f"Compared after rounding the source to the output's dtype: {listed(recast)}.")
     faulty_modules = {name.rpartition(".")[0] for name in output.faults}
     for name in unpaired:
         if name.rpartition(".")[0] not in faulty_modules:
@@ -61,6 +73,14 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
     if not (source.quantized or output.quantized or output.faults):
         pairing.problems.append(f"{output.checkpoint.folder.label} holds no quantized weight.")
     return pairing
+
+
+def _is_zero_bias(weight: Weight, output: Model) -> bool:
+    """AutoGPTQ gives every linear a bias."""
+    if not (isinstance(weight, Tensor) and weight.name.endswith(".bias") and len(weight.shape) == 1):
+        return False
+    beside_codes = f"{weight.name.removesuffix('bias')}qweight" in output.checkpoint.tensors
+    return beside_codes and not any(output.checkpoint.folder.read(weight.file, weight.offset, weight.size))
 
 
 def _comparable(original: Weight, weight: Weight, is_cast: bool) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import prod, sqrt
 
+from fp8q._formats.format import Reader
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry
 from fp8q._text import counted, listed
@@ -12,14 +13,21 @@ from fp8q._weights import Quantized
 
 _NEGLIGIBLE = 2.0**-8  # of a tensor's root mean square: weights that a scale may underflow for
 _LEAST_NEAR_MISSES = 0.02  # error feedback leaves more than this share of the weights just beside their nearest code
+_MISFITS = 1e-3  # the share of a rescaled weight's values that imprecise factors may turn into mismatches
 _RECORDED_WITHIN_DB = 0.02  # the manifest rounds to two decimals
 
 
 class Judge:
-    """Judges one weight at a time. `min_sqnr` replaces the least SQNR, and changes no other check."""
+    """Judges one weight at a time.
 
-    def __init__(self, min_sqnr: float | None) -> None:
+    `min_sqnr` replaces the least SQNR, and changes no other check. `reader` is that of another tool's checkpoint,
+    whose config may tell how its codes were chosen.
+    """
+
+    def __init__(self, min_sqnr: float | None, reader: Reader | None = None) -> None:
         self._min_sqnr = min_sqnr
+        self._declared_method = reader and reader.method
+        self._tolerated_mismatches = _MISFITS if reader and reader.rescaled_by else 0.0
         self._calibrated: list[str] = []
         self._poor: list[str] = []
 
@@ -45,7 +53,8 @@ class Judge:
             )
 
     def _low_sqnr(self, weight: Quantized, stats: ErrorStats, entry: Entry | None) -> str | None:
-        least = least_sqnr_db(weight, recorded_method(entry)) if self._min_sqnr is None else self._min_sqnr
+        method = recorded_method(entry) or self._declared_method
+        least = least_sqnr_db(weight, method) if self._min_sqnr is None else self._min_sqnr
         if stats.sqnr_db is None or stats.sqnr_db >= least:
             return None
         recorded = entry.sqnr_db if entry and self._min_sqnr is None else None
@@ -57,7 +66,7 @@ class Judge:
     def _mismatches(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
         method = recorded_method(entry)
         mismatches = stats.mismatches - found.unscaled
-        if mismatches <= 0 or not limits_for(method).nearest_codes:
+        if mismatches <= self._tolerated_mismatches * prod(weight.shape) or not limits_for(method).nearest_codes:
             return None
         # Damage throws values far, while error feedback moves most of them by one step.
         near_misses = found.moved - mismatches

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fp8q._kernels.cpu import irregular
+from fp8q._kernels.cpu import block_errors, irregular
 from fp8q._kernels.cpu.dequantize import compare_kernel, dequantize_kernel
 from fp8q._kernels.cpu.lanes import LANES
 from fp8q._kernels.cpu.measure import amax_kernel
@@ -52,7 +52,7 @@ class CpuKernels:
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         if coded.irregular:
-            return irregular.compare(values, coded)
+            return block_errors.compare(values, coded)
         sums = np.zeros((len(values.data), len(ErrorStats._fields)))
         kernel = compare_kernel(values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows, sums)

@@ -1,6 +1,6 @@
-"""Decoding and measuring codes that have zero points, scattered groups or a scale for each column.
+"""Decoding codes that have zero points, scattered groups or a scale for each column.
 
-Only other tools write these, so both back ends run them here, on the host.
+Only other tools write these, so both back ends decode them here, on the host.
 """
 
 from collections.abc import Callable
@@ -10,27 +10,21 @@ import numpy as np
 
 from fp8q._dtypes import DType
 from fp8q._kernels.cpu.codec import DTypeInfo, decode, narrow
-from fp8q._kernels.cpu.dequantize import mismatches
 from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, as_floats, full, load, store, total
-from fp8q._kernels.cpu.measure import Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
-from fp8q._kernels.interface import Bytes, Coded, Dense, ErrorStats, Floats, error_stats
+from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, as_floats, full, load, store
+from fp8q._kernels.interface import Bytes, Coded, Dense, Floats
 
 _Tables = tuple[Any, ...]  # scales, zeros, g_idx, column scales, block rows, block columns; an absent array is empty
 
 
 def dequantize(coded: Coded, values: Dense) -> None:
     """As `Kernels.dequantize`."""
+    if coded.g_idx is None and coded.column_scales is None:
+        block = coded.block[0] or values.rows, coded.block[1] or values.columns
+        _zero_points_kernel(values.dtype, coded.dtype)(values.data, coded.codes, coded.scales, coded.zeros, block)
+        return
     scratch = np.zeros((2, values.columns), np.float32)
-    _dequantize_kernel(values.dtype, coded.dtype)(values.data, coded.codes, _tables(coded, values), scratch)
-
-
-def compare(values: Dense, coded: Coded) -> list[ErrorStats]:
-    """As `Kernels.compare`."""
-    scratch = np.zeros((2, values.columns), np.float32)
-    sums = np.zeros((len(values.data), len(ErrorStats._fields)))
-    _compare_kernel(values.dtype, coded.dtype)(values.data, coded.codes, _tables(coded, values), scratch, sums)
-    return error_stats(sums)
+    _by_column_kernel(values.dtype, coded.dtype)(values.data, coded.codes, _tables(coded, values), scratch)
 
 
 def _tables(coded: Coded, values: Dense) -> _Tables:
@@ -73,7 +67,25 @@ def _floats(row: Floats, at: int) -> Vector:
 
 
 @specialised
-def _dequantize_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
+def _zero_points_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
+    """The common case, in which each block of a row has one scale and one zero point."""
+    value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
+
+    def dequantize(values: Bytes, codes: Bytes, scales: Floats, zeros: Floats, block: tuple[int, int]) -> None:
+        columns, (block_rows, width) = values.shape[2] * 8 // value_info.bits, block
+        for matrix, row in np.ndindex(values.shape[:2]):
+            restored, coded, row_zeros = values[matrix, row], codes[matrix, row], zeros[matrix, row // block_rows]
+            for group, scale in enumerate(scales[matrix, row // block_rows]):
+                zero, stop = row_zeros[group], min((group + 1) * width, columns)
+                for at in range(group * width, stop, LANES):
+                    product = (decode(load(coded, at, stop, code_info.bits), code_info) - zero) * scale
+                    store(restored, at, stop, value_info.bits, narrow(product, value_info))
+
+    return dequantize
+
+
+@specialised
+def _by_column_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
     value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
 
     def dequantize(values: Bytes, codes: Bytes, tables: _Tables, scratch: Floats) -> None:
@@ -87,25 +99,3 @@ def _dequantize_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
                 store(restored, at, columns, value_info.bits, narrow(product, value_info))
 
     return dequantize
-
-
-@specialised
-def _compare_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
-    value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
-
-    def compare(values: Bytes, codes: Bytes, tables: _Tables, scratch: Floats, error_stats: Sums) -> None:
-        scales, zeros, columns = scratch[0], scratch[1], scratch.shape[1]
-        for matrix, row in np.ndindex(values.shape[:2]):
-            originals, coded = values[matrix, row], codes[matrix, row]
-            _fill_row(tables, matrix, row, scales, zeros)
-            sums, counts, unit = zero_sums(), full(0.0), unit_for(amax_bits(originals, 0, columns, value_info))
-            for at in range(0, columns, LANES):
-                original = decode(load(originals, at, columns, value_info.bits), value_info)
-                code, scale = decode(load(coded, at, columns, code_info.bits), code_info), _floats(scales, at)
-                restored = (code - _floats(zeros, at)) * scale
-                sums = add_errors(sums, original, restored, unit)
-                counts = counts + mismatches(original, restored, code, scale, code_info)
-            add_to(error_stats[matrix], sums, unit)
-            error_stats[matrix, 3] += total(counts)
-
-    return compare

@@ -82,9 +82,9 @@ class CudaKernels:
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         if coded.irregular:
-            from fp8q._kernels.cpu import irregular
+            from fp8q._kernels.cpu import block_errors
 
-            return irregular.compare(values, coded)
+            return block_errors.compare(values, coded)
         if not values.data.size:
             return [ErrorStats()] * len(values.data)
         launches = [plans.dequantize(_matrix(values), _kernel_config(coded), measure=True)] * len(values.data)

@@ -41,6 +41,7 @@ SHORT_RUNS = {
     "benchmarks/kernel_speed.py": NotRun("it needs a GPU"),
     "benchmarks/llm_compressor.py": NotRun("it needs llm-compressor, whose pins conflict with the tests' own"),
     "benchmarks/random_model.py": NotRun("benchmarks/checkpoint.py imports it"),
+    "benchmarks/reading.py": Run("awq --hidden 128 --mlp 256 --repeats 1", r"\| awq \| [\d.]+ \(\d+%\)"),
     "benchmarks/solver_speed.py": Run("mxfp4 --layer SmolLM2-135M", r"`mxfp4` \| [\d.]+ "),
     "benchmarks/target_size.py": Run("--help", "--target-size"),
     "benchmarks/tensors_speed.py": Run("--layers 1 --hidden 512", r"`fp8-block` \| [\d.]+ "),

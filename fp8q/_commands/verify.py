@@ -69,7 +69,7 @@ def verify(
         if manifest is None:  # otherwise its checksums cover the config, and its list the files
             config_problems, config_notices = compare_configs(model, original)
             problems += config_problems
-            notices += [*config_notices, *_about_other_weights(model)]
+            notices += [*model.warnings, *config_notices, *_about_other_weights(model)]
     quantized, kept = comparison.reports()
     sqnr_db, max_abs_error = figures(comparison.total) if quantized else (None, None)
     result = Verification(

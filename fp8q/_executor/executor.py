@@ -74,7 +74,7 @@ class Executor:
         total = sum(count * spec.piece_footprint * len(spec.pieces) for spec, count in uses.items())
         count = min(len(self._workers), self._budget // least)
         wanted = max(total // count, *(spec.piece_footprint for spec in uses))
-        strips = any(spec.source and spec.source.strips for spec in uses)  # a narrow strip is read in tiny runs
+        strips = any(spec.reads_strips for spec in uses)  # a narrow strip is read in tiny runs
         most = _MAX_BUFFER if strips else min(_MAX_BUFFER, _BUFFER_PER_WORKER * count)
         return count, max(least, min(wanted, most, self._budget // count))
 

@@ -47,6 +47,12 @@ class JobSpec:
         return self.action.needs_kernels or (self.source is not None and self.source.needs_kernels)
 
     @cached_property
+    def reads_strips(self) -> bool:
+        """Whether its rows are columns on disk, in the source or in a target that it reads."""
+        regions = [view.region(0, 1) for view in self.stored] + (self.source.regions(0, 1) if self.source else [])
+        return any(region.width < region.stride for region in regions)
+
+    @cached_property
     def pieces(self) -> range:
         """The first row of each piece."""
         return range(0, self.rows, self.piece_rows)

@@ -46,7 +46,7 @@ class Reader(ABC):
     declares_fp8_cache = False  # and that the cache is FP8
     needs_cache_scales = True  # it is a fault if they are missing
     declares_pow2_scales = False  # the config says that the weights' float scales are powers of two
-    method: str | None = None  # "gptq" where the codes are known not to be the nearest ones
+    method: str | None = None  # "gptq" where the codes were chosen for the layer's output, at the weights' cost
     rescaled_by: str | None = None  # the method, if any, that moved scales between layers before they were rounded
     # Files beside config.json that describe the quantization, each as a dense model has it. None is no file at all.
     side_files: Mapping[str, dict[str, Any] | None] = {}
@@ -59,6 +59,10 @@ class Reader(ABC):
     @abstractmethod
     def weight(self, codes: Tensor) -> Quantized | None:
         """The weight whose codes these are, or None for any other tensor. Raises Fault."""
+
+    def warnings(self) -> list[str]:
+        """Reasons to doubt that the values are read as their maker meant them."""
+        return []
 
     def is_auxiliary(self, name: str) -> bool:
         """Whether a tensor holds no weight, under a name that only this format has."""

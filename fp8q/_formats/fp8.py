@@ -88,6 +88,7 @@ class _Reader(Reader):
         self.declares_cache_scales = self.declares_fp8_cache = declared.get("kv_cache_scheme") == "static"
         self.declares_pow2_scales = declared.get("scale_fmt") == "ue8m0"
         self._heads = checkpoint.config.number("num_key_value_heads") or 1
+        self._is_mimo = any(name.startswith("mimo_v2") for name in checkpoint.config.model_types)
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         """By the most lenient loader's rule: an entry covers any run of whole segments, or is a pattern."""
@@ -160,7 +161,9 @@ class _Reader(Reader):
             return
         rows, columns = codes.shape
         grid_rows, grid_columns = scheme.grid(rows // self._heads, columns)
-        if scales.shape == (grid_rows * self._heads, grid_columns) != scheme.grid(rows, columns):
+        by_head = scales.shape == (grid_rows * self._heads, grid_columns)
+        is_cut_short = self._heads > 1 and (rows // self._heads) % scheme.block[0] != 0
+        if by_head and is_cut_short and (self._is_mimo or scales.shape != scheme.grid(rows, columns)):
             raise Unsupported(f"MiMo's blocks, which start afresh for each key-value head in {codes.name}")
 
 

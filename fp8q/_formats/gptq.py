@@ -14,6 +14,9 @@ from fp8q._weights import Encoding, Module, Quantized, Role
 _SIDE_FILE = "quantize_config.json"
 _CODES = {4: INT4, 8: INT8}
 _ZEROS_LOWERED_BY = {"gptq": 1, "gptq_v2": 0}  # by version of the format
+_MOST_REQUESTS = 8  # for zero points on the Hub
+# By the bits of a field: the bytes in which none is all ones.
+_PLAIN_BYTES = {4: bytes(byte for byte in range(0xF0) if byte & 0xF != 0xF), 8: bytes(range(0xFF))}
 
 
 class Gptq(ReadOnlyFormat):
@@ -50,6 +53,9 @@ class _Reader(Reader):
         settings = [declared, *(declared | override for override in overrides)]
         self._schemes = [_scheme(each) for each in settings]
         self._irregular = any(each.get("sym") is False or _scatters_groups(each) for each in settings)
+        self._folder = checkpoint.folder
+        self._may_wrap = bool(self._lowered_by) and any(each.get("sym") is False for each in settings)
+        self._zeros: list[tuple[Tensor, int]] = []  # of the weights that were read, with the bits of a field
         self._needs_g_idx = all(map(_scatters_groups, settings))
 
     def weight(self, codes: Tensor) -> Quantized | None:
@@ -66,7 +72,21 @@ class _Reader(Reader):
             tensors["g_idx"] = companion(self.tensors, codes, f"{module}.g_idx")
         encodings = [self._encoding(scheme) for scheme in self._schemes]
         encoding = next((each for each in encodings if _fits(each, codes, tensors["zeros"])), encodings[0])
-        return assemble_inputs_first(self.dtype, encoding, Module(module, tensors))
+        weight = assemble_inputs_first(self.dtype, encoding, Module(module, tensors))
+        self._zeros.append((tensors["zeros"], encoding.scheme.codes.bits))
+        return weight
+
+    def warnings(self) -> list[str]:
+        """The first version stores each zero point less one. Its tools packed a -1 over the neighbouring fields."""
+        most = _MOST_REQUESTS if self._folder.remote else None
+        for zeros, bits in self._zeros[:most] if self._may_wrap else ():
+            if self._folder.read(zeros.file, zeros.offset, zeros.size).translate(None, delete=_PLAIN_BYTES[bits]):
+                return [
+                    f"Warning: {zeros.name} has zero points of 0, which version 1 of GPTQ's format cannot store. fp8q "
+                    "reads them as 0, but loaders differ, and the tool that wrote them may have changed their "
+                    "neighbours. Prefer a release that is symmetric or has the format gptq_v2."
+                ]
+        return []
 
     def _encoding(self, scheme: Scheme) -> Encoding:
         packing = in_words(scheme.codes)._replace(inputs_first=True)

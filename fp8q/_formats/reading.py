@@ -38,7 +38,11 @@ class Model:
     def notices(self) -> list[str]:
         """What to tell the user when an output is made from this model."""
         dropped = [f"Left out, since only the source's format uses these scales: {listed(self.auxiliary)}."]
-        return self.checkpoint.notices + (dropped if self.auxiliary else [])
+        return self.checkpoint.notices + (dropped if self.auxiliary else []) + self.warnings
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.reader.warnings() if self.reader else []
 
     @property
     def format_name(self) -> str | None:

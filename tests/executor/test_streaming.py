@@ -86,9 +86,9 @@ def test_the_memory_limit_bounds_the_buffers_and_changes_no_byte(tmp_path, schem
     tracemalloc.start()
     fp8q.quantize(source, tmp_path / "tight", scheme=scheme, fsync=False, max_memory="4MB")
     assert fp8q.verify(tmp_path / "tight", max_memory="4MB").ok
-    amax = tracemalloc.get_traced_memory()[1]
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert amax < 5.5e6
+    assert peak < 5.5e6
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 
 

@@ -38,21 +38,20 @@ MODELS: dict[str, dict[str, Any]] = {
 PEER = """
 import sys, time, torch, transformers
 from compressed_tensors.quantization import preset_name_to_scheme
-from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from torch.utils.data import DataLoader
 
 folder, windows, length = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="w0")
-tokens = torch.randint(model.config.vocab_size, (windows, length)).tolist()
-text = Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * length] * windows})
+tokens = torch.randint(model.config.vocab_size, (windows, length))
+text = DataLoader([{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in tokens], batch_size=8)
 scheme = preset_name_to_scheme("NVFP4A16", ["Linear"])
 scheme.weights = scheme.weights.model_copy(update={"observer": "nvfp4_expanded_imatrix"})
 recipe = GPTQModifier(config_groups={"all": scheme}, ignore=["lm_head", "re:.*mlp.gate$"])
 start = time.perf_counter()
-oneshot(model=model, processor=tokenizer, dataset=text, recipe=recipe, num_calibration_samples=windows,
-        max_seq_length=length, batch_size=8)
+oneshot(model=model, processor=tokenizer, dataset=text, recipe=recipe)
 print(time.perf_counter() - start)
 """
 

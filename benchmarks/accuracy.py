@@ -1,6 +1,6 @@
-"""Size, SQNR and KL divergence for every scheme and way of choosing scales, as the table of docs/choosing-a-scheme.md.
+"""Size, served KL and SQNR for each scheme and way of choosing scales, as the table of docs/choosing-a-scheme.md.
 
-    python benchmarks/accuracy.py [--model SOURCE] [--text FILE] [--calibration FILE] [SCHEME]...
+    python benchmarks/accuracy.py [--model SOURCE] [--text FILE] [--calibration FILE] [SCHEME]... [--scales WAY...]
 
 By default it calibrates on software licences and measures on Python's language reference, which every installation has.
 It gives the figures of `fp8q eval`, but runs the source only once, and keeps its logits: 1.6 GB for the default model.
@@ -19,7 +19,6 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import xxhash
 
 import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
@@ -28,11 +27,15 @@ from fp8q._inference.architecture import find_architecture
 from fp8q._inference.divergence import Divergence
 from fp8q._inference.placement import place
 from fp8q._inference.predictions import predict
+from fp8q._inference.served import Serving
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._inference.windows import tokenized
-from fp8q._schemes import SCHEMES
 from fp8q._text import decibels, format_size
+
+SERVED = ("fp8-row", "fp8-tensor", "mxfp8", "int8-row", "nvfp4", "int4", "mxfp4")
+WAYS = ("absmax", "search", "importance")
+BATCH_WINDOWS = {"cpu": 1, "cuda": 16}  # fixed, so that every model gets the same batches whatever memory is free
 
 # The chapters that are mostly prose.
 CHAPTERS = ("objects", "execmodel", "exceptions", "import", "function", "class", "calls", "comparisons", "types")
@@ -47,16 +50,15 @@ class Judge:
         self._text, self._tokens, self._device = text, tokens, device
         self._expected: list[tuple[torch.Tensor, torch.Tensor]] = []  # each batch's logits, and the following tokens
         self._predict(self._source, lambda *batch: self._expected.append(batch))
-        self._by_weights: dict[int, Divergence] = {}
 
     def judge(self, output: str) -> Divergence:
-        """Outputs with equal weights are run once."""
-        digest = xxhash.xxh3_64()
-        for _, tensor in sorted(fp8q.load(output).items()):
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        if (key := digest.intdigest()) not in self._by_weights:
-            self._by_weights[key] = self._compare(_open(output))
-        return self._by_weights[key]
+        """With only the weights rounded."""
+        return self._compare(_open(output))
+
+    def judge_served(self, output: str) -> Divergence | None:
+        """With activations rounded too. None if the output's config asks for no such thing."""
+        serving = Serving(model := _open(output))
+        return self._compare(model, serving) if serving.rounds_anything else None
 
     def judge_source(self) -> Divergence:
         divergence = Divergence()
@@ -64,15 +66,19 @@ class Judge:
             divergence.add(logits, logits, following)
         return divergence
 
-    def _compare(self, model: Model) -> Divergence:
+    def _compare(self, model: Model, serving: Serving | None = None) -> Divergence:
         divergence, expected = Divergence(), iter(self._expected)
-        self._predict(model, lambda logits, following: divergence.add(next(expected)[0], logits, following))
+        self._predict(model, lambda logits, following: divergence.add(next(expected)[0], logits, following), serving)
         return divergence
 
-    def _predict(self, model: Model, consume: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
+    def _predict(
+        self, model: Model, consume: Callable[[torch.Tensor, torch.Tensor], object], serving: Serving | None = None
+    ) -> None:
         with tokenized(TextFile(self._text), self._architecture, self._tokens) as windows:
             placement = place([model], self._architecture, windows.length, self._device, None)
-            predict(replace(placement, batch=1), windows, consume)  # the same batches, whatever memory is free
+            if serving:
+                serving.attach(placement.models[0])
+            predict(replace(placement, batch=BATCH_WINDOWS[placement.device.type]), windows, consume)
 
 
 def _open(location: str) -> Model:
@@ -90,26 +96,28 @@ def saved(path: Path, text: str) -> Path:
     return path
 
 
-def accuracy_rows(source: str, scheme: str, judge: Judge, importance: Path) -> Iterator[list[str]]:
+def accuracy_rows(
+    source: str, scheme: str, ways: dict[str, dict[str, Any]], judge: Judge, output: Path, device: str
+) -> Iterator[list[str]]:
     """One row for each way of choosing scales that changes the SQNR."""
-    options: dict[str, Any] = {"scheme": scheme, "output": importance.with_name("output"), "fsync": False}
+    options: dict[str, Any] = {"scheme": scheme, "output": output, "device": device, "fsync": False}
+    planned = fp8q.quantize(source, dry_run=True, **options)
     # Where a model's shapes do not fit a scheme, other formats fall back to another one.
-    if any(tensor.scheme not in (scheme, None) for tensor in fp8q.quantize(source, dry_run=True, **options).tensors):
+    if any(tensor.scheme not in (scheme, None) for tensor in planned.tensors):
         options["format"] = "native"
-    seen: dict[str, float] = {}  # KL by SQNR
-    ways = {"absmax": {}, "search": {"scales": "search"}, "importance": {"importance": importance}}
+    seen = set()
     for way, choice in ways.items():
         result = fp8q.quantize(source, overwrite=True, **options, **choice)
         if (sqnr := decibels(result.sqnr_db)) in seen:
             continue
-        divergence = judge.judge(result.output)
         quantized = [tensor for tensor in result.tensors if tensor.scheme]
         bits = 8 * sum(t.output_bytes for t in quantized) / sum(prod(t.shape) for t in quantized)
         size = ["", "", ""] if seen else [f"`{scheme}`", f"{bits:.2f}", format_size(result.output_bytes)]
-        change = f"{divergence.kl / next(iter(seen.values())) - 1:+.0%}".replace("-", "−") if seen else ""
-        seen[sqnr] = divergence.kl
-        agreement, perplexity = f"{divergence.top1_agreement:.1%}", f"{divergence.perplexity:.2f}"
-        yield [*size, way, sqnr, f"{divergence.kl:.4f}", change, agreement, perplexity]
+        seen.add(sqnr)
+        weights_only = judge.judge(result.output)
+        served = judge.judge_served(result.output) or weights_only
+        as_served = ["", ""] if result.format == "native" else [f"{served.kl:.4f}", f"{served.top1_agreement:.1%}"]
+        yield [*size, way, *as_served, f"{weights_only.kl:.4f}", sqnr]
 
 
 def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
@@ -120,7 +128,8 @@ def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("schemes", nargs="*", default=list(SCHEMES), metavar="SCHEME", help="default: all")
+    parser.add_argument("schemes", nargs="*", default=SERVED, metavar="SCHEME", help=f"default: {' '.join(SERVED)}")
+    parser.add_argument("--scales", nargs="+", choices=WAYS, default=WAYS, help="the ways of choosing scales")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id")
     parser.add_argument("--text", type=Path, help="the text to measure KL on")
     parser.add_argument("--calibration", type=Path, help="the text to measure importance on")
@@ -133,15 +142,17 @@ def main() -> None:
         calibration = arguments.calibration or saved(folder / "licences.txt", licences())
         text = arguments.text or saved(folder / "reference.txt", "\n".join(topics[name] for name in CHAPTERS))
         importance = folder / "importance.safetensors"
-        calibrated = fp8q.calibrate(source, importance, text=calibration, max_tokens=tokens, device=device)
-        judge = Judge(source, text, tokens, device)
+        ways = {way: {way: importance} if way == "importance" else {"scales": way} for way in arguments.scales}
+        if "importance" in ways:
+            calibrated = fp8q.calibrate(source, importance, text=calibration, max_tokens=tokens, device=device)
+            print(f"The importance file is from {calibrated.tokens:,} tokens.\n")
+        judge, output = Judge(source, text, tokens, device), folder / "output"
         print_table(
-            ["Scheme", "Bits a weight", "Size", "Scales", "SQNR", "KL", "KL against absmax", "Top-1", "Perplexity"],
-            (row for scheme in arguments.schemes for row in accuracy_rows(source, scheme, judge, importance)),
+            ["Scheme", "Bits a weight", "Size", "Scales", "Served KL", "Served top-1", "KL, weights only", "SQNR"],
+            (row for scheme in arguments.schemes for row in accuracy_rows(source, scheme, ways, judge, output, device)),
         )
     itself = judge.judge_source()
-    print(f"Calibrated on {calibrated.tokens:,} tokens and measured on {itself.tokens:,} others,", end=" ")
-    print(f"where the source's perplexity is {itself.perplexity:.2f}.")
+    print(f"KL was measured on {itself.tokens:,} tokens, where the source's perplexity is {itself.perplexity:.2f}.")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ class NotRun(NamedTuple):
 # One row for each file or folder. Every Python file has its names checked, whether or not it can run here.
 SHORT_RUNS = {
     "benchmarks/accuracy.py": Run(
-        "nvfp4 --model {model} --text {text} --calibration {text} --device cpu", r"\| importance \| [\d.]+ dB"
+        "fp8-row --model {model} --text {text} --calibration {text} --device cpu --scales importance",
+        r"\| importance \| 0\.\d+ \| [\d.]+% \| 0\.\d+ \| [\d.]+ dB",
     ),
     "benchmarks/calibration_accuracy.py": Run(
         "int4 --model {model} --text {text} --calibration {text} --ways text --tokens 64 --device cpu",

@@ -80,6 +80,7 @@ class Conversion:
     left_behind: dict[str, str] = field(default_factory=dict)  # the source's other files and folders, with the reasons
     calibration: CalibrationRun | None = None
     mix: Mix | None = None
+    kv_cache: str | None = None  # "fp8" if the output has scales for its KV cache
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Inspection:
     problems: list[str]
     notices: list[str]
     tensors: list[TensorReport]
+    kv_cache: str | None = None  # "fp8" if the config asks for an FP8 KV cache
 
 
 @dataclass(frozen=True)

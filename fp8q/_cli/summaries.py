@@ -37,6 +37,8 @@ def conversion(result: Conversion) -> Iterator[str]:
         yield ""
     yield f"{'Would write' if result.dry_run else 'Wrote'} {result.output} ({result.format or 'unquantized'})"
     yield _field("tensors", _counts(result.tensors))
+    if result.kv_cache:
+        yield _field("KV cache", result.kv_cache)
     share = f"{result.output_bytes / max(1, result.input_bytes):.0%}"
     yield _field("size", f"{format_size(result.input_bytes)} -> {format_size(result.output_bytes)} ({share})")
     if mix := result.mix:
@@ -82,6 +84,8 @@ def inspection(result: Inspection) -> Iterator[str]:
     yield ""
     yield f"{result.source} ({result.format or 'unquantized'})"
     yield _field("tensors", _counts(result.tensors))
+    if result.kv_cache:
+        yield _field("KV cache", result.kv_cache)
     yield _field(
         "size", f"{format_size(result.bytes)}, {result.weights:,} weights, {result.bits_per_weight:.2f} bits per weight"
     )

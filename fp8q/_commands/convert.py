@@ -96,6 +96,7 @@ def convert(request: Request, runner: Runner) -> Conversion:
         tensors=reports,
         copied=plan.source.extras,
         left_behind=dict(sorted(plan.source.left_behind.items())),
+        kv_cache="fp8" if any(scale.of == "keys" for step in plan.steps for scale in step.scales) else None,
         calibration=request.calibration.summary if request.calibration else None,
         mix=request.mix.summary if request.mix else None,
     )

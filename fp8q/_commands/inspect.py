@@ -46,6 +46,7 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
         problems=[printable(fault) for fault in faults],
         notices=checkpoint.folder.notices + announce(checkpoint.notices),
         tensors=tensors,
+        kv_cache="fp8" if model.reader and model.reader.declares_fp8_cache else None,
     )
 
 

@@ -61,7 +61,7 @@ class Serving:
 
     def attach(self, streamed: StreamedModel) -> None:
         self._values = {name: value.to(streamed.device) for name, value in self._read_values()}
-        by_parameter = defaultdict(list)
+        by_parameter: dict[str, list[InputRounding]] = defaultdict(list)
         for weight, roundings in self._inputs.items():
             for parameter in streamed.places[weight].parameters if weight in streamed.places else ():
                 by_parameter[parameter] += roundings
@@ -69,12 +69,9 @@ class Serving:
             # Engines run all the experts of a layer with the largest of their scales.
             scales = [self._multiplier(each.scale) for each in roundings if each.scale]
             scale = torch.cat([each.flatten() for each in scales]).amax() if scales else None
-            zero_point = self._zero_point(roundings[0])
-            self._by_parameter[parameter] = (
-                roundings[0],
-                scale,
-                zero_point and self._values[zero_point.name].flatten()[0],
-            )
+            stored = self._zero_point(roundings[0])
+            zero_point = self._values[stored.name].flatten()[0] if stored else None
+            self._by_parameter[parameter] = (roundings[0], scale, zero_point)
         streamed.interceptor = Products(streamed, replace=self._round_inputs)
         intercept_cache(streamed, self._key_weights, self._round_cache)
 

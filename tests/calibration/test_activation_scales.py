@@ -9,7 +9,9 @@ import transformers
 from safetensors.torch import save_file
 
 import fp8q
+from fp8q._calibration import stage
 from fp8q._calibration.store import LayerStore
+from fp8q._inference.streaming import StreamedModel
 from tests.language_models import FAMILIES, build, load_fp32, publish, write_text
 from tests.models import contents, stored
 from tests.planning.headers import hollow, layer, plan
@@ -35,15 +37,17 @@ def made(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("static"), transformers.Qwen3Config(**FAMILIES["llama"])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.model.layers[0].self_attn.k_norm.weight.data *= 8
+    model.model.layers[1].self_attn.v_proj.weight.data[3] *= 16  # smoothing moves this into o_proj
     source, text = publish(folder / "model", model), folder / "text.txt"
     tokens = write_text(text, 257)
     quantize(source, folder / "nvfp4-w4a4", text, scheme="nvfp4-w4a4")
+    quantize(source, folder / "smoothed", text, scheme="nvfp4-w4a4", kv_cache="fp8")
     quantize(source, folder / "fp8-static", text, scheme="fp8-static", rules=["lm_head=fp8-static"])
     quantize(source, folder / "kv", text, kv_cache="fp8")
     return folder, tokens[:-1].view(-1, 64)
 
 
-@pytest.mark.parametrize(("name", "count"), [("nvfp4-w4a4", 14), ("fp8-static", 15), ("kv", 4)])
+@pytest.mark.parametrize(("name", "count"), [("nvfp4-w4a4", 14), ("fp8-static", 15), ("kv", 4), ("smoothed", 18)])
 def test_scales_fit_what_the_quantized_model_computes(made, name, count):
     (folder, windows), seen = made, {}
     model = load_fp32(folder / "model")
@@ -111,6 +115,16 @@ def test_idle_experts_share_their_layers_scale_and_zero_inputs_borrow_one(tmp_pa
     assert any("6 activation scales had to be taken from other modules" in notice for notice in result.notices)
 
 
+def test_experts_that_are_multiplied_together_as_on_a_gpu_get_the_same_scales(tmp_path, text, monkeypatch):
+    source = publish(tmp_path / "model", build("mixtral", num_hidden_layers=1))
+    quantize(source, tmp_path / "eager", text, scheme="fp8-static")
+    monkeypatch.setattr(
+        stage, "StreamedModel", lambda *arguments, **_: StreamedModel(*arguments, experts_implementation="grouped_mm")
+    )
+    quantize(source, tmp_path / "grouped", text, scheme="fp8-static")
+    assert amaxes_in(tmp_path / "grouped") == pytest.approx(amaxes_in(tmp_path / "eager"), rel=0.01)
+
+
 @pytest.mark.parametrize("stop", ["in the last layer", "while writing"])
 def test_a_resumed_run_has_the_same_scales(made, tmp_path, monkeypatch, stop):
     folder, _ = made
@@ -132,7 +146,9 @@ def test_a_resumed_run_has_the_same_scales(made, tmp_path, monkeypatch, stop):
 
 def test_an_fp8_release_gets_cache_scales_and_keeps_its_codes(language_model, tmp_path, text):
     fp8q.quantize(language_model, tmp_path / "fp8")
-    quantize(tmp_path / "fp8", tmp_path / "out", text, kv_cache="fp8")
+    result = quantize(tmp_path / "fp8", tmp_path / "out", text, kv_cache="fp8")
+    assert result.kv_cache == fp8q.inspect(tmp_path / "out").kv_cache == "fp8"
+    assert fp8q.inspect(tmp_path / "fp8").kv_cache is None
     before, after = stored(tmp_path / "fp8"), stored(tmp_path / "out")
     assert len(after) == len(before) + 4 and all(torch.equal(after[n].float(), before[n].float()) for n in before)
     assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["kv_cache_scheme"]

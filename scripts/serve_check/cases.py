@@ -132,6 +132,7 @@ STACKS = [
     Case("qwen3_vl_moe", "fp8-block", "fp8", flags=_FOR_VLLM),
     Case("llama4_text", "fp8-block", "fp8", flags=_FOR_VLLM),
     Case("gemma4_text", "nvfp4", flags=_CALIBRATED),
+    Case("qwen3_vl_moe", "fp8-static", flags=_CALIBRATED),
     Case("gemma4_text", "fp8-row"),
     Case("gpt_oss", "mxfp4", "mxfp4"),
     Case("granitemoehybrid", "fp8-row", flags=_FOR_VLLM),

@@ -5,6 +5,7 @@ from math import prod
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.feedback import announce
+from fp8q._formats.format import ReadOnlyFormat
 from fp8q._formats.reading import read_model
 from fp8q._planning import engines, tensor_parallel
 from fp8q._planning.builds import find_builds
@@ -34,6 +35,10 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
     obstacles = engines.obstacles(format, decisions, config) if format else {}
     if format and model.reader and model.reader.declares_cache_scales:
         obstacles |= cache_obstacles(format, find_builds(config, decisions))
+    readers, notices = engines.readers(format, obstacles) if format else [], list(checkpoint.notices)
+    if isinstance(format, ReadOnlyFormat) or any(weight.encoding.irregular for weight in model.quantized):
+        readers = []
+        notices.append("fp8q does not write this layout, and so does not track which engines load it.")
     return Inspection(
         source=checkpoint.folder.label,
         format=model.format_name,
@@ -42,9 +47,9 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
         weights=weights,
         bits_per_weight=8 * sum(tensor.output_bytes for tensor in tensors) / max(1, weights),
         tensor_parallel=tensor_parallel.sizes(model.quantized, config, format),
-        engines=engines.readers(format, obstacles) if format else [],
+        engines=readers,
         problems=[printable(fault) for fault in faults],
-        notices=checkpoint.folder.notices + announce(checkpoint.notices),
+        notices=checkpoint.folder.notices + announce(notices),
         tensors=tensors,
         kv_cache="fp8" if model.reader and model.reader.declares_fp8_cache else None,
     )

@@ -119,7 +119,9 @@ class Comparison:
             notices.append(self._rescaling.notice(rescaled))
         self.notices += [*notices, *judge.notices()]
         vectors = (weight for _, weight in self._pairs if len(weight.shape) == 1)
-        if self._manifest is None and any(self._results[weight.name].stats.mismatches for weight in vectors):
+        if not (self._manifest or self._rescaling) and any(
+            self._results[weight.name].stats.mismatches for weight in vectors
+        ):
             self.notices.append(_MAYBE_SMOOTHED)
         return problems
 

@@ -41,14 +41,14 @@ def check_every_command(folder, case, device):
     source, theirs = save(folder / "source", weights, config), folder / "theirs"
     values = write(theirs, weights)
     inspection = fp8q.inspect(theirs)
-    assert inspection.schemes and inspection.problems == []
+    assert inspection.schemes and inspection.problems == [] and all(inspection.engines)
     assert_holds(fp8q.load(theirs), values)
 
     fp8q.dequantize(theirs, folder / "dense", fsync=False, device=device)
     assert_holds(stored(folder / "dense"), values)
     assert not any("quantization" in path.read_text() for path in (folder / "dense").glob("[cp]*.json"))
 
-    verification = fp8q.verify(theirs, source, device=device)
+    verification = fp8q.verify(theirs, source, html=folder / "report.html", device=device)
     assert verification.problems == [] and not warnings(verification)
     for tensor in verification.tensors:
         fitted = 0.3 if case == "awq" else 0
@@ -140,6 +140,14 @@ def test_a_plain_cast_of_any_shape(tmp_path, options, least_db):
     result = quantize(theirs, **options)
     assert fp8q.verify(result.output, device="cpu").problems == []
     assert all(sqnr(tensors[name], value) > least_db for name, value in fp8q.load(result.output).items())
+
+
+def test_a_report_names_the_worst_tensor_of_a_format_that_is_only_read(tmp_path):
+    weights = llama(2)
+    weights[f"{DOWN}.weight"][:, ::128] = 0.15
+    save_as(tmp_path / "theirs", weights, gptq())
+    fp8q.verify(tmp_path / "theirs", save(tmp_path / "source", weights), html=tmp_path / "report.html", device="cpu")
+    assert f"--skip {DOWN}.weight" in (tmp_path / "report.html").read_text()
 
 
 def test_the_pieces_of_a_table_share_one_scale(tmp_path):

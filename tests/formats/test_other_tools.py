@@ -24,7 +24,9 @@ def compress(model, folder, preset):
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=ignore))
     for module in (module for module in model.modules() if hasattr(module, "weight_scale")):
         blocks = module.weight.detach().unflatten(1, (module.weight_scale.shape[1], -1))
-        module.weight_scale.data = calculate_qparams(blocks.amin(2), blocks.amax(2), group.weights)[0]
+        module.weight_scale.data, zeros = calculate_qparams(blocks.amin(2), blocks.amax(2), group.weights)
+        if not group.weights.symmetric:
+            module.weight_zero_point.data = zeros
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -35,7 +37,7 @@ def compress(model, folder, preset):
 @pytest.mark.parametrize(
     ("family", "preset"),
     [
-        *(("llama", preset) for preset in ("FP8_DYNAMIC", "W8A8", "MXFP8", "MXFP4A16")),
+        *(("llama", preset) for preset in ("FP8_DYNAMIC", "W8A8", "MXFP8", "MXFP4A16", "W4A16_ASYM", "W8A16")),
         *((family, "FP8_DYNAMIC") for family in ("gemma3", "qwen2_5_vl", "gpt_neox", "qwen3_moe")),
     ],
 )

@@ -5,7 +5,7 @@ from math import ceil, prod
 
 from markupsafe import Markup
 
-from fp8q._formats.registry import FORMATS
+from fp8q._formats.registry import READABLE
 from fp8q._results import TensorReport, Verification
 from fp8q._text import counted, decibels, format_size
 from fp8q._verification.ranking import OUTPUT_ERROR, rank
@@ -121,7 +121,7 @@ def advice(result: Verification) -> Markup:
     heading, sentence = tag("h2", "Where the most error is"), tag("p.answer", ranking.sentence)
     if not ranking.standouts:
         return tag("section", heading, sentence)
-    format, shown = FORMATS[result.format], ranking.standouts[:_MOST_ADVISED]
+    format, shown = READABLE[result.format], ranking.standouts[:_MOST_ADVISED]
     rows = (
         tag(
             "tr",

@@ -133,7 +133,7 @@ class Format(ABC):
     def quantization_config(self, layout: Layout) -> dict[str, Any] | None:
         return None
 
-    def side_files(self, quantization_config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    def side_files(self, quantization_config: dict[str, Any], source: Checkpoint) -> dict[str, dict[str, Any]]:
         """JSON files that repeat the config for loaders that look elsewhere."""
         return {}
 

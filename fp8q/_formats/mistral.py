@@ -1,5 +1,6 @@
 """Mistral's consolidated files. They hold `fp8` or `compressed-tensors` under other names, described in params.json."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -7,29 +8,75 @@ from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
 from fp8q._formats.compressed_tensors import CompressedTensors
-from fp8q._formats.format import Fault, Reader, ReadOnlyFormat, Unsupported
+from fp8q._formats.format import Fault, Format, Layout, Reader, Unsupported
 from fp8q._formats.fp8 import Fp8
+from fp8q._formats.suffix_patterns import REGEX
 from fp8q._schemes import canonical
-from fp8q._weights import Quantized
+from fp8q._weights import Encoding, Module, Quantized, module_name
 
 PARAMS = "params.json"
 
 _SCALE = "qscale_weight"
 _PER_TENSOR = {"qformat_weight": "fp8_e4m3"}
+_LINEAR = re.compile(r"layers\.(\d+)\.(.+)")
+# vLLM renames each linear before it looks at the ignore list.
+_IN_VLLM = {
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+}
 
 
-class Mistral(ReadOnlyFormat):
+class Mistral(Format):
     name = "mistral"
-    needs_config = False
+    # vLLM reorders the rows of wq and wk. It can do the same only to unpacked codes, and to one scale for each row.
+    schemes = ("fp8-row", "fp8-tensor", "int8-row")
     sole_reader = "vLLM"
+    mixes_schemes = False
+
+    def suits(self, checkpoint: Checkpoint) -> bool:
+        """Whether this is a model in consolidated files whose layers have only the usual linears."""
+        if not _is_consolidated(checkpoint) or PARAMS not in checkpoint.folder.sizes:
+            return False
+        matrices = (name for name, t in checkpoint.tensors.items() if len(t.shape) > 1 and name.endswith(".weight"))
+        linears = {match[2] for name in matrices if (match := _LINEAR.fullmatch(module_name(name)))}
+        return bool(linears) and linears <= _IN_VLLM.keys()
+
+    def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
+        name, tensors = CompressedTensors().module(weight_name, encoding, shape)
+        return Module(name, tensors | {"scales": replace(tensors["scales"], name=f"{name}.{_SCALE}")})
+
+    def quantization_config(self, layout: Layout) -> dict[str, Any]:
+        declared = CompressedTensors().quantization_config(layout)
+        return declared | {"ignore": list(dict.fromkeys(map(_ignore_pattern, layout.dense)))}
+
+    def side_files(self, quantization_config: dict[str, Any], source: Checkpoint) -> dict[str, dict[str, Any]]:
+        return {PARAMS: source.side_document(PARAMS) | {"quantization": quantization_config}}
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         named = _SCALE in checkpoint.leaves
-        if not named and (checkpoint.config.present or not checkpoint.shards[0].name.startswith("consolidated")):
+        if not (named or _is_consolidated(checkpoint)):
             return None
         params = checkpoint.side_document(PARAMS)
         declared = params.pop("quantization", None) or (named and _PER_TENSOR)
         return _Reader(checkpoint, declared, params) if isinstance(declared, dict) else None
+
+
+def _is_consolidated(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.config.present and checkpoint.shards[0].name.startswith("consolidated")
+
+
+def _ignore_pattern(module: str) -> str:
+    """For a dense module under any wrapper: one of a layer's linears, or else all of its part, such as a tower."""
+    if match := _LINEAR.fullmatch(module):
+        name = f"model.layers.{match[1]}.{_IN_VLLM[match[2]]}"
+    else:
+        name = module.partition(".")[0]
+    return rf"{REGEX}(.*\.)?{re.escape(name)}(\.|$)"
 
 
 class _Reader(Reader):

@@ -65,7 +65,7 @@ class ModelOpt(Format):
             "producer": _PRODUCER,
         }
 
-    def side_files(self, quantization_config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    def side_files(self, quantization_config: dict[str, Any], source: Checkpoint) -> dict[str, dict[str, Any]]:
         declared = quantization_config
         shared_keys = ["quant_algo", "group_size", "quantized_layers"]
         section = {key: declared[key] for key in shared_keys if key in declared}

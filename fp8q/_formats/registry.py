@@ -16,10 +16,11 @@ from fp8q._schemes import canonical
 
 COMPRESSED_TENSORS, FP8, MODELOPT, COMFYUI, NATIVE = CompressedTensors(), Fp8(), ModelOpt(), ComfyUI(), Native()
 GPT_OSS = Mxfp4()
+MISTRAL = Mistral()  # it has no flag, since it is the only format that its sources load in
 _WRITTEN = (COMPRESSED_TENSORS, FP8, MODELOPT, GPT_OSS, COMFYUI, NATIVE)
 FORMATS = {format.name: format for format in _WRITTEN}
 # The first that claims a checkpoint reads it.
-_IN_ORDER = (Mistral(), COMPRESSED_TENSORS, FP8, Gptq(), Awq(), GPT_OSS, Fbgemm(), NATIVE, COMFYUI, MODELOPT)
+_IN_ORDER = (MISTRAL, COMPRESSED_TENSORS, FP8, Gptq(), Awq(), GPT_OSS, Fbgemm(), NATIVE, COMFYUI, MODELOPT)
 READABLE = {format.name: format for format in _IN_ORDER}
 
 # Header keys that describe how a shard is quantized, and so must not be carried over into another.
@@ -28,6 +29,10 @@ HEADER_KEYS = (LAYER_TABLE, HEADER_KEY)
 
 def find_format(name: str) -> Format:
     format = FORMATS.get(canonical(name))
+    if canonical(name) == MISTRAL.name:
+        raise UsageError(
+            "fp8q chooses the mistral format itself, for Mistral's consolidated files. Leave out --format."
+        )
     if format is None and canonical(name) in map(canonical, READABLE):
         raise UsageError(f"fp8q reads {name}, but does not write it. Choose auto, or one of: {', '.join(FORMATS)}.")
     if format is None:

@@ -8,7 +8,7 @@ from fp8q._dtypes import E4M3
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import ends_like, has_model_type, loader_rules
-from fp8q._formats.registry import COMPRESSED_TENSORS, FP8
+from fp8q._formats.registry import COMPRESSED_TENSORS, FP8, MISTRAL
 from fp8q._planning import selection
 from fp8q._planning.builds import Build, find_builds
 from fp8q._planning.decisions import Decision, group_sets, leading_scheme
@@ -56,7 +56,7 @@ Found = Iterator[tuple[str, Obstacle]]
 
 def readers(format: Format, obstacles: dict[str, Obstacle]) -> list[str]:
     if not engines_of(format):
-        return [format.sole_reader]
+        return [format.sole_reader] if format.sole_reader else []
     return [engine for engine in ENGINES if engine not in obstacles]
 
 
@@ -78,6 +78,9 @@ def prefers_modelopt(required: Collection[str], schemes: Iterable[Scheme]) -> bo
 
 def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, Obstacle]:
     """For each engine that would not load these weights, the first reason why."""
+    if format is MISTRAL:
+        obstacle = Obstacle("Mistral's consolidated files", "Quantize the model's model*.safetensors files instead")
+        return {engine: obstacle for engine in ENGINES if engine != MISTRAL.sole_reader}
     kinds = _one_of_each_kind(decisions)
     found = [*_of_format(format), *_of_names(kinds)]
     builds = find_builds(config, kinds) if format.needs_config else []

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 from fp8q._activations import ActivationScale
 from fp8q._checkpoint import inventory, json_text, side_files
 from fp8q._checkpoint.checkpoint import Checkpoint
-from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.folder import leaves_folder
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._errors import CheckpointError
@@ -139,8 +138,14 @@ class Plan:
         )
 
 
-def place(model: Model, format: Format | None, steps: list[Step], config: dict[str, Any] | None) -> Plan:
-    """Lay the steps' targets out in shards that mirror the source's."""
+def place(
+    model: Model,
+    format: Format | None,
+    steps: list[Step],
+    config: dict[str, Any] | None,
+    declared: dict[str, Any] | None = None,
+) -> Plan:
+    """Lay the steps' targets out in shards that mirror the source's. `declared` is the output's quantization_config."""
     source, single = model.checkpoint, format is not None and format.single_file
     index = source.index or inventory.index_name(source.shards[0].name)
     renamed = {shard.name: shard.name for shard in source.shards}
@@ -168,17 +173,17 @@ def place(model: Model, format: Format | None, steps: list[Step], config: dict[s
     carried_scales = {scale.origin.tensor.name for step in steps for scale in step.scales if scale.origin}
     notices = replace(model, auxiliary=[name for name in model.auxiliary if name not in carried_scales]).notices
     plan = Plan(source, format, steps, shards, None if single else index, None if single else config, notices)
-    _replace_side_files(plan, model)
+    _replace_side_files(plan, model, declared)
     _check_pieces(plan)
     _check_readable(plan)
     return plan
 
 
-def _replace_side_files(plan: Plan, model: Model) -> None:
+def _replace_side_files(plan: Plan, model: Model, declared: dict[str, Any] | None) -> None:
     """Leave behind the files that describe the source's quantization, and add those that describe the output's."""
     described = dict(model.reader.side_files) if model.reader else {}
-    if plan.format and plan.config and (declared := Config(plan.config).quantization):
-        described |= plan.format.side_files(declared)
+    if plan.format and declared:
+        described |= plan.format.side_files(declared, plan.source)
     plan.side_documents = {name: document for name, document in described.items() if document is not None}
     plan.source.leave_behind({name: side_files.OLD_QUANTIZATION for name in described if name in plan.source.extras})
 

@@ -7,7 +7,7 @@ from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
-from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, MODELOPT, NATIVE
+from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, MISTRAL, MODELOPT, NATIVE
 from fp8q._planning import advice, carried_scales, engines, repacking, tensor_parallel
 from fp8q._planning.activation_scales import add_input_scales
 from fp8q._planning.assignment import assign
@@ -29,6 +29,8 @@ def plan_quantization(model: Model, choices: Choices) -> Plan:
     config = model.checkpoint.config
     weights = restack(model.weights, config)
     decisions = survey(weights, config)
+    if _stays_consolidated(model, choices):
+        return _plan_in(MISTRAL, decisions, model, choices)
     format = _choose_format(choices, config, any(decision.routed for decision in decisions))
     try:
         return _plan_in(format, decisions, model, choices)
@@ -76,11 +78,16 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     declared = format.quantization_config(replace(layout, cache_scales=has_cache_scales))
     if declared:
         declared |= split_record(targets, config)
-    plan = place(model, format, steps, config.rewritten(declared) if config.present else None)
+    plan = place(model, format, steps, config.rewritten(declared) if config.present else None, declared)
     plan.engines = engines.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(quantized, config, format)
     plan.notices += notices + advice.notices(plan, choices, decisions, builds, obstacles)
     return plan
+
+
+def _stays_consolidated(model: Model, choices: Choices) -> bool:
+    is_plain = not (choices.format or choices.rules or choices.kv_cache) and len(choices.schemes) == 1
+    return is_plain and choices.scheme.name in MISTRAL.schemes and MISTRAL.suits(model.checkpoint)
 
 
 def _choose_format(choices: Choices, config: Config, has_experts: bool) -> Format:

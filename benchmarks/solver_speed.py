@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8q._calibration.gptq import GlobalScale, round_with_feedback
 from fp8q._dtypes import BF16, F32
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._schemes import find_scheme
 
 # The (matrices, outputs, inputs) of each fused set in a layer.

@@ -10,18 +10,6 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fp8q._errors import CheckpointError, DeviceError, Error, OutputError, UsageError
 from fp8q._errors import only_own_errors as _only_own_errors
-from fp8q._results import (
-    Calibration,
-    CalibrationRun,
-    Card,
-    Conversion,
-    Evaluation,
-    Inspection,
-    Mix,
-    SetReport,
-    TensorReport,
-    Verification,
-)
 from fp8q._version import VERSION as __version__
 
 __all__ = [
@@ -62,6 +50,18 @@ if _TYPE_CHECKING:
     from fp8q._commands.quantize import quantize
     from fp8q._commands.quantize_tensors import quantize_tensors
     from fp8q._commands.verify import verify
+    from fp8q._results import (
+        Calibration,
+        CalibrationRun,
+        Card,
+        Conversion,
+        Evaluation,
+        Inspection,
+        Mix,
+        SetReport,
+        TensorReport,
+        Verification,
+    )
 else:
 
     def __getattr__(name: str) -> object:
@@ -71,6 +71,8 @@ else:
         with _only_own_errors():
             if name in ("ops", "compat"):
                 return _import_module(f"fp8q.{name}")
+            if name[0].isupper():
+                return getattr(_import_module("fp8q._results"), name)
             from fp8q._commands.public import public
 
             function = getattr(_import_module(f"fp8q._commands.{name}"), name)

@@ -5,7 +5,8 @@ import numpy as np
 import torch
 
 from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8
-from fp8q._kernels.interface import Context, KernelConfig
+from fp8q._kernels.config import KernelConfig
+from fp8q._kernels.interface import Context
 from fp8q._schemes import WHOLE
 
 # Written out, and not imported, so that a wrong edit to the package's own values fails the tests.

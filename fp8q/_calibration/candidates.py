@@ -6,7 +6,7 @@ from math import prod
 
 from fp8q._inference.skeleton import find_layers, find_text_model
 from fp8q._inference.streaming import StreamedModel
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._planning.plan import Round, Step
 from fp8q._weights import Quantized
 

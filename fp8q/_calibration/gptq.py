@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from fp8q._calibration.cholesky import Factorization, Outcome, factorize, take_rows
 from fp8q._calibration.gptq_kernels import SolverKernels, Workspace, solver_kernels
 from fp8q._dtypes import F32
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._threads import ThreadPool
 
 # Shares of each diagonal entry. The usual 1% of the mean diagonal overfits the calibration text.

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fp8q._dtypes import F32
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.feedback import SCRATCH_ROWS, feedback_kernel
 from fp8q._kernels.cpu.lanes import LANES
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import Factors
-from fp8q._kernels.interface import Context, Dense, KernelConfig
+from fp8q._kernels.interface import Context, Dense
 from fp8q._ops.cuda import run
 from fp8q._schemes import WHOLE
 from fp8q._threads import ThreadPool

@@ -15,7 +15,7 @@ from fp8q._calibration.statistics import Statistics
 from fp8q._calibration.store import LayerStore
 from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.packing import Unpacked, global_scales, shared_context
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._weights import Quantized
 
 # How far a weight is moved towards the one that would best give the source's outputs. All the way overfits the text.

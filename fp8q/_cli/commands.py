@@ -3,19 +3,17 @@
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any, TypeVar
 
 import click
 
 import fp8q
-from fp8q._cli import summaries
 from fp8q._schemes import ALL_SCHEMES
 from fp8q._text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
-R = TypeVar("R")
 
 _PATH = click.Path()
 _ENGINES = ("vllm", "sglang", "transformers", "tensorrt-llm", "comfyui")
@@ -110,7 +108,9 @@ class _Group(click.Group):
     command_class = _Command
 
 
-def _show(result: R, summary: Callable[[R], Iterable[str]], as_json: bool, quiet: bool) -> None:
+def _show(result: object, as_json: bool, quiet: bool) -> None:
+    from fp8q._cli.summaries import summary  # `--help` need not wait for the classes of the results
+
     stdout = click.get_current_context().meta["stdout"]
     if as_json:
         click.echo(json.dumps(result, default=vars, allow_nan=False), stdout)
@@ -213,7 +213,7 @@ def cli() -> None:
 @_together(_writing, _running("512MiB; with --calibrate, 75% of what is free"), _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     """Quantize a model folder, a .safetensors file or a Hub model."""
-    _show(fp8q.quantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)
+    _show(fp8q.quantize(**options, progress=not quiet), as_json, quiet)
 
 
 @cli.command(
@@ -234,7 +234,7 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
 def verify(as_json: bool, quiet: bool, **options: Any) -> int:
     """Check a quantized checkpoint against its source. Exits 1 on a problem."""
     result = fp8q.verify(**options, progress=not quiet)
-    _show(result, summaries.verification, as_json, quiet)
+    _show(result, as_json, quiet)
     return 0 if result.ok else 1
 
 
@@ -249,7 +249,7 @@ def verify(as_json: bool, quiet: bool, **options: Any) -> int:
 @_together(_writing, _running(), _printing)
 def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
     """Turn a quantized checkpoint back into plain floats."""
-    _show(fp8q.dequantize(**options, progress=not quiet), summaries.conversion, as_json, quiet)
+    _show(fp8q.dequantize(**options, progress=not quiet), as_json, quiet)
 
 
 @cli.command(epilog="\b\nExample:\n  fp8q inspect ./model-fp8-row")
@@ -257,7 +257,7 @@ def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
 @_together(_revision, _printing)
 def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
     """Describe a checkpoint and its faults, from its headers alone."""
-    _show(fp8q.inspect(**options), summaries.inspection, as_json, quiet)
+    _show(fp8q.inspect(**options), as_json, quiet)
 
 
 @cli.command(
@@ -273,7 +273,7 @@ def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
     Runs the model on a text, and records how large each layer's inputs are. A few thousand tokens are enough, but a
     model with many experts needs more. Needs fp8q[eval].
     """
-    _show(fp8q.calibrate(**options, progress=not quiet), summaries.calibration, as_json, quiet)
+    _show(fp8q.calibrate(**options, progress=not quiet), as_json, quiet)
 
 
 @cli.command("eval", epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt --max-tokens 10000")
@@ -287,7 +287,7 @@ def evaluate(as_json: bool, quiet: bool, **options: Any) -> int:
     the checkpoint's config asks engines to. Needs fp8q[eval].
     """
     result = fp8q.evaluate(**options, progress=not quiet)
-    _show(result, summaries.evaluation, as_json, quiet)
+    _show(result, as_json, quiet)
     return 0 if result.ok else 1
 
 
@@ -301,4 +301,4 @@ def card(as_json: bool, quiet: bool, **options: Any) -> None:
     Adds the scheme, sizes, error, `eval`'s figures and commands to the source's card. Your edits are kept when you run
     it again. Nothing is uploaded.
     """
-    _show(fp8q.card(**options, progress=not quiet), summaries.card, as_json, quiet)
+    _show(fp8q.card(**options, progress=not quiet), as_json, quiet)

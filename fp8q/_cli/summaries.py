@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from fp8q._load_commands import load_commands
 from fp8q._results import (
@@ -29,6 +30,18 @@ _RANKINGS = {
 }
 _OTHERS = "(others)"
 _NUMBER = re.compile(r"\.\d+(?![^.])")
+
+
+def summary(result: object) -> Iterator[str]:
+    by_type: dict[type, Callable[[Any], Iterator[str]]] = {
+        Calibration: calibration,
+        Card: card,
+        Conversion: conversion,
+        Evaluation: evaluation,
+        Inspection: inspection,
+        Verification: verification,
+    }
+    return by_type[type(result)](result)
 
 
 def conversion(result: Conversion) -> Iterator[str]:

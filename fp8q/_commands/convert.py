@@ -1,96 +1,74 @@
-"""From a plan to a published output: what `quantize` and `dequantize` share."""
+"""From a plan to its result: what `quantize` and `dequantize` share.
 
-import json
+Only a real run imports `production.py`, and with it numpy, the executor and the writer.
+"""
+
 import os
-import shlex
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
-from importlib.util import find_spec
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import xxhash
-
-from fp8q._checkpoint import side_files
-from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.disk import absolute
-from fp8q._checkpoint.folder import MANIFEST, locate
-from fp8q._checkpoint.importance import Importance
-from fp8q._checkpoint.inventory import CONFIG
-from fp8q._commands.feedback import announce, progress_bar
-from fp8q._commands.options import WriteOptions, device_and_memory, start_executor
-from fp8q._commands.target_size import MixStage
-from fp8q._errors import CheckpointError, UsageError
-from fp8q._executor.actions import NotFiniteError
-from fp8q._executor.job import WeightResult
-from fp8q._kernels.interface import ErrorStats
-from fp8q._output.manifest import Entry, Manifest
-from fp8q._output.manifest_reading import recorded_smoothing
-from fp8q._output.replacing import about_losses, check_apart
-from fp8q._output.staging import Staging
-from fp8q._planning.plan import Plan, Step
+from fp8q._commands.feedback import announce
+from fp8q._commands.options import WriteOptions, device_and_memory
+from fp8q._commands.request import Request
+from fp8q._kernels.device_choice import wants_gpu
+from fp8q._output.replacing import check_apart
 from fp8q._results import Conversion, TensorReport
-from fp8q._text import counted, listed
-from fp8q._verification.figures import figures, report
-from fp8q._verification.limits import least_sqnr_db
-from fp8q._version import VERSION
-from fp8q._weights import Quantized
-from fp8q._writing.runner import LocalRunner, Runner
-from fp8q._writing.writer import Writer, Written, constant_extent
+from fp8q._verification.figures import report
 
-if TYPE_CHECKING:  # it imports torch
-    from fp8q._calibration.stage import CalibrationStage
-
-# What is recorded of a calibration. The rest of its summary depends on the memory that is free, or on an earlier run.
-_CALIBRATION_FIELDS = ("method", "seed", "text", "text_digest", "tokens", "sequence_length")
+if TYPE_CHECKING:
+    from fp8q._writing.runner import Runner
 
 
-@dataclass
-class Request:
-    plan: Plan
-    output: Path
-    recorded: dict[str, Any]  # the options that decide the bytes
-    options: WriteOptions
-    started: float
-    importance: Importance | None = None
-    calibration: "CalibrationStage | None" = None
-    arguments: dict[str, Any] | None = None  # of `quantize`, for the model card
-    mix: MixStage | None = None  # it replaces `plan` once it has measured the sets
+def choose_runner(options: WriteOptions, ray: str | None = None) -> "Runner | None":
+    """Check the flags that say where to run, and return the runner. A dry run gets None."""
+    dry_run = options.get("dry_run", False)
+    if dry_run and ray is None:
+        device, _ = device_and_memory(options)
+        wants_gpu(device)
+        return None
+    from fp8q._commands.production import start_runner
+
+    runner = start_runner(options, ray)
+    return None if dry_run else runner
 
 
-def start_runner(options: WriteOptions, ray: str | None = None) -> Runner:
-    if ray is None:
-        return LocalRunner(start_executor(options))
-    if not find_spec("ray"):
-        raise UsageError("--ray needs the ray extra. To install fp8q[ray], run `pip install '.[ray]'` in its checkout.")
-    from fp8q._cluster.cluster import Cluster
-
-    return Cluster(ray, *device_and_memory(options))
-
-
-def convert(request: Request, runner: Runner) -> Conversion:
-    plan, dry_run = request.plan, request.options.get("dry_run", False)
+def convert(request: Request, runner: "Runner | None") -> Conversion:
+    plan = request.plan
     output = Path(os.path.realpath(absolute(request.output)))
     check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))
-    if dry_run:
-        written, reports, notices = Written(), _reports(plan, {}), announce(plan.notices)
-    else:
-        written, reports, notices = _produce(request, output, runner)
-        plan = request.plan
+    if runner is None:
+        reports = [report(step.source, step.target, step.reason) for step in plan.steps]
+        return _as_planned(request, reports, announce(plan.notices))
+    from fp8q._commands.production import produce, total_sqnr_db
+
+    written, reports, notices = produce(request, output, runner)
+    return replace(
+        _as_planned(request, reports, notices),
+        dry_run=False,
+        sqnr_db=total_sqnr_db(written),
+        devices=dict(written.devices),
+        resumed_bytes=written.resumed,
+    )
+
+
+def _as_planned(request: Request, reports: list[TensorReport], notices: list[str]) -> Conversion:
+    """The result, without what only writing can tell."""
+    plan = request.plan
     return Conversion(
         output=str(request.output),
         format=plan.format.name if plan.format else None,
         architecture=plan.source.config.architecture,
-        dry_run=dry_run,
+        dry_run=True,
         input_bytes=plan.source.size,
         output_bytes=plan.size,
-        sqnr_db=_sqnr_db(written),
+        sqnr_db=None,
         tensor_parallel=plan.tensor_parallel,
         engines=plan.engines,
-        devices=dict(written.devices),
-        resumed_bytes=written.resumed,
+        devices={},
+        resumed_bytes=0,
         seconds=time.monotonic() - request.started,
         notices=plan.source.folder.notices + notices,
         tensors=reports,
@@ -99,152 +77,4 @@ def convert(request: Request, runner: Runner) -> Conversion:
         kv_cache="fp8" if any(scale.of == "keys" for step in plan.steps for scale in step.scales) else None,
         calibration=request.calibration.summary if request.calibration else None,
         mix=request.mix.summary if request.mix else None,
-    )
-
-
-def _produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
-    plan, options = request.plan, request.options
-    stamps = {name: plan.source.folder.stamp(name) for name in plan.source.extras}
-    staging = Staging(output, options.get("overwrite", False), options.get("fsync", True), stamps)
-    writer = Writer(plan, staging.staged, request.importance)
-    runner.prepare(writer)
-
-    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Callable[[int], object]]:
-        return progress_bar(label, total, options.get("progress", False), unit)
-
-    with staging.locked():
-        earlier = staging.begin(_fingerprint(request), plan.sizes)
-        label = "Quantizing" if plan.format else "Dequantizing"
-        try:
-            if request.mix:
-                plan = request.plan = request.mix.run(staging, request.calibration, progress)
-                writer = Writer(plan, staging.staged, request.importance)
-            notices = announce([*plan.notices, *earlier, *about_losses(output)])
-            if request.calibration:
-                given, findings = request.calibration.run(staging, progress)
-                notices += announce(findings)
-                writer = Writer(plan, staging.staged, given=given)
-            with progress(label, writer.progress_bytes(writer.files), "B") as advance:
-                written = runner.run(writer, writer.files, advance)
-        except NotFiniteError:
-            staging.discard()
-            raise
-        if changed := next(_changed_inputs(request), None):
-            staging.discard()
-            raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
-        notices += announce(_drop_changed_side_files(plan.source))
-        reports = _reports(plan, written.weights)
-        if stage := request.calibration:
-            reports = [replace(each, output_error=stage.output_error.get(each.name)) for each in reports]
-        for name, content in plan.documents.items():
-            staging.write(name, content)
-        staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
-        staging.publish([*plan.sizes, MANIFEST])
-    return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
-
-
-def _sqnr_db(written: Written) -> float | None:
-    return figures(ErrorStats.total(result.stats for result in written.weights.values()))[0]
-
-
-def _reports(plan: Plan, results: dict[str, WeightResult]) -> list[TensorReport]:
-    if not results:
-        return [report(step.source, step.target, step.reason) for step in plan.steps]
-    return [
-        report(step.source, step.target, step.reason, results[step.target.name].stats, step.method.name)
-        for step in plan.steps
-    ]
-
-
-def _about_poor_results(plan: Plan, reports: list[TensorReport]) -> Iterator[str]:
-    poor = [
-        tensor.name
-        for step, tensor in zip(plan.steps, reports, strict=True)
-        if isinstance(step.target, Quantized)
-        and tensor.sqnr_db is not None
-        and tensor.sqnr_db < least_sqnr_db(step.target, step.method.name)
-    ]
-    if poor:
-        yield (
-            f"Warning: {counted(len(poor), 'tensor')} lost far more accuracy than is usual: {listed(poor)}. "
-            f"Quantize again with --skip {shlex.quote(poor[0])}, or with a --rule for a finer scheme."
-        )
-
-
-def _source_files(source: Checkpoint) -> list[str]:
-    """The files that decide the output's tensors."""
-    documents = [name for name in (source.index, CONFIG) if name and name in source.folder.sizes]
-    return [shard.name for shard in source.shards] + documents
-
-
-def _drop_changed_side_files(source: Checkpoint) -> list[str]:
-    """Leave behind what changed while it was copied, unless the model may need it. Returns a notice of that."""
-    changed = [name for name in source.extras if source.folder.has_changed(name)]
-    if needed := next(filter(side_files.may_be_needed, changed), None):
-        raise CheckpointError(
-            f"{locate(source.folder, needed)}: it changed during the run. The work so far is kept. Run the same "
-            f"command again, with --exclude {shlex.quote(needed)} if the file keeps changing."
-        )
-    source.leave_behind(dict.fromkeys(changed, side_files.LOG))
-    return [f"Not copied, because they changed during the run: {listed(changed, 5)}."] if changed else []
-
-
-def _changed_inputs(request: Request) -> Iterator[str]:
-    source = request.plan.source
-    yield from (locate(source.folder, name) for name in _source_files(source) if source.folder.has_changed(name))
-    if (importance := request.importance) and importance.folder.has_changed(importance.folder.location.name):
-        yield importance.folder.label
-
-
-def _fingerprint(request: Request) -> str:
-    """A digest of all that decides the tensors. Staged work is reused only under the same one."""
-    plan = request.plan
-    stamps = {name: plan.source.folder.stamp(name) for name in _source_files(plan.source)}
-    digest = xxhash.xxh3_128(json.dumps([VERSION, request.recorded, _calibration(request), stamps]).encode())
-    for content in (*plan.documents.values(), *(shard.header for shard in plan.shards)):
-        digest.update(content)
-    return digest.hexdigest()
-
-
-def _manifest(request: Request, written: Written, reports: list[TensorReport], output: Path) -> Manifest:
-    plan = request.plan
-    files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
-    sqnr_db = _sqnr_db(written)
-    return Manifest(
-        format=plan.format.name if plan.format else None,
-        options=request.recorded,
-        source=plan.source.folder.origin(output),
-        sizes=plan.sizes,
-        files=[files[name] for name in sorted(plan.sizes)],
-        tensors=[_entry(s, r, written.weights[r.name]) for s, r in zip(plan.steps, reports, strict=True)],
-        calibration=_calibration(request),
-        mix=asdict(request.mix.summary) if request.mix else None,
-        arguments=request.arguments,
-        source_bytes=plan.source.size,
-        smoothing=plan.folds,
-        source_smoothing=recorded_smoothing(plan.source.folder),
-        sqnr_db=sqnr_db and round(sqnr_db, 2),
-    )
-
-
-def _calibration(request: Request) -> dict[str, Any] | None:
-    if request.calibration is None:
-        return None
-    return {field: getattr(request.calibration.summary, field) for field in _CALIBRATION_FIELDS}
-
-
-def _entry(step: Step, tensor: TensorReport, result: WeightResult) -> Entry:
-    return Entry(
-        name=tensor.name,
-        file=step.target.file,
-        shape=tensor.shape,
-        dtype=step.source.dtype,
-        scheme=tensor.scheme,
-        reason=tensor.reason,
-        sqnr_db=tensor.sqnr_db and round(tensor.sqnr_db, 2),  # devices sum in different orders; rounded, they agree
-        max_abs_error=tensor.max_abs_error,
-        source_checksum=result.source_checksum,
-        stored=result.extents,
-        method=step.method.name,
-        output_error=tensor.output_error,
     )

@@ -8,8 +8,9 @@ from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.source import open_source
-from fp8q._commands.convert import Request, convert, start_runner
+from fp8q._commands.convert import choose_runner, convert
 from fp8q._commands.options import WriteOptions, find_float
+from fp8q._commands.request import Request
 from fp8q._formats.reading import read_model
 from fp8q._planning.dequantization import plan_dequantization
 from fp8q._results import Conversion
@@ -25,7 +26,7 @@ def dequantize(
     """
     started = time.monotonic()
     float_type = find_float(dtype)
-    runner = start_runner(options)
+    runner = choose_runner(options)
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     plan = plan_dequantization(model, float_type)
     recorded = {"dtype": float_type and float_type.torch_name, "source_format": model.format_name}

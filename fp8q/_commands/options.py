@@ -4,14 +4,16 @@
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._dtypes import FLOATS, DType
 from fp8q._errors import UsageError
-from fp8q._executor.devices import check_device
-from fp8q._executor.executor import Executor
+from fp8q._kernels.device_choice import check_device
 from fp8q._text import parse_size
+
+if TYPE_CHECKING:
+    from fp8q._executor.executor import Executor
 
 
 class RunOptions(TypedDict, total=False):
@@ -91,5 +93,7 @@ def _positive(flag: str, count: int | None) -> int | None:
     return count
 
 
-def start_executor(options: RunOptions) -> Executor:
+def start_executor(options: RunOptions) -> "Executor":
+    from fp8q._executor.executor import Executor  # a dry run needs none
+
     return Executor(*device_and_memory(options))

@@ -14,8 +14,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-import numpy as np
-
 from fp8q._errors import ArgumentError, only_own_errors
 
 
@@ -128,14 +126,19 @@ def _to_bool(value: Any) -> bool:
     return bool(value)
 
 
+def _is_bool(value: Any) -> bool:
+    """Whether it is Python's bool or numpy's."""
+    return isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
+
+
 def _to_int(value: Any) -> int:
-    if isinstance(value, bool | np.bool_):
+    if _is_bool(value):
         raise TypeError
     return operator.index(value)
 
 
 def _to_float(value: Any) -> float:
-    if isinstance(value, bool | np.bool_ | str | bytes):
+    if _is_bool(value) or isinstance(value, str | bytes):
         raise TypeError
     return float(value)
 

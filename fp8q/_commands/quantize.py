@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location
-from fp8q._checkpoint.importance import Importance, read_importance
 from fp8q._checkpoint.source import open_source
-from fp8q._commands.convert import Request, convert, start_runner
+from fp8q._commands.convert import choose_runner, convert
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
+from fp8q._commands.request import Request
 from fp8q._commands.suggestion import command_line, public_arguments
-from fp8q._commands.target_size import MixStage
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._planning.choices import asks_for_calibration, parse_choices
+from fp8q._planning.choices import Choices, asks_for_calibration, parse_choices
 from fp8q._planning.kept_schemes import for_quantized_source
 from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.like.plan import choices_like, plan_like, refuse_conflicts
@@ -28,8 +27,10 @@ from fp8q._results import Conversion
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # each is imported only by a run that uses it
     from fp8q._calibration.stage import CalibrationStage
+    from fp8q._checkpoint.importance import Importance
+    from fp8q._commands.target_size import MixStage
 
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
@@ -42,11 +43,11 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     started = time.monotonic()
     refuse_conflicts(options)
     choices = parse_choices(options)
-    runner = start_runner(options, options.get("ray"))
+    runner = choose_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     release = None if (like := options.get("like")) is None else open_release(like)
     choices = choices_like(release, options) if release else for_quantized_source(model, choices)
-    mix = MixStage(model, choices, options) if choices.target_size else None
+    mix = _prepare_mix(model, choices, options) if choices.target_size else None
     if release:
         plan = plan_like(model, release, choices)
     elif mix:
@@ -73,6 +74,12 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         return convert(request, runner)
 
 
+def _prepare_mix(model: Model, choices: Choices, options: QuantizeOptions) -> "MixStage":
+    from fp8q._commands.target_size import MixStage
+
+    return MixStage(model, choices, options)
+
+
 def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> "CalibrationStage":
     from fp8q._calibration.stage import CalibrationRequest, CalibrationStage
     from fp8q._inference.text_file import TextFile
@@ -89,7 +96,9 @@ def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> 
     return stage
 
 
-def _read_importance(file: Location, plan: Plan) -> Importance:
+def _read_importance(file: Location, plan: Plan) -> "Importance":
+    from fp8q._checkpoint.importance import read_importance
+
     targets = [step.target for step in plan.steps if isinstance(step.target, Quantized)]
     shapes = {target.name: (*target.shape[:-2], target.inputs) for target in targets}
     importance = read_importance(file, plan.source, shapes)

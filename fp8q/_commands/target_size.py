@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 
 from fp8q._commands.options import QuantizeOptions, start_executor
 from fp8q._formats.reading import Model
-from fp8q._output.staging import Staging
 from fp8q._planning.choices import Choices
 from fp8q._planning.mixing import Mixes
 from fp8q._planning.plan import Plan
 from fp8q._results import Mix, SetReport
 from fp8q._text import format_size, significant
-from fp8q._writing.weight_errors import relative_errors
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # a dry run needs neither
     from fp8q._calibration.stage import CalibrationStage
+    from fp8q._output.staging import Staging
 
 KL, WEIGHT_ERROR = "kl", "weight error"
 
@@ -39,7 +38,7 @@ class MixStage:
         """The size as it was given, for the name of the output folder."""
         return "".join(str(self._options.get("target_size")).split())
 
-    def run(self, staging: Staging, calibration: "CalibrationStage | None", progress: Progress) -> Plan:
+    def run(self, staging: "Staging", calibration: "CalibrationStage | None", progress: Progress) -> Plan:
         """Measure the sets, unless an interrupted run has, and return the plan that follows."""
         if self._ranked_by is None:
             return self.plan
@@ -55,8 +54,10 @@ class MixStage:
         return self.plan
 
     def _measure(
-        self, staging: Staging, calibration: "CalibrationStage | None", progress: Progress
+        self, staging: "Staging", calibration: "CalibrationStage | None", progress: Progress
     ) -> dict[str, float]:
+        from fp8q._writing.weight_errors import relative_errors
+
         sets = self._mixes.narrow_steps()
         if calibration:
             return calibration.measure_effects(sets, staging, progress)

@@ -12,7 +12,8 @@ from fp8q._dtypes import F32
 from fp8q._errors import CheckpointError
 from fp8q._executor import packing
 from fp8q._executor.packing import Stored, Unpacked
-from fp8q._kernels.interface import Context, Dense, ErrorStats, Floats, KernelConfig, Kernels
+from fp8q._kernels.config import KernelConfig
+from fp8q._kernels.interface import Context, Dense, ErrorStats, Floats, Kernels
 from fp8q._weights import Encoding, Part
 
 Amaxes = dict[tuple[str, int], float]  # by weight and expert: the largest magnitude in its fused set

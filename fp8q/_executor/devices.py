@@ -4,9 +4,7 @@ The GPU starts in the background, while the run is already under way. Under `--d
 the GPU is ready, and again if the GPU fails at any point. Both give the same bytes, so a run may use either or both.
 """
 
-import ctypes
 import functools
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -14,12 +12,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from fp8q._errors import DeviceError, UsageError, only_own_errors
+from fp8q._errors import DeviceError, only_own_errors
+from fp8q._kernels.device_choice import wants_gpu
 from fp8q._kernels.interface import Bytes, Kernels
 
 # CUDA usually starts sooner than Numba is imported. Where it does not, `auto` lets the CPU begin.
 _PATIENCE_SECONDS = 1.0
-_DRIVER = "libcuda.so.1"
 
 
 class _CopyOnly:
@@ -34,21 +32,11 @@ class _CopyOnly:
 NO_KERNELS = cast(Kernels, _CopyOnly())
 
 
-def check_device(device: object) -> str:
-    """`device`, a string or a torch.device, as one of auto, cpu, cuda and cuda:N."""
-    name = str(device).strip().lower() or "auto"
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    return name
-
-
 class Devices:
     def __init__(self, device: str) -> None:
         self._auto = device == "auto"
         self._index = int(device.partition(":")[2] or 0)
-        self._wants_gpu = device != "cpu" and _has_driver()
-        if device.startswith("cuda") and not self._wants_gpu:
-            raise DeviceError(f"--device {device}: this machine has no NVIDIA GPU or driver. Use --device cpu.")
+        self._wants_gpu = wants_gpu(device)
         self._gpu_started = False
         self._gpu_settled = threading.Event()  # set once the GPU is ready or has failed
         self._gpu_failure: DeviceError | None = None
@@ -162,12 +150,3 @@ def _check_gpu(index: int) -> None:
     from fp8q._kernels.cuda.gpu import find_gpu
 
     find_gpu(index).check()
-
-
-def _has_driver() -> bool:
-    """Whether NVIDIA's driver is installed. One that cannot be loaded counts, so that the cause is reported."""
-    try:
-        ctypes.CDLL(_DRIVER)
-    except OSError as error:
-        return not (_DRIVER in str(error) and "no such file" in str(error).lower())
-    return True

@@ -12,8 +12,9 @@ from fp8q._checkpoint.header import DTYPE_BITS
 from fp8q._dtypes import E4M3, E8M0, DType
 from fp8q._executor import words
 from fp8q._executor.views import Locator, TensorView
+from fp8q._kernels.config import TILE_ROWS, swizzled_shape
 from fp8q._kernels.interface import Bytes, Coded, Context, Floats
-from fp8q._kernels.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
+from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._schemes import WHOLE
 from fp8q._weights import CUTS, Cut, Encoding, Part, Role
 

@@ -9,7 +9,7 @@ from fp8q._activations import ActivationScale, InputRounding
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import DType
-from fp8q._kernels.swizzle import swizzled_shape
+from fp8q._kernels.config import swizzled_shape
 from fp8q._schemes import Scheme
 from fp8q._weights import Encoding, Module, Quantized, Role, Weight
 

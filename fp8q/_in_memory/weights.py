@@ -10,7 +10,7 @@ from fp8q._dtypes import E4M3, F32
 from fp8q._executor.packing import MAX_GLOBAL_SCALE
 from fp8q._formats.format import Format
 from fp8q._inference.state_dict import torch_dtype
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._ops import library
 from fp8q._weights import CUTS, Cut, Encoding, Quantized, Role
 

@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8q._dtypes import F32, DType
-from fp8q._schemes import NO_SEARCH, SearchRange
+from fp8q._dtypes import DType
+from fp8q._kernels.config import KernelConfig
+from fp8q._schemes import NO_SEARCH
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -80,18 +81,6 @@ class Coded(NamedTuple):
             return None, np.minimum(np.arange(count + 1) * (self.block[1] or columns), columns)
         order = np.argsort(self.g_idx[0], kind="stable").astype(np.uint32)
         return order, np.searchsorted(self.g_idx[0, order], np.arange(count + 1))
-
-
-class KernelConfig(NamedTuple):
-    """How values become codes and scales. Kernels are compiled for a config, never for a shape."""
-
-    codes: DType
-    block: tuple[int, int]
-    scales: DType = F32  # as stored: F32, E8M0 (a power of two), or E4M3 (beside a global scale)
-    pow2: bool = False  # F32 scales are powers of two
-    held_as: DType = F32  # F32 scales are rounded up to a value of this type
-    ceiling: float = float("inf")  # codes are clamped so that |code * scale| stays within this
-    search_range: SearchRange = NO_SEARCH
 
 
 class Context(NamedTuple):

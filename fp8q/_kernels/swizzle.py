@@ -2,15 +2,11 @@
 
 import numpy as np
 
+from fp8q._kernels.config import TILE_ROWS, swizzled_shape
 from fp8q._kernels.interface import Bytes
 
-TILE_ROWS, TILE_COLUMNS = 128, 4
 # A tile row's four scales move as one word. This order takes (band, row // 32, row % 32, word) to storage and back.
 _AXES = (0, 3, 2, 1)
-
-
-def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
-    return rows + -rows % TILE_ROWS, columns + -columns % TILE_COLUMNS
 
 
 def swizzle(scales: Bytes) -> Bytes:

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from fp8q._dtypes import E8M0
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.page_table import compact_kernel
-from fp8q._kernels.interface import Bytes, Coded, Context, Dense, KernelConfig
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
 from fp8q._schemes import WHOLE

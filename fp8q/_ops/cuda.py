@@ -5,10 +5,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
-from fp8q._kernels.interface import KernelConfig
 from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options
 from fp8q._schemes import WHOLE
 

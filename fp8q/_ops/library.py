@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8q._kernels.interface import SCALE_FLOOR, KernelConfig
-from fp8q._kernels.swizzle import TILE_COLUMNS, TILE_ROWS, swizzled_shape
+from fp8q._kernels.config import TILE_COLUMNS, TILE_ROWS, KernelConfig, swizzled_shape
+from fp8q._kernels.interface import SCALE_FLOOR
 from fp8q._ops.options import Options, empty_results
 from fp8q._schemes import WHOLE
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS, INT8
-from fp8q._kernels.interface import KernelConfig
-from fp8q._kernels.swizzle import swizzled_shape
+from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._schemes import MXFP8, WHOLE
 
 VALUE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in FLOATS.values()}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8q._kernels.swizzle import swizzled_shape
+from fp8q._kernels.config import swizzled_shape
 from fp8q._ops import library
 from fp8q._ops.checks import check_shape, check_size, check_tensor
 from fp8q._ops.options import SCALE_BYTES, count_rows

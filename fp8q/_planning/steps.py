@@ -10,7 +10,7 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import loader_rules
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision
 from fp8q._planning.dequantization import dense_step

@@ -1,16 +1,19 @@
 """Measurements as the finite numbers that results and JSON hold."""
 
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from fp8q._dtypes import F32
-from fp8q._kernels.interface import ErrorStats
 from fp8q._results import TensorReport
 from fp8q._weights import Weight, scheme_name
+
+if TYPE_CHECKING:  # it imports numpy, which a dry run does without
+    from fp8q._kernels.interface import ErrorStats
 
 LOWEST_SQNR_DB = -999.0  # stands for an error that is NaN or infinite
 
 
-def figures(stats: ErrorStats) -> tuple[float | None, float]:
+def figures(stats: "ErrorStats") -> tuple[float | None, float]:
     """The SQNR in decibels and the largest absolute error, with finite stand-ins for NaN and Inf."""
     sqnr_db = stats.sqnr_db
     finite = stats.finite and isfinite(stats.max_abs_error)
@@ -18,7 +21,7 @@ def figures(stats: ErrorStats) -> tuple[float | None, float]:
 
 
 def report(
-    source: Weight, target: Weight, reason: str | None, stats: ErrorStats | None = None, method: str | None = None
+    source: Weight, target: Weight, reason: str | None, stats: "ErrorStats | None" = None, method: str | None = None
 ) -> TensorReport:
     scheme = scheme_name(target)
     sqnr_db, max_abs_error = figures(stats) if stats and scheme else (None, None)

@@ -10,7 +10,8 @@ from fp8q._calibration import gptq, gptq_kernels
 from fp8q._calibration.cholesky import Outcome
 from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback, working_bytes
 from fp8q._dtypes import BF16, E4M3, F16, F32
-from fp8q._kernels.interface import Context, KernelConfig
+from fp8q._kernels.config import KernelConfig
+from fp8q._kernels.interface import Context
 from fp8q._schemes import INT4_GROUP, SCHEMES, SearchRange
 from tests import reference
 from tests.calibration import reference as slow

@@ -18,7 +18,7 @@ import pytest
 
 import fp8q
 from fp8q._cluster.scheduling import Node, Task, divide
-from fp8q._commands import convert
+from fp8q._commands import production
 from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.models import contents, llama, run, save
 
@@ -163,7 +163,7 @@ def test_a_killed_worker_costs_only_its_task_and_the_bar_is_live(session, home, 
         totals.append(total)
         yield steps.append
 
-    monkeypatch.setattr(convert, "progress_bar", bar)
+    monkeypatch.setattr(production, "progress_bar", bar)
     with ThreadPoolExecutor() as pool, gate(home) as waiting:
         running = pool.submit(fp8q.quantize, model, "out", ray="auto")
         worker = waiting()
@@ -210,8 +210,8 @@ def test_a_source_that_only_the_driver_sees_is_refused(session, model):
 
 
 def test_an_output_that_only_the_driver_sees_is_refused(session, model, monkeypatch):
-    staging = convert.Staging
-    monkeypatch.setattr(convert, "Staging", lambda output, *rest: staging(Path("/proc/self/cwd/out"), *rest))
+    staging = production.Staging
+    monkeypatch.setattr(production, "Staging", lambda output, *rest: staging(Path("/proc/self/cwd/out"), *rest))
     with pytest.raises(fp8q.DeviceError, match=r"Ray worker .* cannot see the output"):
         fp8q.quantize(model, "out", ray="auto")
     assert os.listdir() == ["model"]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fp8q
-from fp8q._executor import devices
+from fp8q._kernels import device_choice
 from fp8q._output.staging import Staging
 from tests.models import CONFIG, contents, llama, noise, run, save
 
@@ -145,7 +145,7 @@ def test_too_little_space(source, refused, monkeypatch):
 
 
 def test_cuda_without_a_gpu(source, refused, monkeypatch):
-    monkeypatch.setattr(devices, "_DRIVER", "no-such-driver.so")
+    monkeypatch.setattr(device_choice, "_DRIVER", "no-such-driver.so")
     refused(source, "no NVIDIA GPU.*--device cpu", device="cuda")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import fp8q
 from fp8q._executor import devices, executor
+from fp8q._kernels import device_choice
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
 from fp8q._output import checksum
@@ -27,7 +28,7 @@ def ready(monkeypatch):
             self.device = "cuda:0"
 
     monkeypatch.setattr(backend, "CudaKernels", Pretend)
-    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(device_choice, "_has_driver", lambda: True)
     monkeypatch.setattr(devices, "_check_gpu", lambda index: None)
     monkeypatch.setattr(devices, "_PATIENCE_SECONDS", 0.01)
     monkeypatch.setattr(checksum, "_PIECE_WEIGHTS", 4096)

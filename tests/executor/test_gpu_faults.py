@@ -17,6 +17,7 @@ import fp8q
 from fp8q._cli.main import main
 from fp8q._dtypes import BF16
 from fp8q._executor import devices
+from fp8q._kernels import device_choice
 from fp8q._kernels.cuda import cache, driver, gpu, plans
 from tests.models import contents
 
@@ -52,7 +53,7 @@ def cuda(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(gpu, "_gpus", {})
     monkeypatch.setattr(cache, "_compile", lambda variant, arch: bytes(64))
     monkeypatch.setattr(cache, "_ask_version", lambda arch: b"13.4")
-    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.setattr(device_choice, "_has_driver", lambda: True)
     monkeypatch.setattr(devices, "_PATIENCE_SECONDS", 60)
     monkeypatch.setattr("fp8q._kernels.cuda.stream._release", lambda *handle: None)  # it may run after the test
     return pretend
@@ -139,5 +140,5 @@ def test_what_the_compiler_prints_stays_out_of_the_json(source, cuda, monkeypatc
 def test_a_broken_driver_is_not_taken_for_a_missing_one(tmp_path, monkeypatch, content, installed):
     if content:
         (tmp_path / "libcuda.so.1").write_bytes(content)
-    monkeypatch.setattr(devices, "_DRIVER", str(tmp_path / "libcuda.so.1"))
-    assert devices._has_driver() == installed
+    monkeypatch.setattr(device_choice, "_DRIVER", str(tmp_path / "libcuda.so.1"))
+    assert device_choice._has_driver() == installed

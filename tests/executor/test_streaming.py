@@ -18,8 +18,9 @@ import fp8q
 from fp8q._checkpoint.header import Tensor, lay_out
 from fp8q._dtypes import BF16, F16, F32
 from fp8q._executor import executor
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
-from fp8q._kernels.interface import Context, KernelConfig
+from fp8q._kernels.interface import Context
 from fp8q._output import checksum
 from fp8q._schemes import SCHEMES, find_scheme
 from tests import reference

@@ -9,9 +9,10 @@ import torch
 
 from fp8q._dtypes import BF16, BYTE_CODES, E2M1, E4M3, E8M0, F16, F32, INT4
 from fp8q._errors import DeviceError
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cuda import backend
-from fp8q._kernels.interface import Coded, Context, Dense, ErrorStats, KernelConfig
+from fp8q._kernels.interface import Coded, Context, Dense, ErrorStats
 from fp8q._schemes import SCHEMES, WHOLE
 from tests import reference
 

@@ -6,9 +6,9 @@ import pytest
 
 from fp8q._dtypes import BF16, E4M3, E5M2, F16, F32, INT8
 from fp8q._errors import DeviceError
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import cache, gpu, plans
 from fp8q._kernels.cuda.launch import Factors, Pages
-from fp8q._kernels.interface import KernelConfig
 from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4_GROUP, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")

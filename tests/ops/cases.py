@@ -8,7 +8,7 @@ import torch
 
 from fp8q import ops
 from fp8q._dtypes import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, INT8
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._schemes import WHOLE
 from tests import reference
 

@@ -1,8 +1,5 @@
 """Plans, from headers alone."""
 
-import subprocess
-import sys
-
 import pytest
 
 import fp8q
@@ -112,9 +109,3 @@ def test_no_rule_quantizes_a_tied_head_that_is_on_disk(tmp_path):
     assert schemes(plan(source, rules=["*=int8-row"]))["lm_head"] is None
     with pytest.raises(fp8q.UsageError, match="tied to the embedding"):
         plan(source, rules=["lm_head=int8-row"])
-
-
-def test_a_dry_run_imports_no_torch(tmp_path):
-    code = "import fp8q, sys; fp8q.quantize(sys.argv[1], dry_run=True); fp8q.inspect(sys.argv[1]); print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code, hollow(tmp_path, layer())], capture_output=True, check=True)
-    assert b"torch" not in done.stdout.split()

@@ -4,21 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu import block_errors, irregular
 from fp8q._kernels.cpu.dequantize import compare_kernel, dequantize_kernel
 from fp8q._kernels.cpu.lanes import LANES
 from fp8q._kernels.cpu.measure import amax_kernel
 from fp8q._kernels.cpu.quantize import SCRATCH_ROWS, quantize_kernel
-from fp8q._kernels.interface import (
-    Bytes,
-    Coded,
-    Context,
-    Dense,
-    ErrorStats,
-    KernelConfig,
-    error_stats,
-    importance_table,
-)
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense, ErrorStats, error_stats, importance_table
 
 
 class CpuKernels:

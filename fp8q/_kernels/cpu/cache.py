@@ -22,7 +22,7 @@ from fp8q._kernels.cache_files import read_entry, warn_uncached, write_entry
 def _toolchain() -> bytes:
     """A digest of Numba's version and of every kernel's source, since Numba does not watch what a kernel inlines."""
     kernels = Path(__file__).parents[1]
-    sources = [kernels / "interface.py", *sorted(kernels.glob("cpu/**/*.py"))]
+    sources = [kernels / "config.py", kernels / "interface.py", *sorted(kernels.glob("cpu/**/*.py"))]
     return xxhash.xxh3_128_digest(numba.__version__.encode() + b"".join(map(Path.read_bytes, sources)))
 
 

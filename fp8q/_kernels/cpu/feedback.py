@@ -6,11 +6,12 @@ A vector holds one column of sixteen rows. `_calibration.gptq_kernels.Workspace`
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.codec import absolute, nearest_code, with_sign
 from fp8q._kernels.cpu.jit import inline, specialised
 from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, as_floats, full, load, maximum, multiply_add, store, where
 from fp8q._kernels.cpu.scales import ScaleRule, absmax_scale, candidate_scale, code_limit, effective, stored_scale
-from fp8q._kernels.interface import SEARCH_MARGIN, Floats, KernelConfig
+from fp8q._kernels.interface import SEARCH_MARGIN, Floats
 
 # The scratch array holds a vector for each column of the group in each of these.
 SCRATCH_ROWS = 3

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp8q._dtypes import F32, DType
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.codec import DTypeInfo, absolute, decode, nearest_code, with_sign
 from fp8q._kernels.cpu.jit import inline, specialised
 from fp8q._kernels.cpu.lanes import (
@@ -23,7 +24,7 @@ from fp8q._kernels.cpu.lanes import (
 )
 from fp8q._kernels.cpu.measure import ErrorSums, Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
 from fp8q._kernels.cpu.scales import ScaleRule, absmax_scale, candidate_scale, code_limit, effective, stored_scale
-from fp8q._kernels.interface import SEARCH_MARGIN, Bytes, Floats, KernelConfig
+from fp8q._kernels.interface import SEARCH_MARGIN, Bytes, Floats
 from fp8q._schemes import WHOLE
 
 # The rows of the scratch array, each with one fp32 for every block of a band.

@@ -7,19 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch
 from fp8q._kernels.cuda.stream import Stream
-from fp8q._kernels.interface import (
-    Bytes,
-    Coded,
-    Context,
-    Dense,
-    ErrorStats,
-    KernelConfig,
-    error_stats,
-    importance_table,
-)
+from fp8q._kernels.interface import Bytes, Coded, Context, Dense, ErrorStats, error_stats, importance_table
 from fp8q._schemes import WHOLE
 
 _SPACING = 256  # between the starts of buffers on the GPU

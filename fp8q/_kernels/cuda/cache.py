@@ -43,6 +43,7 @@ def toolchain() -> bytes:
         Path(triton.origin),  # it holds Triton's version
         package / "_dtypes.py",
         package / "_schemes.py",
+        kernels / "config.py",
         kernels / "interface.py",
         cuda / "compiler.py",
         cuda / "launch.py",

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, NamedTuple
 
 from fp8q._dtypes import F32, DType
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._schemes import WHOLE
 
 ALIGNMENT = 16

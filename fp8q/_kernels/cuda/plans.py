@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fp8q._dtypes import F32, DType
+from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
     Aligned,
@@ -19,8 +20,6 @@ from fp8q._kernels.cuda.launch import (
     Variant,
     field_types,
 )
-from fp8q._kernels.interface import KernelConfig
-from fp8q._kernels.swizzle import swizzled_shape
 from fp8q._schemes import WHOLE
 
 _POINTEES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}

@@ -9,7 +9,7 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32
 from fp8q._errors import UsageError
 from fp8q._formats.reading import Model
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._planning import advice, engines, repacking, tensor_parallel
 from fp8q._planning.builds import find_builds
 from fp8q._planning.choices import Choices, parse_choices

@@ -14,7 +14,7 @@ from fp8q._errors import CheckpointError, UnreachableError, UsageError
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model, read_model
 from fp8q._formats.registry import COMFYUI, FORMATS
-from fp8q._kernels.interface import KernelConfig
+from fp8q._kernels.config import KernelConfig
 from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
 from fp8q._planning.decisions import Decision, survey

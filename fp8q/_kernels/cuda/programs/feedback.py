@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda.launch import Factors, Groups, Spec
 from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest
 from fp8q._kernels.cuda.programs.scales import (
@@ -21,7 +22,7 @@ from fp8q._kernels.cuda.programs.scales import (
     stored_scale,
 )
 from fp8q._kernels.cuda.programs.tiles import divide
-from fp8q._kernels.interface import SEARCH_MARGIN, KernelConfig
+from fp8q._kernels.interface import SEARCH_MARGIN
 
 _MARGIN = tl.constexpr(SEARCH_MARGIN)
 _DOT = tl.constexpr(16)  # the least inner dimension that `tl.dot` takes

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from fp8q import _dtypes
+from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda.compiler import constant
 from fp8q._kernels.cuda.launch import Factors
 from fp8q._kernels.cuda.programs.codec import EXPONENT, NAN, as_bits, as_floats, decode, encode, larger, nearest
-from fp8q._kernels.interface import KernelConfig
 
 _E4M3 = constant(_dtypes.E4M3)
 _LEAST_E4M3, _MOST_E4M3 = tl.constexpr(2.0**-9), tl.constexpr(_dtypes.E4M3.qmax)

@@ -19,9 +19,9 @@ from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
 from fp8q._results import Mix, Verification
 from fp8q._text import listed, printable
-from fp8q._verification.carried_scales import compare_scales
 from fp8q._verification.comparison import Comparison
 from fp8q._verification.configs import compare_configs
+from fp8q._verification.conversion import compare_scales
 from fp8q._verification.figures import figures
 from fp8q._verification.integrity import Integrity
 from fp8q._verification.report.page import render, report_destination

@@ -109,6 +109,9 @@ def notices(model: Model, steps: list[Step], format: Format) -> Iterator[str]:
             f"errors add up, which costs about {costs}. The errors that fp8q reports are measured against this source. "
             f"For the best result, start from the unquantized model.{offer}"
         )
+        if same_scheme := [pair for pair in rounded if holds(pair[1].encoding.scheme, pair[0].encoding.scheme)]:
+            source, target = same_scheme[0]
+            yield f"{source.name} cannot keep its codes, because {_obstacle(source, target) or 'its scales change'}."
     if decoded := [step.source.name for step in steps if isinstance(step.method, Decode)]:
         yield (
             f"{counted(len(decoded), 'tensor')} will be decoded, and rounded to the model's dtype, which changes a "

@@ -15,12 +15,12 @@ from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Extent, Manifest
 from fp8q._output.manifest_reading import recorded_smoothing
-from fp8q._planning.plan import Gptq
+from fp8q._planning.plan import Gptq, Repack
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
+from fp8q._verification.conversion import changed_weights, has_same_values
 from fp8q._verification.figures import report
 from fp8q._verification.independence import judge_independence
-from fp8q._verification.limits import SAME_VALUES_DB
 from fp8q._verification.measuring import Examine, FindingsLog
 from fp8q._verification.pairing import Pairing, pair_weights
 from fp8q._verification.rescaling import Rescaling
@@ -46,8 +46,10 @@ class Comparison:
         self._entries = {entry.name: entry for entry in manifest.tensors} if manifest and made_from_source else {}
         self._smoothing = self._find_smoothing(bool(made_from_source))
         self._methods = self._entries
-        if manifest and manifest.source_smoothing and not made_from_source:  # only calibration smooths
-            self._methods = {entry.name: entry._replace(method=Gptq.name) for entry in manifest.tensors}
+        if manifest and not made_from_source:
+            # Only calibration smooths, and repacked codes may have come from it too.
+            maybe_calibrated = (e for e in manifest.tensors if manifest.source_smoothing or e.method == Repack.name)
+            self._methods = {entry.name: entry._replace(method=Gptq.name) for entry in maybe_calibrated}
         self._foreign = output.reader if output and not manifest else None
         self._rescaling = Rescaling(method) if self._foreign and (method := self._foreign.rescaled_by) else None
         self._log = FindingsLog()
@@ -69,8 +71,7 @@ class Comparison:
     @property
     def only_changed_format(self) -> bool:
         """Whether the source is quantized too, and has the same values."""
-        sqnr_db = self.total.sqnr_db
-        return bool(self._source and self._source.quantized) and (sqnr_db is None or sqnr_db >= SAME_VALUES_DB)
+        return bool(self._source and self._source.quantized) and has_same_values(self.total)
 
     def measure(self, executor: Executor, advance: Advance) -> None:
         if self._source is None:
@@ -102,6 +103,7 @@ class Comparison:
         else:
             problems += self._pairing.problems
         judge, rescaled = Judge(min_sqnr, self._foreign), []
+        inexact = set() if self._entries else set(changed_weights(self._pairs, self._results))
         for _, weight in self._pairs:
             name, stats = weight.name, self._results[weight.name].stats
             if name in changed:
@@ -109,6 +111,8 @@ class Comparison:
             if isinstance(weight, Quantized):
                 if problem := judge.problem(weight, stats, self._log.findings(name), self._methods.get(name)):
                     problems.append(problem)
+                elif name in inexact:
+                    problems.append(f"{name} has other values than the source's, though most weights have the same.")
             elif stats.mismatches and self._rescaling and self._rescaling.may_change(weight):
                 rescaled.append(name)
             elif stats.mismatches and name not in damaged:

@@ -37,6 +37,7 @@ def _not_shared(output: Model) -> Iterator[str]:
     if not (output.format and output.format.needs_config):
         return
     modules = (module for weight in output.quantized for module in weight.modules)
+    modules = (module for module in modules if len(module.codes.shape) == 2)  # a whole stack is in no fused set
     scales = [scale for module in modules if (scale := module.tensors.get("global_scale"))]
     for name in _sets_that_differ(output.checkpoint.folder, scales):
         yield f"The members of the fused set {name} have different global scales, but engines apply one to them all."

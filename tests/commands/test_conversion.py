@@ -150,21 +150,31 @@ def test_symmetric_gptq_becomes_int4_with_the_same_values(tmp_path, group_size, 
     if result.format == CT:
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
         assert all(sqnr(expected, model.state_dict()[name]) > 45 for name, expected in values.items())
+        disown(tmp_path / "out")
+        scale = "model.layers.0.mlp.up_proj.weight_scale"
+        edit_tensors(tmp_path / "out", scale, lambda tensors: tensors[scale][5, 1].mul_(1.01))
+        [problem] = fp8q.verify(tmp_path / "out", tmp_path / "gptq").problems
+        assert problem.startswith("model.layers.0.mlp.up_proj.weight has")
 
 
 @pytest.mark.parametrize(
-    ("declared", "options", "error"),
+    ("declared", "options", "sentences"),
     [
-        ({}, {}, "convert it without loss with --format compressed-tensors"),
-        ({}, {"format": "modelopt"}, "cannot hold int4.* fit in --format compressed-tensors or native"),
-        ({"sym": False}, {"scheme": "int4"}, "because it has zero points, scattered groups"),
-        ({"desc_act": True}, {"format": CT}, "because it has zero points, scattered groups"),
+        ({}, {}, ["about 12 dB", "convert it without loss with --format compressed-tensors"]),
+        ({"sym": False}, {"scheme": "int4"}, ["about 3 dB", "because it has zero points, scattered groups"]),
+        ({"desc_act": True}, {"format": CT}, ["about 3 dB", "because it has zero points, scattered groups"]),
     ],
 )
-def test_a_conversion_that_would_round_4_bit_codes_again_is_refused(tmp_path, declared, options, error):
+def test_the_plan_says_why_codes_are_rounded_again_and_what_it_costs(tmp_path, declared, options, sentences):
     gptq(tmp_path / "gptq", 128, **declared)
-    with pytest.raises(fp8q.Error, match=error):
-        fp8q.quantize(tmp_path / "gptq", dry_run=True, **options)
+    notices = " ".join(fp8q.quantize(tmp_path / "gptq", dry_run=True, **options).notices)
+    assert "7 tensors must be rounded again" in notices and all(sentence in notices for sentence in sentences)
+
+
+def test_a_format_that_cannot_hold_the_codes_is_refused_with_those_that_can(tmp_path):
+    gptq(tmp_path / "gptq", 128)
+    with pytest.raises(fp8q.UsageError, match=r"cannot hold int4.* fit in --format compressed-tensors or native"):
+        fp8q.quantize(tmp_path / "gptq", format="modelopt", dry_run=True)
 
 
 def test_input_scales_are_measured_for_codes_that_stay(language_model, text, tmp_path):

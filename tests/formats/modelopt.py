@@ -40,7 +40,7 @@ def release(folder, weights, algorithm_for, config=CONFIG, cache=True):
         layers[module] = {"quant_algo": algorithm_for(module)}
         input_scale = torch.tensor(0.0123 if "attn" in name else 0.00456)  # bf16 holds neither
         if weight.ndim == 3:  # a stack, [experts, inputs, outputs]
-            parts = encode(weight.mT, algorithm_for(module), amax) | {"input_scale": input_scale}
+            parts = encode(weight.mT, algorithm_for(module), weight.float().abs().max()) | {"input_scale": input_scale}
             parts = {leaf: part.mT if part.ndim else part for leaf, part in parts.items()}
             tensors |= {module: parts.pop("weight")} | {f"{module}_{leaf}": part for leaf, part in parts.items()}
             continue

@@ -127,7 +127,7 @@ def test_whole_stacks_are_read_and_split_without_loss(tmp_path, algorithm):
     weights = {f"{experts}.gate_up_proj": noise(3, 128, 192), f"{experts}.down_proj": noise(3, 96, 128, seed=1)}
     config = CONFIG | {"model_type": "llama4_text", "architectures": ["Llama4ForCausalLM"]}
     folder = release(tmp_path / "release", weights, lambda _: algorithm, config, cache=False)
-    assert fp8q.verify(folder, save(tmp_path / "model", weights, config), max_memory="200kB").sqnr_db > 20
+    assert fp8q.verify(folder, save(tmp_path / "model", weights, config), max_memory="200kB").ok
     result = fp8q.quantize(folder, tmp_path / "out", format="compressed-tensors")
     assert result.calibration is None and (result.sqnr_db or 999) > 135
     assert fp8q.verify(tmp_path / "out", tmp_path / "model").ok

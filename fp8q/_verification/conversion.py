@@ -1,17 +1,34 @@
-"""The input and KV cache scales of a checkpoint that only changed format, against those of its source."""
+"""A checkpoint that only changed format must have its source's values, and its input and KV cache scales."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import isclose
 
 from fp8q._activations import ActivationScale, key_weights, stored_cache_scales
+from fp8q._executor.job import WeightResult
+from fp8q._executor.specs import Pair
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model
+from fp8q._kernels.interface import ErrorStats
+from fp8q._planning.repacking import holds
+from fp8q._verification.limits import SAME_VALUES_DB
 from fp8q._verification.scales import read_floats
+from fp8q._weights import Quantized, Weight
 
 _TOLERANCE = 2.0**-22  # relative. A reciprocal in fp32 is within a quarter of it.
 
 _Multipliers = dict[tuple[str, str, float], tuple[str, float]]
+
+
+def changed_weights(pairs: list[Pair], results: Mapping[str, WeightResult]) -> list[str]:
+    """The weights that differ from their quantized source's, where most do not. That tells a conversion from others."""
+    alike = [target.name for source, target in pairs if _may_be_repacked(source, target)]
+    changed = [name for name in alike if not has_same_values(results[name].stats)]
+    return changed if 2 * len(changed) < len(alike) else []
+
+
+def has_same_values(stats: ErrorStats) -> bool:
+    return stats.sqnr_db is None or stats.sqnr_db >= SAME_VALUES_DB
 
 
 def compare_scales(output: Model, source: Model) -> Iterator[str]:
@@ -20,6 +37,12 @@ def compare_scales(output: Model, source: Model) -> Iterator[str]:
     for key, (name, value) in ours.items():
         if key in theirs and not isclose(value, theirs[key][1], rel_tol=_TOLERANCE):
             yield f"{name} gives a scale of {value:.7g}, but the source's is {theirs[key][1]:.7g}."
+
+
+def _may_be_repacked(source: Weight, target: Weight) -> bool:
+    if not (isinstance(source, Quantized) and isinstance(target, Quantized)):
+        return False
+    return holds(target.encoding.scheme, source.encoding.scheme)
 
 
 def _multipliers(model: Model) -> _Multipliers:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -168,8 +169,7 @@ class FoldFinder:
         with self._model.smoothed([fold]):  # for experts that are read only as they are called
             found = self._run(layer, call)
         for name, view in views.items():
-            rows, columns = smoothing.factors(name, view.shape)
-            rescale(view, ChannelFactors(1 / rows, 1 / columns))
+            rescale(view, ChannelFactors(*map(np.reciprocal, smoothing.factors(name, view.shape))))
         return len(found) == len(expected) and all(map(torch.equal, found, expected))
 
     def _loaded(self, layer: str, fold: Fold) -> list[str]:

@@ -24,6 +24,10 @@ from fp8q._schemes import INT8_ROW, NVFP4_W4A4
 _SCHEMES = {scheme.name for scheme in (INT8_ROW, NVFP4_W4A4)}
 _MOST_TOKENS = 2**13  # the columns' sizes are only needed to within a factor of two
 _TRIAL_TOKENS = 16
+_NO_FOLDS = (
+    "Nothing was smoothed, because fp8q found no way to do it that leaves this model's output exactly as it is. "
+    "Rounding its activations may cost more than usual, so check the result with fp8q eval."
+)
 
 
 def smoothed_steps(steps: list[Step], folds: list[Fold]) -> list[Step]:
@@ -50,6 +54,7 @@ class Smoother:
         self._wanted = {name for name, target in candidates.targets.items() if target.encoding.scheme.name in _SCHEMES}
         self.layers = {candidates.layer_of[name] for name in self._wanted}  # those that may gain from it
         self._finder = FoldFinder(model, steps, self._wanted)
+        self.notices: list[str] = []
         self._squares: list[_Squares] = []
         self._by_weight: dict[str, _Squares] = {}
 
@@ -64,8 +69,10 @@ class Smoother:
                 by_kind[squares.site.kind].append(fold)
         for left_out in (None, *by_kind):
             folds = [fold for kind, some in by_kind.items() if kind != left_out for fold in some]
-            if not folds or torch.equal(self._result(trial, folds), expected):
+            if folds and torch.equal(self._result(trial, folds), expected):
                 return folds
+        if by_kind or not self._squares:  # and not just a model whose columns are all alike
+            self.notices.append(_NO_FOLDS)
         return []
 
     def _measure(self, batches: list[Tensor], advance: Callable[[int], object]) -> Tensor:

@@ -97,7 +97,7 @@ class CalibrationStage:
                 check_space(staging.output, needed, shutil.disk_usage(staging.root).free, "choose another -o")
             with self._computing():
                 tokens = self._text(store, progress)
-                folds = self._plan.folds = self._folds(tokens, store, progress)
+                folds, unsmoothed = self._smooth(tokens, store, progress)
                 if not store.is_complete:
                     with self._rounding.model.smoothed(folds):
                         self._round(tokens, store, progress)
@@ -110,10 +110,10 @@ class CalibrationStage:
         self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
         steps = self._plan.steps
         steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
-        steps[:] = smoothed_steps(steps, folds)
+        steps[:], self._plan.folds = smoothed_steps(steps, folds), folds
         amaxes, borrowed = share_amaxes(steps, store.amaxes)
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
-        return given, [*about_outcomes(steps, self._candidates, outcomes), *borrowed]
+        return given, [*unsmoothed, *about_outcomes(steps, self._candidates, outcomes), *borrowed]
 
     def measure_effects(self, sets: dict[str, list[Step]], staging: Staging, progress: Progress) -> dict[str, float]:
         """The KL that each of these sets adds, for --target-size. Text that the model writes is kept for `run`."""
@@ -184,17 +184,18 @@ class CalibrationStage:
         store.put_tokens(written.numpy())
         return written
 
-    def _folds(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> list[Fold]:
+    def _smooth(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> tuple[list[Fold], list[str]]:
+        """The folds, and notices."""
         if (stored := store.read_folds()) is not None:
-            return stored
+            return stored, []
         model, _, budget = self._rounding
         smoother = Smoother(model, self._candidates, self._plan.steps)
         if not smoother.layers:
-            return []
+            return [], []
         with model, progress("Smoothing", len(smoother.layers), " layers") as advance:
             folds = smoother.folds(tokens, budget.batch, advance)
         store.put_folds(folds)
-        return folds
+        return folds, smoother.notices
 
     def _round(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> None:
         model, _, budget = self._rounding

@@ -128,7 +128,8 @@ def test_the_served_model_gains(source, smoothed, tmp_path, monkeypatch):
     monkeypatch.setattr(smoothing, "_SCHEMES", set())
     quantize(source, tmp_path / "out")
     write_text(text := tmp_path / "other.txt", 256, seed=1)
-    rough, smooth = (fp8q.evaluate(folder, text=text, device="cpu") for folder in (tmp_path / "out", smoothed))
+    folders = tmp_path / "out", shutil.copytree(smoothed, tmp_path / "copy")  # eval leaves its figures in the folder
+    rough, smooth = (fp8q.evaluate(folder, source, text=text, device="cpu") for folder in folders)
     assert smooth.served_kl < rough.served_kl / 3
     assert not any("may not be the model" in notice for notice in smooth.notices)
 
@@ -149,6 +150,12 @@ def test_the_whole_model_catches_what_a_layer_does_not_show(tmp_path, monkeypatc
     monkeypatch.setattr(FoldFinder, "_keeps_output", overlook_a_norm)
     quantize(source, tmp_path / "out")
     assert makers(tmp_path / "out") == {"v_proj", "up_proj"}
+
+
+def test_a_model_that_cannot_be_smoothed_gets_a_notice(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(smoothing.Smoother, "_result", lambda *_: torch.zeros(1))
+    result = quantize(source, tmp_path / "out")
+    assert result.calibration.smoothed_inputs == 0 and any("Nothing was smoothed" in line for line in result.notices)
 
 
 def test_an_input_that_an_unused_weight_may_read_is_left_alone(source, tmp_path):

@@ -11,6 +11,7 @@ from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8, DType
 from fp8q._results import TensorReport
 from fp8q._schemes import ALL_SCHEMES
 from fp8q._text import decibels
+from fp8q._verification.limits import SAME_VALUES_DB
 
 CALIBRATED = "gptq"
 _ON_PURPOSE = "Calibration lowers the SQNR on purpose, to keep the outputs closer. fp8q eval measures the result."
@@ -74,10 +75,10 @@ class Verdict:
 
 
 def verdicts(tensors: Iterable[TensorReport]) -> list[Verdict]:
-    """One for each group of tensors that have any error, the largest group first."""
+    """One for each group of tensors that have more error than fp32's own, the largest group first."""
     groups = defaultdict(list)
     for tensor in tensors:
-        if tensor.scheme and tensor.sqnr_db is not None:
+        if tensor.scheme and tensor.sqnr_db is not None and tensor.sqnr_db < SAME_VALUES_DB:
             groups[tensor.scheme, tensor.method == CALIBRATED].append(tensor)
     found = [Verdict(scheme, calibrated, members) for (scheme, calibrated), members in sorted(groups.items())]
     return sorted(found, key=lambda verdict: -len(verdict.tensors))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8q
+from fp8q._verification.usual import verdicts
 from tests.formats.tiny import save_tiny
 from tests.models import raw, stored
 
@@ -104,4 +105,5 @@ def test_a_global_scale_that_multiplies_is_the_reciprocal_and_the_cost_is_given(
     module = "model.layers.1.mlp.up_proj"
     assert after[f"{module}.weight_scale_2"] == 1 / before[f"{module}.weight_global_scale"]  # as vLLM computes it
     assert result.sqnr_db > 135 and any("6 parts in 10^8" in notice for notice in result.notices)
+    assert not verdicts(result.tensors)  # the summary would rank the noise of fp32
     assert methods(tmp_path / "second") == {"repack"} and fp8q.verify(tmp_path / "second").ok

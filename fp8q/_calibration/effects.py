@@ -11,6 +11,7 @@ from dataclasses import replace
 from math import isfinite
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from fp8q._calibration.candidates import Candidates
@@ -21,8 +22,8 @@ from fp8q._inference.divergence import Divergence
 from fp8q._inference.streaming import Pause, StreamedModel
 from fp8q._planning.plan import Step
 
-# One set's error would drown in bf16's own. So it is magnified, and the KL, which grows as its square, is scaled back.
-MAGNIFICATION = 4
+# One set's error is magnified, to stand out from the arithmetic's own. The KL grows as its square, and is scaled back.
+MAGNIFICATION = {torch.float32: 4, torch.bfloat16: 8}
 _FEWEST_TOKENS, _MOST_TOKENS = 64, 1024  # in one pass
 _SAMPLE_SHARE = 16  # one part in so many of the text gives the Hessians
 
@@ -46,8 +47,8 @@ def measure_effects(
     effects: dict[str, float] = {}
     for start in range(0, len(names), at_once):
         trial = _Trial(model, {name: sets[name] for name in names[start : start + at_once]}, budget.solver, advance)
-        effects |= {name: kl / MAGNIFICATION**2 for name, kl in trial.divergences(text, sample) if isfinite(kl)}
-    return effects
+        effects.update(trial.divergences(text, sample))
+    return {name: kl / MAGNIFICATION[model.dtype] ** 2 for name, kl in effects.items() if isfinite(kl)}
 
 
 class _NoStore:
@@ -115,5 +116,5 @@ class _Trial(LayerByLayer):
         for parameter in {parameter for name in pause.weights for parameter in model.places[name].parameters}:
             rounded, source = model.parameter(parameter, replaced=True), model.parameter(parameter, replaced=False)
             if rounded is not source and (parameter, pause.experts) not in self._magnified:
-                rounded.sub_(source).mul_(MAGNIFICATION).add_(source)
+                rounded.sub_(source).mul_(MAGNIFICATION[model.dtype]).add_(source)
                 self._magnified.add((parameter, pause.experts))

@@ -12,7 +12,7 @@ import xxhash
 from fp8q._calibration.amax import AmaxObserver, share_amaxes
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.effects import measure_effects
-from fp8q._calibration.fitting import Room, fit_rounding, fit_writing
+from fp8q._calibration.fitting import Room, Rounding, Writing, fit_rounding, fit_writing
 from fp8q._calibration.layers import LayerByLayer
 from fp8q._calibration.notices import about_outcomes
 from fp8q._calibration.smoothing import Smoother, smoothed_steps
@@ -152,8 +152,8 @@ class CalibrationStage:
         usable = usable_memory(self._device, request.max_memory)
         room = Room(usable, str(self._device), is_flag=usable == request.max_memory)
         may_shorten = request.max_tokens is None
-        self._rounding = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
-        self._writing = None if request.text else fit_writing(models, room)
+        self._rounding: Rounding = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
+        self._writing: Writing | None = None if request.text else fit_writing(models, room)
 
     def _dtypes(self) -> list[torch.dtype]:
         """The dtypes to run the model in, fastest first. fp16 is left out, since ordinary activations overflow it."""

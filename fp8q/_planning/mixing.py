@@ -151,7 +151,7 @@ class Mixes:
         experts = self._expert_sets()
         following = [name for name in self.extra_bytes if name not in experts and self._takes_first_scheme(name)]
         tied = [*(experts if TRANSFORMERS in self._engines else experts[:1]), *following]
-        groups = [(name,) for name in self.extra_bytes if name not in tied]
+        groups: list[tuple[str, ...]] = [(name,) for name in self.extra_bytes if name not in tied]
         if experts:
             groups.append(tuple(tied))
         return [Move(sets, sum(self.extra_bytes[name] for name in sets)) for sets in groups]

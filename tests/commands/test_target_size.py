@@ -123,7 +123,8 @@ def test_layers_of_experts_differ_only_where_the_engines_load_that(moe):
 def test_an_effect_is_the_kl_of_rounding_that_set_alone(request, tmp_path, monkeypatch, family, device):
     source = request.getfixturevalue(family)
     tokens = write_text(tmp_path / "text.txt", 257)[64:128][None]  # the second of four windows
-    monkeypatch.setattr(effects, "MAGNIFICATION", 2)  # a tiny model has large errors, which 4 would saturate
+    # A tiny model's errors are large already, and the usual factors would saturate the KL.
+    monkeypatch.setattr(effects, "MAGNIFICATION", dict.fromkeys(effects.MAGNIFICATION, 2))
     result = quantize(
         source, tmp_path / "out", target_size=between(source, 0.7), text=tmp_path / "text.txt", device=device
     )

@@ -7,6 +7,7 @@ from typing import Any
 from fp8q._dtypes import FLOATS, DType
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_EXPERT_DTYPE = "expert_dtype"  # DeepSeek V4's loaders take its experts in the fp8 format for FP4, unless this says fp8
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 
@@ -92,4 +93,7 @@ class Config:
 
         unnamed = dtype and self.model_type and not any(self.document.get(key) for key in _DTYPE_KEYS)
         added = {"quantization_config": quantization, "dtype": dtype.torch_name if dtype and unnamed else None}
-        return clean(self.document) | {key: value for key, value in added.items() if value}
+        document = clean(self.document) | {key: value for key, value in added.items() if value}
+        if "deepseek_v4" in self.model_types and (quantization or {}).get("quant_method") == "fp8":
+            return document | {_EXPERT_DTYPE: "fp8"}
+        return {key: value for key, value in document.items() if key != _EXPERT_DTYPE or not self.quantization}

@@ -45,11 +45,15 @@ def refuse_unknown_format(checkpoint: Checkpoint) -> None:
             raise unread(checkpoint, f"{format} (see {name})")
     if (name := checkpoint.leaves.get("W_q")) and checkpoint.tensors[name].dtype not in FLOATS:
         raise unread(checkpoint, f"HQQ (see {name})")
+    if (name := checkpoint.leaves.get("blocks")) and checkpoint.tensors[name].dtype == "U8":
+        raise unread(checkpoint, f"MXFP4 under the names of gpt-oss's reference code (see {name})")
 
 
 def refuse_leftover_codes(checkpoint: Checkpoint, format: Format | None, weights: Iterable[Weight]) -> None:
     """Integer weights with a scale beside them, that no reader took, would otherwise be copied as they are."""
-    scale_leaves = [leaf for leaf in _SCALE_LEAVES if leaf in checkpoint.leaves]
+    # Where no config describes them, scales under the usual names mean that a config or a marker was lost.
+    usual = ("weight_scale", "weight_scale_inv") if format and format.needs_config else ()
+    scale_leaves = [leaf for leaf in (*_SCALE_LEAVES, *usual) if leaf in checkpoint.leaves]
     for weight in weights if scale_leaves else ():
         if not isinstance(weight, Tensor) or weight.dtype[0] not in "IU" or not weight.name.endswith(".weight"):
             continue

@@ -18,9 +18,9 @@ from fp8q._weights import Quantized, Weight
 START_OVER = "Start from the unquantized model, or run `fp8q dequantize` on this one first."
 # By the bits of the old and the new codes: the SQNR that is lost, against quantizing the original.
 _COST_DB = {
-    (8, 8): "3 dB in an 8-bit scheme",
-    (8, 4): "0.3 dB in a 4-bit scheme",
-    (4, 8): "12 dB in an 8-bit scheme, which keeps the error of the 4-bit codes at twice their size",
+    (8, 8): "3 dB from one 8-bit scheme to another",
+    (8, 4): "0.3 dB from 8 bits to 4",
+    (4, 8): "12 dB from 4 bits to 8, which keep the 4-bit error at twice the size",
     (4, 4): "3 dB from one 4-bit scheme to another",
 }
 

@@ -47,8 +47,11 @@ SUPPORT = (
     Support(format="comfyui", scheme="nvfp4", linears=(COMFYUI,), experts=(COMFYUI,)),
     # fp8q does not write these, but `inspect` meets them in other tools' checkpoints.
     Support(format=_CT, scheme="int8-tensor", linears=_THREE, experts=(VLLM,)),
+    Support(format=_CT, scheme="int8-group", linears=_THREE, experts=(VLLM,)),
+    Support(format=_CT, scheme="int4-row", linears=_THREE),
     Support(format=_CT, scheme="fp8-group", linears=(TRANSFORMERS,)),
     Support(format="fp8", scheme="fp8-tensor", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
+    Support(format="fp8", scheme="mxfp4", linears=_THREE, experts=_THREE),  # only DeepSeek V4's experts are stored so
 )
 
 # TensorRT-LLM publishes no wheel that can be swept. These are the text models in its list of supported models, at

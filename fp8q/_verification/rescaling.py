@@ -23,13 +23,14 @@ from fp8q._verification.decoding import decode
 from fp8q._weights import module_name
 
 _SAMPLED_ROWS, _SAMPLED_BLOCKS, _ROUNDS = 64, 7, 3
+_WIDE = 4096  # with more columns, half as many rows are sampled, since the sample is outside the worker's buffer
 _LEAST_FACTOR = 2.0**-5  # of the median one, so that a column of zeros does not pass for a rescaled one
 # No linear reads these linears' outputs directly, so their rows are never rescaled.
 _ROWS_KEPT = ("q_proj", "k_proj", "o_proj", "out_proj", "gate_proj", "down_proj", "w1", "w2")
 _AFTER_A_NORM = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 _LAYER = re.compile(r".*?\.\d+\.")
 _TOLERANCE, _NOISE = 0.3, 0.1  # of a fitted factor: as a share of itself, and of the median one
-_MOST_MISSES = 0.05  # the share of a norm's channels that may lie outside that
+_MOST_MISSES = 0.2  # the share of a norm's channels that may lie outside that
 
 
 class _Norm(NamedTuple):
@@ -48,7 +49,8 @@ class Rescaling:
 
     def fit(self, kernels: Kernels, name: str, values: Dense, coded: Coded, keep: bool) -> ChannelFactors:
         """The factors that take one matrix of the source to the output's. `keep` remembers those of the columns."""
-        rows = np.linspace(0, values.rows - 1, min(values.rows, _SAMPLED_ROWS)).astype(np.intp)
+        count = min(values.rows, _SAMPLED_ROWS if values.columns <= _WIDE else _SAMPLED_ROWS // 2)
+        rows = np.linspace(0, values.rows - 1, count).astype(np.intp)
         with np.errstate(all="ignore"):  # NaN and Inf are reported by what measures the error
             columns = _fit_columns(*decode(kernels, values, coded, rows), _keeps_rows(name))
             factors = ChannelFactors(np.ones(values.rows, np.float32), columns)
@@ -109,7 +111,7 @@ class Rescaling:
 
 def _fit_columns(source: Floats, output: Floats, rows_kept: bool) -> Floats:
     """The c that minimises Σ(ŵᵢⱼ − rᵢ wᵢⱼ cⱼ)², by alternating least squares. `rows_kept` holds r at 1."""
-    cross, energy = source * output, source * source
+    cross, energy = np.multiply(source, output, out=output), np.square(source, out=source)
     rows = np.ones(len(source), np.float32)
     for number in range(1 if rows_kept else _ROUNDS):
         columns = _usable(np.einsum("i,ij->j", rows, cross) / np.einsum("i,ij->j", rows * rows, energy))

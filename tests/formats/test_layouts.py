@@ -1,6 +1,7 @@
 """The layouts that only other tools write, through every command."""
 
 import json
+import tracemalloc
 from functools import partial
 
 import pytest
@@ -94,6 +95,31 @@ def test_ragged_shapes_in_many_chunks_and_either_orientation(tmp_path, layout, s
     assert sqnr(values[f"{DOWN}.weight"], transposed) > 38
 
 
+def test_memory_does_not_grow_with_the_weight(tmp_path):
+    def peak(rows):
+        weights, folder = {f"{DOWN}.weight": noise(rows, 512)}, tmp_path / str(rows)
+        save_as(folder / "theirs", weights, awq())
+        save(folder / "source", weights)
+        tracemalloc.start()
+        fp8q.dequantize(folder / "theirs", folder / "dense", fsync=False, device="cpu", max_memory="1MB")
+        assert fp8q.verify(folder / "theirs", folder / "source", device="cpu", max_memory="1MB").ok
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(2040)  # compiles
+    assert peak(8192) < peak(2048) + 1_000_000  # the codes alone grow by 1.6 MB
+
+
+@pytest.mark.parametrize(("options", "declared"), [({"scheme": "fp8-block"}, "fp8"), ({"scheme": "fp8-row"}, None)])
+def test_deepseek_v4s_config_no_longer_says_fp4(tmp_path, options, declared):
+    weights = {f"layers.0.ffn.experts.0.w{number}.weight": noise(128, 128) for number in "123"}
+    config = CONFIG | {"model_type": "deepseek_v4", "expert_dtype": "fp4"}
+    save_as(tmp_path / "theirs", weights, LAYOUTS["deepseek-fp4"], config)
+    quantize(tmp_path / "theirs", **options)
+    assert json.loads((tmp_path / "output/config.json").read_text()).get("expert_dtype") == declared
+
+
 def test_gptq_gives_some_modules_other_settings(tmp_path):
     weights = llama(1)
     tensors, values = layouts.encode_linears(weights, gptq().encode)
@@ -184,6 +210,19 @@ def test_another_variant_is_refused_by_its_name(tmp_path, layout, change, name):
     save_as(tmp_path / "theirs", llama(1), layout)
     edit_json(tmp_path / "theirs/config.json", lambda config: config["quantization_config"].update(change))
     refused_by_name(tmp_path / "theirs", name)
+
+
+@pytest.mark.parametrize(
+    ("leaves", "declared", "name"),
+    [
+        (("weight", "weight_scale"), {"quant_method": "mxfp4"}, "mxfp4 with U8 codes"),
+        (("weight", "weight_scale_inv"), layouts.BLOCKS, "fp8 with U8 codes"),
+        (("blocks", "scales"), None, "gpt-oss's reference code"),
+    ],
+)
+def test_unknown_codes_are_not_called_damage(tmp_path, leaves, declared, name):
+    tensors = {f"{DOWN}.{leaf}": torch.ones(64, 64, dtype=torch.uint8) for leaf in leaves}
+    refused_by_name(save(tmp_path / "theirs", tensors, CONFIG | {"quantization_config": declared}), name)
 
 
 @pytest.mark.parametrize(("rows", "scale_rows"), [(1408, 12), (448, 4)], ids=["more scales", "as many"])

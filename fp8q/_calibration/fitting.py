@@ -7,6 +7,7 @@ import torch
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.memory import Budget, share_memory
 from fp8q._errors import UsageError
+from fp8q._inference.placement import token_bytes
 from fp8q._inference.streaming import StreamedModel
 from fp8q._text import counted, format_size
 
@@ -69,7 +70,7 @@ def fit_rounding(
     )
 
 
-def fit_writing(models: list[StreamedModel], room: Room) -> Writing:
+def fit_writing(models: list[StreamedModel], windows: int, length: int, room: Room) -> Writing:
     """Take the first of `models` that leaves half of the room free, or else the last.
 
     A small cache holds few windows at once, which slows the writing far more than a narrower dtype does.
@@ -82,7 +83,10 @@ def fit_writing(models: list[StreamedModel], room: Room) -> Writing:
             f"takes at least {format_size(size + _LEAST_CACHE_BYTES)}, but {room}. Pass --text FILE, with 100,000 "
             "words or so like those that the model will read."
         )
-    cache_bytes = min((room.bytes - size) // 2, _MOST_CACHE_BYTES[model.device.type])
+    # A layer caches less of a token than it hands on, so a small model or a short text has no use for more than this.
+    handed_on = token_bytes(model.module.config, length, model.dtype).waiting
+    useful = windows * length * len(model.plan.layers) * handed_on
+    cache_bytes = min((room.bytes - size) // 2, _MOST_CACHE_BYTES[model.device.type], useful)
     return Writing(model.dtype, cache_bytes, size + cache_bytes)
 
 

@@ -23,11 +23,11 @@ from fp8q._folds import Fold
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.placement import find_device, usable_memory
-from fp8q._inference.self_text import self_written_windows
+from fp8q._inference.self_text import self_written_windows, written_shape
 from fp8q._inference.streaming import StreamedModel
 from fp8q._inference.text_file import TextFile
 from fp8q._inference.tokens import start_tokens
-from fp8q._inference.windows import calibration_windows, even_shape, window_length
+from fp8q._inference.windows import FEWEST_FOR_HESSIANS, calibration_windows
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Gptq, Plan, Step
@@ -65,7 +65,12 @@ class CalibrationStage:
             windows, length = self._tokens.shape
         else:
             config, start = self._architecture.config.get_text_config(), start_tokens(self._architecture.tokenizer)
-            windows, length = even_shape(limit, window_length(config, start, request.sequence_length))
+            windows, length = written_shape(config, start, limit, request.sequence_length)
+            if limit < FEWEST_FOR_HESSIANS:
+                self.notices.append(
+                    f"--max-tokens {limit} is too few: the result may be worse than with no calibration. "
+                    f"Use {FEWEST_FOR_HESSIANS:,} or more."
+                )
         self._fit(windows, length)
         if self._rounding.windows < windows:
             windows = self._rounding.windows
@@ -153,7 +158,9 @@ class CalibrationStage:
         room = Room(usable, str(self._device), is_flag=usable == request.max_memory)
         may_shorten = request.max_tokens is None
         self._rounding: Rounding = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
-        self._writing: Writing | None = None if request.text else fit_writing(models, room)
+        self._writing: Writing | None = (
+            None if request.text else fit_writing(models, self._rounding.windows, length, room)
+        )
 
     def _dtypes(self) -> list[torch.dtype]:
         """The dtypes to run the model in, fastest first. fp16 is left out, since ordinary activations overflow it."""

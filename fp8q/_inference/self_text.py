@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
@@ -36,12 +37,11 @@ def self_written_windows(
     """Sample text from a loaded transformers model: int64 [windows, length] on the CPU, like `calibration_windows`.
 
     Each window has the start tokens, a random word, and what the model continues with at temperature 1. The same
-    arguments give the same tokens on one device. `cache_bytes` bounds the KV cache, and so sets the batch size.
+    arguments give the same tokens on one device. `cache_bytes` bounds the cache, and so sets the batch size.
     `advance` is told how many tokens each step has added.
     """
     config, start = model.config.get_text_config(), start_tokens(tokenizer)
-    count, length = even_shape(max_tokens, window_length(config, start, sequence_length))
-    length = max(length, len(start) + 1)
+    count, length = written_shape(config, start, max_tokens, sequence_length)
     vocabulary = min(len(tokenizer), config.vocab_size)  # embeddings are often padded beyond the tokenizer
 
     # All random numbers are drawn first, so that they depend on neither the device nor the batch size.
@@ -51,13 +51,19 @@ def self_written_windows(
     prompts = torch.cat([chosen.new_tensor(start).expand(count, -1), chosen], dim=1)
     draws = torch.rand(count, length - prompts.shape[1], generator=generator, dtype=torch.float32, device="cpu")
 
-    window_bytes = _cache_bytes_per_token(model, prompts[:1]) * length
+    window_bytes = _cache_bytes_per_window(model, prompts[:1], length)
     at_once = max(1, min(_MOST_AT_ONCE, cache_bytes // max(1, window_bytes)))
     batches, _ = even_shape(count, at_once)
     pairs = zip(prompts.tensor_split(batches), draws.tensor_split(batches), strict=True)
     return torch.cat(
         [_continue(model, some_prompts, some_draws, vocabulary, advance) for some_prompts, some_draws in pairs]
     )
+
+
+def written_shape(config: Any, start: list[int], max_tokens: int, sequence_length: int | None) -> tuple[int, int]:
+    """The count and the length of the windows. Each has room for a word after the start tokens."""
+    count, length = even_shape(max_tokens, window_length(config, start, sequence_length))
+    return count, max(length, len(start) + 1)
 
 
 class _PreallocatedLayer(DynamicLayer):
@@ -158,8 +164,16 @@ def _preallocate(output: Any, length: int) -> None:
             layers[number] = _PreallocatedLayer(layer, length)
 
 
-def _cache_bytes_per_token(model: Any, prompt: torch.Tensor) -> int:
-    """Measured with one token, since configs describe their attention in many ways."""
+def _cache_bytes_per_window(model: Any, prompt: torch.Tensor, length: int) -> int:
+    """Measured with one token, since configs describe their attention in many ways.
+
+    Keys and values grow with each token. The states of Mamba and of linear attention do not, but can be larger.
+    """
     output = model(input_ids=prompt[:, :1].to(model.device), use_cache=True)
-    tensors = (getattr(layer, name, None) for layer in _layers(output) for name in ("keys", "values"))
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    return sum(
+        tensor.nbytes * (length if name in ("keys", "values") else 1)
+        for layer in _layers(output)
+        for name, held in vars(layer).items()
+        for tensor in tree_leaves(held)
+        if isinstance(tensor, torch.Tensor) and tensor.ndim
+    )

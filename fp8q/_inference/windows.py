@@ -20,7 +20,7 @@ from fp8q._text import counted
 
 SEQUENCE_LENGTH = 512  # the default
 _FEWEST_FOR_IMPORTANCE = 100  # tokens; a mean square per column settles quickly
-_FEWEST_FOR_HESSIANS = 4096  # tokens; a Hessian is singular with fewer than the layer has inputs
+FEWEST_FOR_HESSIANS = 4096  # tokens; a Hessian is singular with fewer than the layer has inputs
 _TOKEN = np.dtype(np.int32)
 
 
@@ -102,7 +102,7 @@ def calibration_windows(
         share = max(1, length - repeated)
         even = replace(windows, length=share + repeated, tokens=count * share)
         inputs = next(even.batches(count))[:, :-1].contiguous()
-    _warn_if_short(text, inputs.numel(), _FEWEST_FOR_HESSIANS)
+    _warn_if_short(text, inputs.numel(), FEWEST_FOR_HESSIANS)
     return inputs
 
 

@@ -210,3 +210,11 @@ def test_the_modules_that_add_to_the_residual_stream_are_found_from_their_output
     outputs = {"q": q, "o": o, "down": down}
     assert fit_multipliers(outputs, 0.22 * (o + down)) == {"o": 0.22, "down": 0.22}
     assert fit_multipliers(outputs, o.sign() + down.sign()) == {}
+
+
+@pytest.mark.parametrize(("max_tokens", "sequence_length"), [(1, None), (9, 2)])
+def test_a_few_self_written_tokens_get_a_notice_and_little_memory(tmp_path, max_tokens, sequence_length):
+    source = publish(tmp_path / "model", build(num_hidden_layers=1), bos=True)
+    result = quantize(source, tmp_path / "out", max_tokens=max_tokens, sequence_length=sequence_length)
+    assert any(f"--max-tokens {max_tokens} is too few" in notice for notice in result.notices)
+    assert result.calibration.memory_bytes < 10**8

@@ -55,6 +55,13 @@ def test_the_seed_alone_decides_the_text(tokenizer):
     assert not torch.equal(windows, self_written_windows(model, tokenizer, 40, 8, seed=2))
 
 
+def test_a_recurrent_state_counts_towards_the_cache(tokenizer):
+    model, counts = model_of("mamba"), []
+    state_bytes = 4 * model.config.intermediate_size * (model.config.state_size + model.config.conv_kernel)
+    self_written_windows(model, tokenizer, 24, 4, seed=0, cache_bytes=2 * state_bytes, advance=counts.append)
+    assert counts[1] == 2  # windows at once, of six
+
+
 def test_damaged_weights_are_an_error(tokenizer):
     model = model_of("llama").requires_grad_(False)
     model.model.norm.weight[0] = torch.nan

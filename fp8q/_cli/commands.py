@@ -180,6 +180,9 @@ def cli() -> None:
     help="Write the layout of this quantized release of the same architecture: a folder or a Hub id.",
 )
 @click.option(
+    "--allow-missing-mtp", is_flag=True, help="With --like, accept a model that has no multi-token prediction layer."
+)
+@click.option(
     "--engine",
     multiple=True,
     metavar="NAME",

@@ -37,6 +37,7 @@ class QuantizeOptions(WriteOptions, total=False):
     skip: Iterable[str]
     rules: Iterable[str] | Mapping[str, str]  # "GLOB=SCHEME", or {glob: scheme}
     like: Location | None  # a quantized checkpoint, whose layout takes the place of the five options above
+    allow_missing_mtp: bool  # False
     scales: str | None
     engine: str | Iterable[str]
     strict: bool  # False

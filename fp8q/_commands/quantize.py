@@ -36,9 +36,9 @@ if TYPE_CHECKING:  # each is imported only by a run that uses it
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
     """Quantize a model folder, a safetensors file or a Hub model into the folder `output`.
 
-    The options are those of the command line: scheme, group_size, format, skip, rules, like, scales, engine, strict,
-    importance, calibrate, text, max_tokens, sequence_length, kv_cache, dry_run, exclude, overwrite, fsync, max_memory,
-    target_size, revision, ray, device and progress.
+    The options are those of the command line: scheme, group_size, format, skip, rules, target_size, like,
+    allow_missing_mtp, scales, engine, strict, importance, calibrate, text, max_tokens, sequence_length, kv_cache,
+    dry_run, exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
     """
     started = time.monotonic()
     refuse_conflicts(options)
@@ -49,7 +49,7 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     choices = choices_like(release, options) if release else for_quantized_source(model, choices)
     mix = _prepare_mix(model, choices, options) if choices.target_size else None
     if release:
-        plan = plan_like(model, release, choices)
+        plan = plan_like(model, release, choices, options.get("allow_missing_mtp", False))
     elif mix:
         plan = mix.plan
     else:

@@ -12,12 +12,16 @@ from fp8q._in_memory.stream import Pass, check_pair
 
 
 def quantize_tensors(
-    named_tensors: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor], like: Location
+    named_tensors: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+    like: Location,
+    *,
+    allow_missing_mtp: bool = False,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the (name, tensor) pairs that `fp8q quantize --like` would write for these weights.
 
     The pairs may come in any order and on any device. They are read one at a time, and a fused set's results are
     yielded as soon as its last member has come. CUDA tensors are quantized on the current stream, with no wait.
+    Names may be those of a saved checkpoint, or those of a transformers model's `state_dict()`.
     """
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     if not isinstance(pairs, Iterable):
@@ -25,7 +29,7 @@ def quantize_tensors(
     if hasattr(named_tensors, "__getitem__"):  # a container can be read twice, so a wrong one is refused at once
         for pair in islice(pairs, 1):
             check_pair(pair)
-    return _results(pairs, Pass(find_layout(like)))
+    return _results(pairs, Pass(find_layout(like), allow_missing_mtp))
 
 
 def _results(pairs: Iterable[object], current: Pass) -> Iterator[tuple[str, torch.Tensor]]:

@@ -3,22 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from fp8q._checkpoint.checkpoint import Location, is_hub_id
-from fp8q._errors import UsageError
+from fp8q._errors import CheckpointError, UsageError
 from fp8q._in_memory.weights import WeightQuantizer
 from fp8q._inference.state_dict import torch_dtype
 from fp8q._planning.choices import parse_choices
 from fp8q._planning.dequantization import dense_target
-from fp8q._planning.like.matching import find_embedding, is_head
+from fp8q._planning.like.matching import find_embedding, is_head, is_rebuilt
 from fp8q._planning.like.release import Release, open_release
 from fp8q._planning.plan import Round, Step
 from fp8q._weights import Quantized, Weight
+
+if TYPE_CHECKING:
+    from fp8q._in_memory.parameters import Parameter
 
 _DECIDING = (".json", ".safetensors")  # the files that decide a layout
 
@@ -44,10 +47,26 @@ class Layout:
         steps = list(release.steps(release.decide(weights), parse_choices({})))
         self.expected = {step.target.name: self._expect(step) for step in steps}
         self.set_sizes = Counter(each.fused_set for each in self.expected.values() if each.quantizer)
+        self.head = next(filter(is_head, self.expected), None)
         # A release may store its tied head, which a model's parameters list only as the embedding.
-        embedding = find_embedding(weights) if release.config.ties_head else None
-        self.tied_head = next(filter(is_head, self.expected), None) if embedding else None
-        self.embedding = embedding.name if embedding and self.tied_head else None
+        embedding = find_embedding(weights) if self.head and release.config.ties_head else None
+        self.tied_embedding = embedding.name if embedding else None
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether a tensor that the release lacks is one that its loaders do not need."""
+        if is_head(name):
+            return self.head is None and self.release.config.may_tie_head
+        return is_rebuilt(name)
+
+    @cached_property
+    def parameters(self) -> dict[str, "Parameter"]:
+        """What transformers calls the release's weights. It is asked only once a name is not the release's own."""
+        try:
+            from fp8q._in_memory.parameters import find_parameters
+
+            return find_parameters(self.release)
+        except (ImportError, CheckpointError):  # then the names cannot have come from transformers 5
+            return {}
 
     def _expect(self, step: Step) -> Expected:
         target, quantizer = step.target, None

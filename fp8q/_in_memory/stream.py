@@ -1,6 +1,5 @@
 """One pass over a model's tensors: checking each against the release, and giving out fused sets as they complete."""
 
-import difflib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import reduce
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from fp8q._errors import ArgumentError, DeviceError, UsageError
 from fp8q._in_memory.layout import Expected, Layout
-from fp8q._in_memory.stacks import Unstacker
+from fp8q._in_memory.names import Renamer
 from fp8q._in_memory.weights import Pair, WeightQuantizer
 from fp8q._ops.library import find_amaxes
 from fp8q._ops.options import VALUE_TYPES
-from fp8q._planning.like.matching import is_rebuilt, is_redundant
+from fp8q._planning.like.matching import dropped_mtp, is_rebuilt
 from fp8q._text import counted, listed
 
 
@@ -38,9 +37,10 @@ class _FusedSet:
 class Pass:
     """No tensor that is passed in is needed after `add` returns, so its memory may be used again."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, allow_missing_mtp: bool) -> None:
         self._layout, self._label = layout, layout.release.label
-        self._unstacker = Unstacker(layout.expected, layout.release.config)
+        self._allow_missing_mtp = allow_missing_mtp
+        self._renamer = Renamer(layout)
         self._seen: set[str] = set()
         self._sets: dict[str, _FusedSet] = defaultdict(_FusedSet)
         self._embedding: Tensor | None = None  # stands for a tied head that never comes
@@ -49,36 +49,39 @@ class Pass:
         """Take one pair, and return those that are complete with it."""
         name, tensor = check_pair(pair)
         try:
-            if name in self._layout.expected or not self._unstacker.takes(name):
-                return self._add_weight(name, tensor)
-            return [each for expert in self._unstacker.split(name, tensor) for each in self._add_weight(*expert)]
+            weights = self._renamer.as_released(name, tensor)
+            return [result for weight in weights for result in self._add_weight(*weight)]
         except FloatingPointError:
             raise UsageError(f"{name} holds NaN or Inf, which cannot be quantized.") from None
         except torch.OutOfMemoryError:
             raise DeviceError(f"{tensor.device} ran out of memory for {name}. Keep fewer of the results.") from None
 
     def finish(self) -> list[Pair]:
-        head, pairs = self._layout.tied_head, []
+        head, pairs = self._layout.head, []
         if head and head not in self._seen and self._embedding is not None:
             pairs = self.add((head, self._embedding))
-        missing = (name for name in self._layout.expected if name not in self._seen)
-        if needed := [name for name in missing if not is_rebuilt(name)]:
-            raise UsageError(
-                f"{self._label} has {counted(len(needed), 'tensor')} that the pairs lack: {listed(needed)}. "
-                "Pass all of the model's tensors, as its state_dict() gives them."
-            )
+        self._check_complete()
         return pairs
+
+    def _check_complete(self) -> None:
+        missing = [name for name in self._layout.expected if name not in self._seen and not is_rebuilt(name)]
+        if not missing:
+            return
+        remedy = "Pass all of the model's tensors, as its state_dict() gives them."
+        if set(missing) == dropped_mtp(self._layout.expected, self._seen, self._layout.release.config):
+            if self._allow_missing_mtp:
+                return
+            remedy = "They are for multi-token prediction, which transformers drops. Pass allow_missing_mtp=True."
+        count = counted(len(missing), "tensor")
+        raise UsageError(f"{self._label} has {count} that the pairs lack: {listed(missing)}. {remedy}")
 
     def _add_weight(self, name: str, tensor: Tensor) -> list[Pair]:
         if name in self._seen:
             raise UsageError(f"{name} was passed twice. Pass each of the model's tensors once.")
         self._seen.add(name)
-        if (expected := self._layout.expected.get(name)) is None:
-            if is_redundant(name, self._layout.release.config):
-                return []
-            raise UsageError(f"{self._label} has no tensor {name}. {self._suggest(name)}")
+        expected = self._layout.expected[name]
         self._check(name, tensor, expected)
-        if name == self._layout.embedding and self._layout.tied_head not in self._seen:
+        if name == self._layout.tied_embedding and self._layout.head not in self._seen:
             self._embedding = tensor.clone()
         if expected.quantizer is None:
             return [(name, tensor.to(expected.dtype).contiguous())]
@@ -88,8 +91,9 @@ class Pass:
         is_last = members.arrived == self._layout.set_sizes[expected.fused_set]
         quantizer, matrices = expected.quantizer, expected.quantizer.matrices(tensor)
         if quantizer.encoding.scheme.needs_amax:
-            held = matrices.clone() if not is_last and matrices.data_ptr() == tensor.data_ptr() else matrices
-            members.waiting.append(_Waiting(quantizer, held, find_amaxes(held), tensor.device))
+            if not is_last and matrices.data_ptr() == tensor.data_ptr():  # the caller may overwrite it meanwhile
+                matrices = matrices.clone()
+            members.waiting.append(_Waiting(quantizer, matrices, find_amaxes(matrices), tensor.device))
         else:
             members.done += _moved(quantizer.quantize(matrices, None), tensor.device)
         return _completed(self._sets.pop(expected.fused_set)) if is_last else []
@@ -102,13 +106,6 @@ class Pass:
             )
         if tensor.dtype != expected.dtype and not (tensor.dtype in VALUE_TYPES and expected.dtype in VALUE_TYPES):
             raise UsageError(f"{name} is {tensor.dtype}, but {self._label} needs it as {expected.dtype}.")
-
-    def _suggest(self, name: str) -> str:
-        """A wrapper such as torch.compile or DDP adds a prefix to every name, so that is tried first."""
-        names = self._layout.expected
-        endings = [known for known in names if name.endswith(f".{known}") or known.endswith(f".{name}")]
-        nearest = endings or difflib.get_close_matches(name, list(names)[:2000], n=1)
-        return "Pass the names that a saved checkpoint has" + (f", such as {nearest[0]}." if nearest else ".")
 
 
 def _completed(members: _FusedSet) -> list[Pair]:

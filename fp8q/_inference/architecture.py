@@ -31,11 +31,11 @@ class Architecture:
 
 def find_architecture(checkpoint: Checkpoint) -> Architecture:
     with TRANSFORMERS_LOCK:
-        config = _read_config(checkpoint)
+        config = read_config(checkpoint)
         return Architecture(_find_class(checkpoint, config), config, _load_tokenizer(checkpoint, config))
 
 
-def _read_config(checkpoint: Checkpoint) -> Any:
+def read_config(checkpoint: Checkpoint) -> Any:
     label, document = checkpoint.folder.label, checkpoint.config.rewritten(None)
     model_type = document.get("model_type")
     if not isinstance(model_type, str):

@@ -5,6 +5,7 @@ error and computes garbage. So when in doubt a weight is kept, with the reason.
 """
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class Selector:
         self._tied = config.ties_head
         self._conv1d = not CONV1D_TYPES.isdisjoint(config.model_types)
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
-        self._first_mtp = config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
+        self._first_mtp = _first_mtp_layer(config)
         self._fragile = loader.fragile
         self._by_pattern = cache(self._judge)
 
@@ -76,7 +77,7 @@ class Selector:
             return PARAMETER
         if keep := self._by_pattern(layer_pattern(module_name(weight.name), "0")):
             return keep
-        if self._first_mtp and (layer := _LAYER.search(f".{weight.name}")) and int(layer[1]) >= self._first_mtp:
+        if self._first_mtp and _layer_number(weight.name) >= self._first_mtp:
             return MTP
         return SMALL if min(weight.shape[-2:]) < SMALLEST_SIDE else None
 
@@ -106,6 +107,21 @@ class Selector:
             (TOWER, not self._towers and _TOWER.search(part)),
         )
         return next((keep for keep, applies in rules if applies), None)
+
+
+def find_mtp(names: Iterable[str], config: Config) -> set[str]:
+    """Those of these tensors that are for multi-token prediction."""
+    first = _first_mtp_layer(config)
+    return {name for name in names if _MTP.search(name) or (first and _layer_number(name) >= first)}
+
+
+def _first_mtp_layer(config: Config) -> int | None:
+    """Some models number their multi-token prediction layers after the others."""
+    return config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
+
+
+def _layer_number(name: str) -> int:
+    return int(layer[1]) if (layer := _LAYER.search(f".{name}")) else -1
 
 
 def layer_pattern(name: str, placeholder: str = "*") -> str:

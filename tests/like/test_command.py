@@ -222,6 +222,26 @@ def test_a_tied_head_is_stored_if_the_release_stores_it(tmp_path, release_has_he
     assert_same_tensors(fp8q.quantize_tensors(tensors, like=release), stored(release))
 
 
+@pytest.mark.parametrize("layer", ["model.layers.1", "mtp.layers.0"])
+def test_a_dropped_mtp_layer_is_refused_unless_it_is_allowed(tuned, tmp_path, layer):
+    mtp = {f"{layer}.self_attn.o_proj.weight": noise(128, 128), f"{layer}.enorm.weight": noise(256)}
+    base = save(tmp_path / "base", deepseek() | mtp, config := DEEPSEEK | {"num_nextn_predict_layers": 1})
+    with_mtp = quantize(base, tmp_path / "with-mtp", scheme="fp8-block", format="fp8").output
+    with pytest.raises(fp8q.UsageError, match=f"{layer}.enorm.weight.*--allow-missing-mtp"):
+        quantize(tuned, tmp_path / "out", like=with_mtp)
+    with pytest.raises(fp8q.UsageError, match=f"{layer}.enorm.weight.*allow_missing_mtp=True"):
+        list(fp8q.quantize_tensors(stored(tuned), like=with_mtp))
+
+    output = quantize(tuned, tmp_path / "out", like=with_mtp, allow_missing_mtp=True).output
+    assert stored(output).keys() == stored(with_mtp).keys() - mtp.keys()
+    assert fp8q.verify(output, device="cpu").problems == []
+    assert_same_tensors(fp8q.quantize_tensors(stored(tuned), like=with_mtp, allow_missing_mtp=True), stored(output))
+
+    partial = save(tmp_path / "partial", deepseek() | {f"{layer}.enorm.weight": noise(256)}, config)
+    with pytest.raises(fp8q.UsageError, match=f"it lacks {layer}.self_attn.o_proj.weight"):
+        quantize(partial, tmp_path / "again", like=with_mtp, allow_missing_mtp=True)
+
+
 def test_an_fp8_source_is_rounded_again_only_for_other_scales(tuned, release, tmp_path):
     first = quantize(tuned, tmp_path / "first", like=release).output
     assert_same_tensors(stored(quantize(first, tmp_path / "same", like=release).output).items(), stored(first))

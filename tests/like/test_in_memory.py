@@ -9,6 +9,7 @@ import torch
 
 import fp8q
 from fp8q._in_memory import layout
+from tests.formats.tiny import save_tiny
 from tests.like.releases import (
     DEEPSEEK,
     OWN,
@@ -115,6 +116,19 @@ def test_a_set_comes_out_with_its_last_member_and_buffers_may_be_reused(tmp_path
         assert last_read == max(next(each for each in sets if weight in each), key=read.index)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gemma3", "bert"])
+def test_a_transformers_model_has_other_names_than_its_checkpoint(tmp_path, family):
+    model = save_tiny(tmp_path / "tuned", family)
+    release = quantize(tmp_path / "tuned", tmp_path / "release").output
+    assert_same_tensors(fp8q.quantize_tensors(model.state_dict(), like=release), stored(release))
+    wrapped = model.named_parameters(prefix="module._orig_mod")
+    assert_same_tensors(fp8q.quantize_tensors(wrapped, like=release), stored(release))
+
+    name, parameter = list(model.named_parameters())[-2]
+    with pytest.raises(fp8q.UsageError, match=f"{name} has the shape"):
+        list(fp8q.quantize_tensors({name: parameter[:1]}, like=release))
+
+
 class Sharded(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
@@ -126,7 +140,7 @@ class Sharded(torch.Tensor):
     [
         (lambda pairs: [pair for pair in pairs if pair[0] != K], f"1 tensor that the pairs lack: {K}"),
         (lambda pairs: [*pairs, (K, noise(128, 256))], f"{K} was passed twice"),
-        (lambda pairs: [(f"_orig_mod.{K}", noise(128, 256))], f"no tensor _orig_mod.{K}.* such as {K}"),
+        (lambda pairs: [(f"policy.{K}", noise(128, 256))], f"no tensor policy.{K}.* such as {K}"),
         (lambda pairs: [(K, noise(64, 256))], rf"{K} has the shape \[64, 256\], but \[128, 256\]"),
         (lambda pairs: [(K, noise(128, 256).double())], f"{K} is torch.float64"),
         (lambda pairs: [(K, noise(128, 256) / 0)], f"{K} holds NaN or Inf"),

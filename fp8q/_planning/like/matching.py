@@ -7,6 +7,7 @@ from dataclasses import replace
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
+from fp8q._planning.selection import find_mtp
 from fp8q._weights import Weight
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embeddings)\.weight$")
@@ -39,6 +40,12 @@ def aligned(weights: list[Weight], config: Config, names: Collection[str]) -> li
     if config.ties_head and not has_head and isinstance(embedding := find_embedding(weights), Tensor):
         kept += [replace(embedding, name=name) for name in names if is_head(name)]
     return kept
+
+
+def dropped_mtp(released: Iterable[str], given: Iterable[str], config: Config) -> set[str]:
+    """The release's tensors for multi-token prediction, if none of them is given. transformers does not load them."""
+    mtp = find_mtp(released, config)
+    return mtp if mtp.isdisjoint(given) else set()
 
 
 def mismatch(source: Weight, expected: Weight) -> str | None:

@@ -17,7 +17,7 @@ from fp8q._planning.decisions import Decision
 from fp8q._planning.experts import restack
 from fp8q._planning.faults import find_faults
 from fp8q._planning.kv_cache import cache_obstacles
-from fp8q._planning.like.matching import aligned, is_rebuilt, mismatch
+from fp8q._planning.like.matching import aligned, dropped_mtp, is_rebuilt, mismatch
 from fp8q._planning.like.release import Release
 from fp8q._planning.plan import Cast, Copy, Decode, Plan, Repack, Round, Step, place
 from fp8q._text import counted, listed
@@ -41,8 +41,12 @@ _TIED = "tie_word_embeddings"
 
 
 def refuse_conflicts(options: Mapping[str, Any]) -> None:
+    if options.get("like") is None:
+        if options.get("allow_missing_mtp"):
+            raise UsageError("--allow-missing-mtp applies only with --like. Leave it out.")
+        return
     for name, flag in _DECIDED.items():
-        if options.get("like") is not None and options.get(name) not in (None, "auto", [], {}):
+        if options.get(name) not in (None, "auto", [], {}):
             raise UsageError(
                 f"--like takes the whole layout from the release, so it cannot go with {flag}. Leave one out."
             )
@@ -51,7 +55,9 @@ def refuse_conflicts(options: Mapping[str, Any]) -> None:
 def choices_like(release: Release, options: Mapping[str, Any]) -> Choices:
     """The choices that the release makes, with those that are left to the user: how scales and codes are found."""
     choices = parse_choices(options)
-    asked = "--importance" if choices.weighted else f"--scales {choices.scales}" if options.get("scales") else None
+    asked = f"--scales {choices.scales}" if options.get("scales") else None
+    if choices.weighted:
+        asked = "--importance"
     schemes = {weight.encoding.scheme for weight in release.model.quantized}
     if release.reader.declares_pow2_scales and asked and choices.scales != "pow2":
         raise UsageError(f"The config of {release.label} asks for power-of-two scales. Leave {asked} out.")
@@ -64,7 +70,7 @@ def choices_like(release: Release, options: Mapping[str, Any]) -> Choices:
     return replace(choices, scheme=release.leading_scheme, format=release.format)
 
 
-def plan_like(model: Model, release: Release, choices: Choices) -> Plan:
+def plan_like(model: Model, release: Release, choices: Choices, allow_missing_mtp: bool) -> Plan:
     model.require_sound()
     config, format = model.checkpoint.config, release.format
     originals = restack(model.weights, config)
@@ -73,7 +79,14 @@ def plan_like(model: Model, release: Release, choices: Choices) -> Plan:
     weights = release.model.weights
     if any(source.name not in released for source in sources):  # the release may have split the source's stacks
         weights = restack(weights, release.config, originals)
-    decisions = release.decide(weights)
+    dropped = dropped_mtp([weight.name for weight in weights], [source.name for source in sources], release.config)
+    if dropped and not allow_missing_mtp:
+        raise UsageError(
+            f"{model.checkpoint.folder.label} lacks the multi-token prediction layer of {release.label}: "
+            f"{listed(sorted(dropped))}. transformers drops it, and only speculative decoding needs it. "
+            "Pass --allow-missing-mtp to write the rest."
+        )
+    decisions = release.decide([weight for weight in weights if weight.name not in dropped])
     templates = {step.target.name: step for step in release.steps(decisions, choices)}
     _compare_architectures(model, release, sources, templates)
     if (choices.calibrated or choices.weighted) and (what := next(_not_calibrated(decisions, templates), None)):
@@ -150,14 +163,15 @@ def _step(source: Weight, template: Step, model: Model) -> Step:
             return template._replace(source=source, method=Decode())
         return template._replace(source=source, method=Copy() if source.dtype == target.dtype else Cast())
     assert isinstance(method, Round)
-    has_pow2 = isinstance(source, Quantized) and (source.encoding.scheme.scales != F32 or _declares_pow2(model))
-    if repacking.can_repack(source, target) and (has_pow2 or not method.config.pow2):
+    if repacking.can_repack(source, target) and (_has_pow2_scales(source, model) or not method.config.pow2):
         return template._replace(source=source, method=Repack())
     return template._replace(source=source)
 
 
-def _declares_pow2(model: Model) -> bool:
-    return model.reader is not None and model.reader.declares_pow2_scales
+def _has_pow2_scales(weight: Weight, model: Model) -> bool:
+    if not (isinstance(weight, Quantized) and model.reader):
+        return False
+    return weight.encoding.scheme.scales != F32 or model.reader.declares_pow2_scales
 
 
 def _described_as(plan: Plan, release: Release) -> Plan:

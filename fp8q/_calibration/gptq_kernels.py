@@ -9,8 +9,8 @@ from torch import Tensor
 from fp8q._dtypes import F32
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
-from fp8q._kernels.cpu.feedback import SCRATCH_ROWS, feedback_kernel
-from fp8q._kernels.cpu.lanes import LANES
+from fp8q._kernels.cpu.kernel import find_kernel
+from fp8q._kernels.cpu.sizes import FEEDBACK_SCRATCH_ROWS, LANES
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import Factors
 from fp8q._kernels.interface import Context, Dense
@@ -53,7 +53,7 @@ class CpuSolver:
 
     def __init__(self, config: KernelConfig, group: int, pool: ThreadPool) -> None:
         self._config, self._pool = config, pool
-        self._kernel = feedback_kernel(config, group)
+        self._kernel = find_kernel("feedback.feedback_kernel", config, group)
 
     def search_scales(self, weight: Tensor, importance: Tensor, scales: Tensor) -> None:
         kernels, values = CpuKernels(), Dense(weight.numpy().view(np.uint8), F32)
@@ -70,7 +70,7 @@ class CpuSolver:
         threads = max(min(torch.get_num_threads(), roundings // _LEAST_PER_THREAD), 1)
 
         def round_share(thread: int) -> None:
-            scratch = np.empty((SCRATCH_ROWS, workspace.group, LANES), np.float32)
+            scratch = np.empty((FEEDBACK_SCRATCH_ROWS, workspace.group, LANES), np.float32)
             self._kernel(arrays, scratch, first, strips * thread // threads, strips * (thread + 1) // threads)
 
         others = self._pool.map(round_share, range(1, threads))

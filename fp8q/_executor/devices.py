@@ -16,7 +16,7 @@ from fp8q._errors import DeviceError, only_own_errors
 from fp8q._kernels.device_choice import wants_gpu
 from fp8q._kernels.interface import Bytes, Kernels
 
-# CUDA usually starts sooner than Numba is imported. Where it does not, `auto` lets the CPU begin.
+# CUDA usually starts sooner than Numba compiles a kernel. Where it does not, `auto` lets the CPU begin.
 _PATIENCE_SECONDS = 1.0
 
 
@@ -136,7 +136,9 @@ class _GpuThenCpu:
 def _cpu_kernels() -> Kernels:
     with only_own_errors():  # an OSError from loading LLVM would otherwise pass for a fault of the output's disk
         from fp8q._kernels.cpu.backend import CpuKernels
+        from fp8q._kernels.cpu.kernel import check_compiler
 
+        check_compiler()
     return CpuKernels()
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
-from fp8q._kernels.cpu.page_table import compact_kernel
+from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
@@ -89,4 +89,4 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
-    compact_kernel()(table.numpy(), starts.numpy(), indices.numpy().reshape(-1))
+    find_kernel("page_table.compact_kernel")(table.numpy(), starts.numpy(), indices.numpy().reshape(-1))

@@ -49,7 +49,7 @@ class Examine(MeasureError):
         return error_stats
 
     def _examine(self, kernels: Kernels, chunk: Chunk, all_coded: Coded, matrix: int) -> ErrorStats:
-        from fp8q._kernels.cpu.block_errors import measure  # Numba is slow to import
+        from fp8q._kernels.cpu.block_errors import measure  # loading LLVM takes time and memory
 
         name, values, coded = chunk.names[matrix], chunk.values.matrix(matrix), all_coded.matrix(matrix)
         is_first = not (chunk.first or self.part.first_row or self.part.expert)

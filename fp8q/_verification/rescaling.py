@@ -122,7 +122,7 @@ def _fit_columns(source: Floats, output: Floats, rows_kept: bool) -> Floats:
 
 def _fit_rows(values: Dense, coded: Coded, factors: ChannelFactors) -> Floats:
     """Each row's factor is that of a median block, so a block with a wrong scale still stands out."""
-    from fp8q._kernels.cpu.block_errors import measure  # Numba is slow to import
+    from fp8q._kernels.cpu.block_errors import measure  # loading LLVM takes time and memory
 
     found = measure(values, coded, factors, _SAMPLED_BLOCKS)
     gains = np.sort(np.sqrt(found.output / found.source), axis=1)[:, found.source.shape[1] // 2]

@@ -195,4 +195,4 @@ def test_kernels_compile_in_a_deleted_working_folder(source, tmp_path):
     }
     script = "import os, sys, fp8q; os.rmdir(os.getcwd()); fp8q.quantize(sys.argv[1], device='cpu')"
     subprocess.run([sys.executable, "-c", script, source], cwd=tmp_path / "gone", env=environment, check=True)
-    assert list((tmp_path / "cache").rglob("*.nbc"))
+    assert list((tmp_path / "cache").glob("fp8q-kernels-*/*"))

@@ -79,20 +79,6 @@ def test_control_characters_never_reach_the_terminal(tmp_path):
         assert not set(done.stdout + done.stderr) & set("\x1b\x07\x9b\u202e")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "unwanted"),
-    [
-        (["--help"], {"numpy"}),
-        (["quantize", "model", "--dry-run"], {"numba", "torch", "huggingface_hub"}),
-        (["quantize", "model", "--device", "cpu"], {"torch", "triton", "huggingface_hub"}),
-    ],
-)
-def test_only_what_is_needed_is_imported(source, arguments, unwanted):
-    done = run(*arguments, cwd=source.parent, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0 and "click" in imported and not imported & unwanted
-
-
 def test_help_has_examples_and_names_every_format_and_scheme():
     assert all(f"fp8q {name} " in command.epilog for name, command in cli.commands.items())
     helps = {option.name: getattr(option, "help", "") for option in cli.commands["quantize"].params}

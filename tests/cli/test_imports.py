@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import fp8q
 from tests.planning.headers import hollow, layer
 
 ONLY_FOR_WRITING = {"numpy", "numba", "torch", "fp8q._executor", "fp8q._writing", "fp8q._output.staging"}
@@ -24,7 +25,14 @@ def test_help_imports_no_command():
 def test_a_dry_run_imports_only_what_planning_needs(tmp_path):
     modules = imported_by("quantize", hollow(tmp_path, layer()), "--dry-run")
     assert "fp8q._planning.plan" in modules
-    assert not modules & {*ONLY_FOR_WRITING, "fp8q._commands.target_size", "fp8q._checkpoint.hub"}
+    assert not modules & {*ONLY_FOR_WRITING, "fp8q._commands.target_size", "huggingface_hub"}
+
+
+def test_a_run_whose_kernels_are_cached_imports_no_compiler(source, tmp_path):
+    fp8q.quantize(source, tmp_path / "first", device="cpu")
+    modules = imported_by("quantize", source, "--device", "cpu")
+    assert "fp8q._kernels.cpu.machine_code" in modules
+    assert not modules & {"numba", "torch", "triton", "huggingface_hub"}
 
 
 def test_inspect_imports_no_torch(tmp_path):

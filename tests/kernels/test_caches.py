@@ -1,20 +1,23 @@
 """The kernel caches save time when they are sound, and cost only time when they are not."""
 
 import errno
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
-import numba
 import numpy as np
 import pytest
+from llvmlite import binding as llvm
 
 from fp8q._dtypes import BF16
 from fp8q._errors import DeviceError
 from fp8q._kernels import cache_files
-from fp8q._kernels.cpu.jit import specialised
+from fp8q._kernels.cpu import cache as cpu_cache
+from fp8q._kernels.cpu import compiler
+from fp8q._kernels.cpu.kernel import Kernel
 from fp8q._kernels.cuda import cache, plans
 
 AMAX = plans.amax(BF16, 16).variant
@@ -23,21 +26,50 @@ AMAX = plans.amax(BF16, 16).variant
 @pytest.fixture(autouse=True)
 def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     cache_files.warn_uncached.cache_clear()
 
 
 def multiplying(factor):
     def multiply(values):
-        return values[0] * factor
+        return int(values[0]) * factor
 
     return multiply
 
 
+def describing():
+    def describe(matrix, pair, found):
+        (first, second), (rows, columns) = pair, matrix.shape
+        if first < 0:
+            raise ValueError("negative")
+        item = np.int64(matrix[1, 2])
+        for place, value in enumerate((matrix.size, matrix.itemsize, rows, columns, item, first, second[0])):
+            found[place] = value
+
+    return describe
+
+
+def needing_numba():
+    return lambda values: int(math.gamma(values[0]))  # Numba has a helper of its own for this
+
+
+def returning_a_float():
+    return lambda values: values[0] / 2
+
+
+@pytest.fixture(autouse=True)
+def example_kernels(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fp8q._kernels.cpu.programs.example", sys.modules[__name__])
+
+
 def run_on_cpu(factor=3, dtype=np.float32):
     """Run a kernel as a new process would. Returns its result, and whether it came from the cache."""
-    kernel = specialised(multiplying)(factor)
-    return kernel(np.array([7], dtype)), bool(kernel.stats.cache_hits)
+    with mock.patch.object(compiler, "compile_kernel", wraps=compiler.compile_kernel) as compiling:
+        return Kernel("example.multiplying", (factor,))(np.array([7], dtype)), not compiling.called
+
+
+def cpu_entries(folder):
+    return list(folder.glob("fp8q-kernels-*/*"))
 
 
 def test_each_constant_and_signature_has_its_own_cpu_entry():
@@ -47,18 +79,64 @@ def test_each_constant_and_signature_has_its_own_cpu_entry():
         assert run_on_cpu(3, np.int64) == (21, cached)
 
 
+def test_another_processor_setting_or_source_has_its_own_cpu_entries(monkeypatch):
+    digests = [cpu_cache.toolchain.__wrapped__()]
+    for change in (
+        lambda: monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(avx2=False)),
+        lambda: monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "another"),
+        lambda: monkeypatch.setenv("NUMBA_CPU_NAME", "generic"),
+        lambda: monkeypatch.setattr(
+            Path, "read_bytes", lambda path, read=Path.read_bytes: read(path) + b"#" * (path.name == "lanes.py")
+        ),
+    ):
+        change()
+        digests.append(cpu_cache.toolchain.__wrapped__())
+    assert len(set(digests)) == 5
+
+
+def test_machine_code_gets_its_arguments_and_reports_an_exception(caplog):
+    kernel, matrix = Kernel("example.describing", ()), np.arange(48, dtype=np.int16).reshape(6, 8)
+    for view in (matrix, matrix[::-2, 1::2]):
+        found = np.zeros(7, np.int64)
+        kernel(view, (2**40, np.array([9])), found)
+        assert found.tolist() == [view.size, 2, *view.shape, view[1, 2], 2**40, 9]
+    with pytest.raises(RuntimeError, match="raised an exception"):
+        kernel(matrix, (-1, np.array([9])), found)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("name", "expected"), [("needing_numba", 24), ("returning_a_float", 2.5)])
+def test_numba_runs_a_kernel_whose_machine_code_cannot_be_used(tmp_path, caplog, name, expected):
+    assert Kernel(f"example.{name}", ())(np.array([5.0])) == expected
+    assert "not cached" in caplog.text and not cpu_entries(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        mock.patch("numba.core.codegen.CPUCodeLibrary.serialize_using_object_code", None),
+        mock.patch.object(compiler, "_WORD", "i32"),
+    ],
+    ids=["private method", "calling convention"],
+)
+def test_a_numba_that_has_changed_costs_only_time(tmp_path, caplog, change):
+    with change:
+        assert run_on_cpu() == (21, False)
+    assert "not cached" in caplog.text and not cpu_entries(tmp_path)
+
+
 DAMAGE = {
     "empty": lambda data: b"",
     "truncated": lambda data: data[: len(data) // 2],
-    "zeroed": lambda data: data[:1024] + bytes(1024) + data[2048:],
-    "one bit": lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:],
+    "zeroed": lambda data: data[:256] + bytes(256) + data[512:],
+    "one bit": lambda data: data[:400] + bytes([data[400] ^ 1]) + data[401:],
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_cpu_entry_is_replaced(tmp_path, damage, caplog):
     run_on_cpu()
-    (entry,) = tmp_path.rglob("*.nbc")
+    (entry,) = cpu_entries(tmp_path)
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     assert [run_on_cpu(), run_on_cpu()] == [(21, False), (21, True)]
     assert not caplog.messages
@@ -73,11 +151,15 @@ def test_a_full_disk_costs_one_warning_and_leaves_no_part_of_a_file(tmp_path, mo
     assert [run_on_cpu(3), run_on_cpu(5)] == [(21, False), (35, False)]
     (warning,) = caplog.messages
     assert str(tmp_path) in warning and "No space left" in warning
-    assert not list(tmp_path.rglob("*.nbc"))
+    assert not cpu_entries(tmp_path)
 
 
-def test_the_cpu_needs_no_writable_folder(monkeypatch, caplog):
-    monkeypatch.setattr("tempfile.TemporaryFile", mock.Mock(side_effect=PermissionError))  # how Numba tries a folder
+def test_a_read_only_package_caches_in_the_users_folder_or_nowhere(tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    assert [run_on_cpu(), run_on_cpu()] == [(21, False), (21, True)]
+    assert cpu_entries(tmp_path / "fp8q") and not caplog.messages
+    monkeypatch.setattr("platformdirs.user_cache_path", mock.Mock(side_effect=RuntimeError))
     assert run_on_cpu() == (21, False)
     assert "NUMBA_CACHE_DIR" in caplog.text
 

@@ -6,10 +6,8 @@ import numpy as np
 
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu import block_errors, irregular
-from fp8q._kernels.cpu.dequantize import compare_kernel, dequantize_kernel
-from fp8q._kernels.cpu.lanes import LANES
-from fp8q._kernels.cpu.measure import amax_kernel
-from fp8q._kernels.cpu.quantize import SCRATCH_ROWS, quantize_kernel
+from fp8q._kernels.cpu.kernel import find_kernel
+from fp8q._kernels.cpu.sizes import LANES, QUANTIZE_SCRATCH_ROWS
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense, ErrorStats, error_stats, importance_table
 
 
@@ -21,7 +19,7 @@ class CpuKernels:
 
     def amax(self, values: Dense) -> list[float]:
         amaxes = np.empty(len(values.data), np.float32)
-        amax_kernel(values.dtype)(values.data, amaxes)
+        find_kernel("measure.amax_kernel", values.dtype)(values.data, amaxes)
         return amaxes.tolist()
 
     def quantize(
@@ -31,21 +29,22 @@ class CpuKernels:
         if values.data.size:
             factors = np.array([(c.amax, c.multiplier, c.divisor, c.eps) for c in contexts], np.float64)
             given = factors, importance_table(contexts, config, values.columns)
-            scratch = np.empty((SCRATCH_ROWS, scales.shape[2] + LANES), np.float32)
-            quantize_kernel(values.dtype, config)(values.data, codes, scales, given, scratch, sums)
+            scratch = np.empty((QUANTIZE_SCRATCH_ROWS, scales.shape[2] + LANES), np.float32)
+            kernel = find_kernel("quantize.quantize_kernel", values.dtype, config)
+            kernel(values.data, codes, scales, given, scratch, sums)
         return error_stats(sums)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if coded.irregular:
             irregular.dequantize(coded, values)
             return
-        kernel = dequantize_kernel(values.dtype, coded.dtype, coded.block[1])
+        kernel = find_kernel("dequantize.dequantize_kernel", values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows)
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         if coded.irregular:
             return block_errors.compare(values, coded)
         sums = np.zeros((len(values.data), len(ErrorStats._fields)))
-        kernel = compare_kernel(values.dtype, coded.dtype, coded.block[1])
+        kernel = find_kernel("dequantize.compare_kernel", values.dtype, coded.dtype, coded.block[1])
         kernel(values.data, coded.codes, coded.scales, coded.block[0] or values.rows, sums)
         return error_stats(sums)

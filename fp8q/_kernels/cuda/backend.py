@@ -63,7 +63,7 @@ class CudaKernels:
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if coded.irregular:
-            from fp8q._kernels.cpu import irregular  # Numba is slow to import
+            from fp8q._kernels.cpu import irregular  # loading LLVM takes time and memory
 
             irregular.dequantize(coded, values)
         elif values.data.size:

@@ -6,9 +6,9 @@ import numpy as np
 
 from fp8q._dtypes import E4M3, E8M0
 from fp8q._kernels.config import KernelConfig
-from fp8q._kernels.cpu.codec import EXPONENT, NAN, DTypeInfo, absolute, decode, nearest, round_up
-from fp8q._kernels.cpu.jit import inline
-from fp8q._kernels.cpu.lanes import Vector, as_bits, as_floats, full, maximum, minimum, where
+from fp8q._kernels.cpu.programs.codec import EXPONENT, NAN, DTypeInfo, absolute, decode, nearest, round_up
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, as_floats, full, maximum, minimum, where
 from fp8q._kernels.interface import SCALE_FLOOR
 
 _E4M3, _E8M0 = DTypeInfo.of(E4M3), DTypeInfo.of(E8M0)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from fp8q._dtypes import DType
-from fp8q._kernels.cpu.codec import DTypeInfo, absolute, decode, narrow
-from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, full, load, maximum, store, total, where
-from fp8q._kernels.cpu.measure import Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
+from fp8q._kernels.cpu.programs.codec import DTypeInfo, absolute, decode, narrow
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import Vector, full, load, maximum, store, total, where
+from fp8q._kernels.cpu.programs.measure import Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
+from fp8q._kernels.cpu.sizes import LANES
 from fp8q._kernels.interface import MISMATCH_BY, MISMATCH_FROM, Bytes, Floats
 
 
@@ -22,7 +23,6 @@ def mismatches(original: Vector, restored: Vector, code: Vector, scale: Vector, 
     return where(far & unclipped, 1.0, full(0.0))
 
 
-@specialised
 def dequantize_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[..., Any]:
     value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
 
@@ -40,7 +40,6 @@ def dequantize_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callabl
     return dequantize
 
 
-@specialised
 def compare_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[..., Any]:
     value_info, code_info = DTypeInfo.of(dtype), DTypeInfo.of(coded_as)
 

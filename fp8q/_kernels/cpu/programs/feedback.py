@@ -7,15 +7,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fp8q._kernels.config import KernelConfig
-from fp8q._kernels.cpu.codec import absolute, nearest_code, with_sign
-from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, as_floats, full, load, maximum, multiply_add, store, where
-from fp8q._kernels.cpu.scales import ScaleRule, absmax_scale, candidate_scale, code_limit, effective, stored_scale
+from fp8q._kernels.cpu.programs.codec import absolute, nearest_code, with_sign
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, as_floats, full, load, maximum, multiply_add, store, where
+from fp8q._kernels.cpu.programs.scales import (
+    ScaleRule,
+    absmax_scale,
+    candidate_scale,
+    code_limit,
+    effective,
+    stored_scale,
+)
+from fp8q._kernels.cpu.sizes import FEEDBACK_SCRATCH_ROWS, LANES
 from fp8q._kernels.interface import SEARCH_MARGIN, Floats
 
 # The scratch array holds a vector for each column of the group in each of these.
-SCRATCH_ROWS = 3
-_TARGETS, _MISSES, _CODES = range(SCRATCH_ROWS)
+_TARGETS, _MISSES, _CODES = range(FEEDBACK_SCRATCH_ROWS)
 
 _SIGN = -(2**31)
 
@@ -90,7 +97,6 @@ def _search(group: _Group, size: int, rule: ScaleRule) -> Vector:
     return best
 
 
-@specialised
 def feedback_kernel(config: KernelConfig, size: int) -> Callable[..., Any]:
     """For groups of `size` columns. Scales are searched if each covers one group of a row, and are given otherwise."""
     rule, searched = ScaleRule.of(config), config.block == (1, size)

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8q._dtypes import DType
-from fp8q._kernels.cpu.codec import DTypeInfo, absolute, decode
-from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import LANES, Vector, as_bits, full, largest, load, maximum, multiply_add, total
+from fp8q._kernels.cpu.programs.codec import DTypeInfo, absolute, decode
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, full, largest, load, maximum, multiply_add, total
+from fp8q._kernels.cpu.sizes import LANES
 from fp8q._kernels.interface import Bytes, Floats
 
 ErrorSums = tuple[Vector, Vector, Vector]
@@ -60,7 +61,6 @@ def add_to(stats: Sums, sums: ErrorSums, unit: float) -> None:
     stats[2] = max(stats[2], np.float64(from_bits(largest(sums[2]))))
 
 
-@specialised
 def amax_kernel(dtype: DType) -> Callable[..., Any]:
     info = DTypeInfo.of(dtype)
 

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8q._kernels.cpu.jit import specialised
-
 Indices = NDArray[np.signedinteger[Any]]
 
 
-@specialised
 def compact_kernel() -> Callable[..., Any]:
     def compact(table: Indices, starts: Indices, indices: Indices) -> None:
         for row in range(len(table)):

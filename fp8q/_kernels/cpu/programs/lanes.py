@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16
+from fp8q._kernels.cpu.sizes import LANES
+
 _I32 = ir.IntType(32)
 
 Vector = Any  # exists only inside compiled code

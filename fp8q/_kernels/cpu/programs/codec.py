@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from fp8q._dtypes import DType
-from fp8q._kernels.cpu.jit import inline
-from fp8q._kernels.cpu.lanes import Vector, as_bits, as_floats, maximum, minimum, to_floats, where
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, as_floats, maximum, minimum, to_floats, where
 
 MAGNITUDE, EXPONENT, NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from fp8q._dtypes import F32, DType
 from fp8q._kernels.config import KernelConfig
-from fp8q._kernels.cpu.codec import DTypeInfo, absolute, decode, nearest_code, with_sign
-from fp8q._kernels.cpu.jit import inline, specialised
-from fp8q._kernels.cpu.lanes import (
-    LANES,
+from fp8q._kernels.cpu.programs.codec import DTypeInfo, absolute, decode, nearest_code, with_sign
+from fp8q._kernels.cpu.programs.jit import inline
+from fp8q._kernels.cpu.programs.lanes import (
     Vector,
     as_bits,
     as_floats,
@@ -22,14 +21,21 @@ from fp8q._kernels.cpu.lanes import (
     total,
     where,
 )
-from fp8q._kernels.cpu.measure import ErrorSums, Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
-from fp8q._kernels.cpu.scales import ScaleRule, absmax_scale, candidate_scale, code_limit, effective, stored_scale
+from fp8q._kernels.cpu.programs.measure import ErrorSums, Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
+from fp8q._kernels.cpu.programs.scales import (
+    ScaleRule,
+    absmax_scale,
+    candidate_scale,
+    code_limit,
+    effective,
+    stored_scale,
+)
+from fp8q._kernels.cpu.sizes import LANES, QUANTIZE_SCRATCH_ROWS
 from fp8q._kernels.interface import SEARCH_MARGIN, Bytes, Floats
 from fp8q._schemes import WHOLE
 
 # The rows of the scratch array, each with one fp32 for every block of a band.
-SCRATCH_ROWS = 8
-_START, _HELD, _SCALE, _INVERSE, _LIMIT, _ERROR, _BEST, _LEAST = range(SCRATCH_ROWS)
+_START, _HELD, _SCALE, _INVERSE, _LIMIT, _ERROR, _BEST, _LEAST = range(QUANTIZE_SCRATCH_ROWS)
 
 _F32 = DTypeInfo.of(F32)
 
@@ -136,7 +142,6 @@ def _encode_row(band: _Band, values: Bytes, codes: Bytes, unit: float, info: DTy
     return sums
 
 
-@specialised
 def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
     info, rule = DTypeInfo.of(dtype), ScaleRule.of(config)
     block = config.block

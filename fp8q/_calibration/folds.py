@@ -2,8 +2,8 @@
 
 The layer runs on a few tokens, which shows the modules that read the same input. Each norm or linear that ran shortly
 before them might be what makes that input. It is tried with random powers of two, which floats hold exactly, and it is
-accepted only if no bit of the layer's output changes. So a norm that applies `1 + w`, a reader that was overlooked and
-an input that also feeds the residual stream all end the same way: with no fold.
+accepted only if no bit of the layer's output changes. So a norm that applies `1 + w`, a reader that was overlooked, a
+clamp and an input that also feeds the residual stream all end the same way: with no fold.
 """
 
 import random
@@ -29,6 +29,8 @@ from fp8q._planning.plan import Copy, Round, Step
 
 _MOST_TRIES = 4  # for each input; the module that ran last is nearly always the one that makes it
 _TRIAL_DIGITS = [str(exponent - LEAST_EXPONENT) for exponent in (-1, 0, 1)]
+# A trial applies its fold this often. Values then grow enough to meet any clamp, which a few tokens might stay below.
+_TRIAL_REPEATS = 12
 _LARGEST_F16 = F16.qmax / 2 ** (MOST_EXPONENT - LEAST_EXPONENT)  # a larger fp16 weight might overflow
 
 
@@ -59,9 +61,11 @@ class FoldFinder:
         order, unseen = list(inputs), self._unseen_sides(layer, inputs)
         for readers in self._sharing_an_input(inputs):
             width = inputs[readers[0]].shape[-1]
-            multiplied = {name: axis for reader in readers for name, axis in self._columns(reader, width).items()}
+            columns = [self._columns(reader, width) for reader in readers]
+            multiplied = {name: axis for each in columns for name, axis in each.items()}
             wanted = [name for name in multiplied if name in self._wanted]
-            if not wanted or width in unseen:
+            # A trial may not show a reader that is left out: a sparse attention's indexer acts only on long text.
+            if not (wanted and all(columns)) or width in unseen:
                 continue
             earlier = reversed(order[: order.index(readers[0])])
             guesses = [(maker, f) for maker in earlier for f in self._guesses(maker, readers[0], width, multiplied)]
@@ -163,10 +167,12 @@ class FoldFinder:
         return all(self._model.weight(name).abs().max() < _LARGEST_F16 for name in in_f16)
 
     def _keeps_output(self, layer: str, call: Call, fold: Fold, expected: list[Tensor]) -> bool:
-        smoothing, views = Smoothing([fold]), {name: self._model.weight(name) for name in self._loaded(layer, fold)}
+        folds = [fold] * _TRIAL_REPEATS
+        smoothing = Smoothing(folds)
+        views = {name: self._model.weight(name) for name in self._loaded(layer, fold)}
         for name, view in views.items():
             rescale(view, smoothing.factors(name, view.shape))
-        with self._model.smoothed([fold]):  # for experts that are read only as they are called
+        with self._model.smoothed(folds):  # for experts that are read only as they are called
             found = self._run(layer, call)
         for name, view in views.items():
             rescale(view, ChannelFactors(*map(np.reciprocal, smoothing.factors(name, view.shape))))

@@ -10,6 +10,7 @@ import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._formats.reading import read_model
 from fp8q._inference.architecture import find_architecture
+from fp8q._inference.placement import find_device
 from fp8q._inference.served import Serving
 from fp8q._inference.streaming import StreamedModel
 from scripts.serve_check.engines import DEVICE, model_class, run_model, select
@@ -41,7 +42,7 @@ class Reference:
     def served_logprobs(self, checkpoint: Path) -> np.ndarray:
         """The same as `fp8q eval` runs the checkpoint, with activations and the KV cache rounded as its config asks."""
         source, model = (read_model(read_checkpoint(open_folder(folder))) for folder in (self.source, checkpoint))
-        streamed = StreamedModel(model, find_architecture(source.checkpoint), torch.device(DEVICE), torch.float32)
+        streamed = StreamedModel(model, find_architecture(source.checkpoint), find_device("auto"), torch.float32)
         Serving(model).attach(streamed)
         with streamed:
             finished = streamed.run(torch.from_numpy(self.prompts).split(1))

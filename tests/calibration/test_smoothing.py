@@ -112,6 +112,7 @@ def smoothed(source):
         ("gpt2", {}, {"format": "native"}, {"ln_1", "c_attn", "ln_2"}),
         ("phi3", GROUPED, {}, {"input_layernorm", "qkv_proj", "post_attention_layernorm", "gate_up_proj"}),
         ("gemma2", {}, {}, {"v_proj", "up_proj"}),  # its norms apply 1 + w
+        ("olmo", {"clip_qkv": 50.0}, {}, {"up_proj"}),  # it clips its values, though not on this text
         ("opt", {"do_layer_norm_before": False, "ffn_dim": 96}, {}, {"v_proj", "fc1"}),  # its norms feed the residual
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -165,6 +166,14 @@ def test_an_input_that_an_unused_weight_may_read_is_left_alone(source, tmp_path)
     quantize(tmp_path / "model", tmp_path / "out")
     rescaled = [entry["name"] for entry in manifest(tmp_path / "out")["tensors"] if entry["method"] == "smooth"]
     assert rescaled and all(".layers.0." in name for name in rescaled)
+
+
+def test_an_input_is_left_alone_unless_every_reader_can_be_rescaled(tmp_path, monkeypatch):
+    model = with_outliers("llama", num_hidden_layers=1)
+    model.model.layers[0].self_attn.q_proj.weight.zero_()  # so no trial shows whether the keys are right
+    monkeypatch.setattr(FoldFinder, "_is_rescalable", lambda finder, name: "k_proj" not in name)
+    quantize(publish(tmp_path / "model", model), tmp_path / "out")
+    assert makers(tmp_path / "out") == MLP | {"v_proj"}
 
 
 def test_idle_experts_and_experts_in_parts_are_rescaled_too(tmp_path):

@@ -9,10 +9,8 @@ from huggingface_hub import ModelCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from fp8q._card.markdown import fenced
+from fp8q._encoding import detect_encoding
 
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
-# From the stand-in for each byte that is not UTF-8 to its character in Windows-1252.
-_STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 # A block that the Hub does not see: its dashes are not exactly right, or it ends only at a heading or a blank line.
 _LOOSE_BLOCK = re.compile(
     r"\s*-{3,}[ \t]*\n(?=[\w-]+:)(.*?)(?:\n-{3,}[ \t]*$|\n(?=\n|# )|\Z)", re.DOTALL | re.MULTILINE
@@ -51,12 +49,11 @@ class Document:
 
 def decode(content: bytes) -> tuple[str, list[str]]:
     """A card's text without a byte order mark, and a notice if its encoding was a guess."""
-    if content.startswith(_UTF16_MARKS):
-        return content.decode("utf-16", "replace"), []
-    text = content.decode("utf-8-sig", "surrogateescape")
-    if (mended := text.translate(_STRAY_BYTES)) == text:
+    encoding = detect_encoding(content) or "utf-8"
+    text = content.decode(encoding, "replace").removeprefix("\ufeff")
+    if encoding.lower().startswith("utf"):
         return text, []
-    return mended, ["The card was not UTF-8, and was read as Windows-1252. Check its accents and quotation marks."]
+    return text, [f"The card was not UTF-8, and was read as {encoding}. Check its accents and quotation marks."]
 
 
 def parse(content: str) -> Document:

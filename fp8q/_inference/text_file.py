@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
 from fp8q._checkpoint.checkpoint import Location
+from fp8q._encoding import detect_encoding
 from fp8q._errors import UsageError
 from fp8q._inference.jsonl import Conversation, is_record, read_records
 
 _SAMPLE_BYTES = 2**24  # these decide the encoding; they hold millions of tokens, more than a run uses
 _PIECE_CHARACTERS = 2**16
-# chardet often takes Windows-1252 text with few accents for one of its Latin relatives, and Shift-JIS with much
-# English for Thai.
-_LOOKALIKES = ("cp1250", "cp1254", "cp1257", "cp1258", "tis-620", "cp874")
 _FILLER = dict.fromkeys(map(ord, "\ufeff\x1a\0"))  # byte order marks, DOS's end of file, and padding
 _UNDECODED = "\ufffd"
 _JSONL_SUFFIXES = (".jsonl", ".ndjson")
@@ -48,15 +46,9 @@ class TextFile:
             self.notices.append(notice)
 
     def _detect_encoding(self, sample: bytes) -> str:
-        import chardet  # here, since only the eval extra installs it
-
-        encoding = chardet.detect(
-            sample, max_bytes=_SAMPLE_BYTES, encoding_era=chardet.EncodingEra.MODERN_WEB, exclude_encodings=_LOOKALIKES
-        )["encoding"]
+        encoding = detect_encoding(sample)
         if encoding is None:
             raise UsageError(f"{self.label}: it is binary, not plain text. Unpack or export it to a UTF-8 text file.")
-        if encoding == "ascii":
-            return "utf-8"
         if not encoding.lower().startswith("utf"):
             name = "Shift-JIS (CP932)" if encoding == "CP932" else encoding
             self.add_notice(

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from fp8q._errors import CheckpointError, DeviceError, Error, UsageError
 
-_REQUIRED = ("chardet", "greenlet", "psutil", "transformers.modeling_utils")
+_REQUIRED = ("greenlet", "psutil", "transformers.modeling_utils")
 # transformers imports its modules lazily and patches torch while it builds a model. Neither is safe from two threads.
 TRANSFORMERS_LOCK = threading.RLock()
 

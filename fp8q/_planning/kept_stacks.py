@@ -30,16 +30,24 @@ def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Calla
     share = sum(prod(stack.shape) for stack in stacks) / sum(prod(step.source.shape) for step in plan.steps)
     size = format_size(sum(stack.size for stack in stacks))
     warning = f"Warning: the stacked experts stay unquantized, {size} and {share:.0%} of the model, because"
+    if (found := quantizing_stacks(model, choices)) is None:
+        return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
+    changes, other = found
+    source_size = sum(shard.size for shard in model.checkpoint.shards)
+    why = "no loader reads them in this format" if TRANSFORMERS in other.engines else _ENGINES_ONLY
+    servers = " or ".join(engine for engine in SWEPT if engine in other.engines)
+    return [
+        f"{warning} {why}. For {servers}, this command "
+        f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
+    ]
+
+
+def quantizing_stacks(model: Model, choices: Choices) -> tuple[Changes, Plan] | None:
+    """The changes to the options with which the stacks would be quantized, and the plan that they give."""
     for changes, other in _other_plans(model, choices):
         if any(isinstance(step.target, Quantized) and len(step.target.shape) == 3 for step in other.steps):
-            source_size = sum(shard.size for shard in model.checkpoint.shards)
-            why = "no loader reads them in this format" if TRANSFORMERS in other.engines else _ENGINES_ONLY
-            servers = " or ".join(engine for engine in SWEPT if engine in other.engines)
-            return [
-                f"{warning} {why}. For {servers}, this command "
-                f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
-            ]
-    return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
+            return changes, other
+    return None
 
 
 def _other_plans(model: Model, choices: Choices) -> Iterator[tuple[Changes, Plan]]:

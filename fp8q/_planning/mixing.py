@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 from fp8q._errors import UsageError
@@ -18,12 +19,15 @@ from fp8q._planning.choices import Choices, matching
 from fp8q._planning.decisions import Decision, group_sets, survey
 from fp8q._planning.experts import restack
 from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.kept_stacks import quantizing_stacks
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.quantization import plan_quantization
 from fp8q._planning.selection import layer_pattern
 from fp8q._planning.support import TRANSFORMERS
 from fp8q._text import format_size
 from fp8q._weights import Quantized, module_name, scheme_name, stored_tensors
+
+_UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
 
 
 class Move(NamedTuple):
@@ -46,12 +50,12 @@ class Mixes:
         if self.narrowest.format and self.narrowest.format.needs_config:
             join_sets(decisions, self._builds)
         self._members = {members[0].set_name: members for members in group_sets(decisions)}
-        self.extra_bytes = self._price(self._open_sets())  # by set
+        self.extra_bytes = self._count_extra_bytes(self._open_sets())  # by set
         self._engines = set(choices.engines or self.narrowest.engines)
         self._moves = self._find_moves()
         self.all_fit = self._works(self.extra_bytes)
         if not self.all_fit:
-            self._settle_engines()
+            self._drop_unable_engines()
 
     @property
     def needs_ranking(self) -> bool:
@@ -111,13 +115,20 @@ class Mixes:
         if least <= self.target_size:
             return
         kept = sum(step.target.size for step in self.narrowest.steps if not isinstance(step.target, Quantized))
-        has_stacks = any(step.reason == STACKED for step in self.narrowest.steps)
-        stacks = " Stacked experts are among those; --engine may let fp8q quantize them." * has_stacks
         raise UsageError(
             f"--target-size {format_size(self.target_size)} is too small. The least with {scheme} and these options is "
-            f"{least:,} bytes, of which {format_size(kept)} are tensors that stay unquantized.{stacks} "
-            f"Pass --target-size {_rounded_up(least)} or more."
+            f"{least:,} bytes, of which {format_size(kept)} are tensors that stay unquantized. "
+            f"Pass --target-size {_rounded_up(least)} or more.{self._about_stacks()}"
         )
+
+    def _about_stacks(self) -> str:
+        """A sentence on how to get below the least size, if that holds unquantized experts."""
+        has_stacks = any(step.reason == STACKED for step in self.narrowest.steps)
+        if not (has_stacks and (found := quantizing_stacks(self._model, self._choices))):
+            return ""
+        changes, plan = found
+        flags = f"-s {changes.get('scheme', self._choices.scheme.name)} --engine {changes['engine']}"
+        return f" Or quantize the stacked experts too: {flags} alone gives {format_size(plan.size)}."
 
     def _survey(self) -> list[Decision]:
         config = self._model.checkpoint.config
@@ -130,7 +141,7 @@ class Mixes:
         narrow = {name for name, step in steps.items() if scheme_name(step.target) == self._choices.scheme.name} - ruled
         return [name for name, members in self._members.items() if all(m.weight.name in narrow for m in members)]
 
-    def _price(self, sets: list[str]) -> dict[str, int]:
+    def _count_extra_bytes(self, sets: list[str]) -> dict[str, int]:
         """The bytes that each set adds, if it can move. The change in the headers is shared out by tensor."""
         widest = self.plan(sets)
         narrow, wide = _by_name(self.narrowest), _by_name(widest)
@@ -167,7 +178,7 @@ class Mixes:
             for member in self._members[name]
         )
 
-    def _settle_engines(self) -> None:
+    def _drop_unable_engines(self) -> None:
         """Let go of the engines that load no mix at all, unless --engine names them."""
         if not self._moves:
             return
@@ -213,5 +224,6 @@ def _header_bytes(plan: Plan) -> int:
 
 def _rounded_up(size: int) -> str:
     """A size to type, which is not below this one."""
-    unit, factor = next(pair for pair in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1)) if size >= pair[1])
-    return f"{-(-size * 10 // factor) / 10:g}{unit}"
+    unit = next(unit for unit, factor in _UNITS.items() if size >= factor)
+    tenths = ceil(size * 10 / _UNITS[unit])
+    return f"{tenths / 10:g}{unit}"

@@ -126,6 +126,10 @@ def test_a_size_that_kept_stacks_rule_out_points_to_the_engines(tmp_path):
         plan(tmp_path / "model", scheme="nvfp4", target_size="400kB")
     assert stack_schemes(plan(tmp_path / "model", scheme="nvfp4", target_size="400kB", engine="vllm")) == {"nvfp4"}
 
+    save_family(tmp_path / "gpt-oss", "gpt-oss")  # its experts load only in a format that has no mixes
+    with pytest.raises(fp8q.UsageError, match=r"too small.*-s mxfp4 --engine vllm alone gives"):
+        plan(tmp_path / "gpt-oss", target_size="400kB", engine="vllm")
+
 
 @pytest.mark.parametrize("engines", [[], ["transformers"], ["vllm", "transformers"]])
 def test_stacks_stay_as_they_are_for_transformers(tmp_path, engines):

@@ -54,7 +54,7 @@ def _summary(facts: Facts) -> Iterator[str]:
     rows = [
         ("Format", code(str(inspection.format))),
         ("Size", _size(inspection.bytes, facts.manifest)),
-        ("Bits a weight", f"{inspection.bits_per_weight:.2f}, counting scales and unquantized tensors"),
+        ("Bits a weight", _bits(inspection)),
         ("Quantized", ", ".join(counts)),
         ("Not quantized", _kept([tensor for tensor in inspection.tensors if not tensor.scheme])),
     ]
@@ -70,6 +70,13 @@ def _size(size: int, manifest: Manifest) -> str:
         bits = sum(prod(entry.shape) * DTYPE_BITS.get(entry.dtype, 0) for entry in manifest.tensors)
         whose, before = "unquantized", max(1, bits // 8)
     return f"{format_size(size)}, {size / before:.0%} of the {whose} {format_size(before)}"
+
+
+def _bits(inspection: Inspection) -> str:
+    quantized = [tensor for tensor in inspection.tensors if tensor.scheme]
+    bits = 8 * sum(tensor.output_bytes for tensor in quantized)
+    weights = max(1, sum(prod(tensor.shape) for tensor in quantized))
+    return f"{bits / weights:.2f} in the quantized tensors, with their scales; {inspection.bits_per_weight:.2f} in all"
 
 
 def _kept(tensors: list[TensorReport]) -> str:

@@ -109,16 +109,22 @@ def _earlier_card(folder: Folder, manifest: Manifest) -> tuple[bytes, bool]:
     """The card to start from, and whether it came from the source."""
     if name := _find_card(folder.sizes):
         return _read_card(folder, name), _find_card(manifest.sizes) is not None
-    if "path" in manifest.source:
-        with suppress(CheckpointError):  # a card needs no source
-            source = read_source(folder, manifest, None)
-            is_same = {weight.name for weight in source.weights} == {entry.name for entry in manifest.tensors}
-            if is_same and (name := _find_card(source.checkpoint.folder.sizes)):
-                content = _read_card(source.checkpoint.folder, name)
-                # It was deleted from the output, or left behind for a secret. One that was excluded stays out.
-                if name in manifest.sizes or SECRET_TEXT.search(content):
-                    return content, True
+    with suppress(CheckpointError):  # a card needs no source
+        return _card_at_source(folder, manifest), True
     return b"", True
+
+
+def _card_at_source(folder: Folder, manifest: Manifest) -> bytes:
+    """A local source's card, if it was deleted from the output or left behind for a secret. Otherwise nothing."""
+    if "path" not in manifest.source:
+        return b""
+    source = read_source(folder, manifest, None)
+    is_same = {weight.name for weight in source.weights} == {entry.name for entry in manifest.tensors}
+    if not (is_same and (name := _find_card(source.checkpoint.folder.sizes))):
+        return b""
+    content = _read_card(source.checkpoint.folder, name)
+    was_excluded = name not in manifest.sizes and not SECRET_TEXT.search(content)
+    return b"" if was_excluded else content
 
 
 def _find_card(files: dict[str, int]) -> str | None:

@@ -86,13 +86,12 @@ def _read_layout(like: str | Path, identity: Hashable) -> Layout:
 
 
 def _identity(like: Location) -> Hashable:
-    path = os.path.expanduser(like)
+    """A value that changes when the release may have."""
     if is_hub_id(like):
         from huggingface_hub import constants
 
         return constants.ENDPOINT
-    if not os.path.exists(path):
-        return None  # opening it says so
-    files = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
-    described = ((file, os.stat(file)) for file in files if file == path or file.endswith(_DECIDING))
-    return frozenset((file, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in described)
+    path = Path(os.path.expanduser(like))
+    files = [file for file in path.iterdir() if file.suffix in _DECIDING] if path.is_dir() else [path]
+    stats = {file: file.stat() for file in files if file.is_file()}
+    return frozenset((file, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items())

@@ -77,7 +77,7 @@ class Integrity:
 
     def _note_change(self, file: str, problem: str) -> None:
         if file.lower() in MODEL_CARDS:
-            self.notices.append(f"The model card, {file}, has been edited. That does not affect the model.")
+            self.notices.append(f"{file} was changed by fp8q card or by hand. That does not affect the model.")
         else:
             self.faults.append((file, problem))
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -57,6 +58,7 @@ def test_the_card_describes_the_output_and_changes_nothing_else(made, capsys):
     commands = "fp8q quantize org/tuned -s int8-row -o out", "vllm serve ./out"
     for fact in (*sizes, *commands, f"{checked.sqnr_db:.2f} dB", "is usual for `int8-row`", "based on `org/parent`"):
         assert fact in card.text
+    assert re.search(r"\| 8\.\d\d in the quantized tensors", card.text)
     assert contents(output) | {"README.md": b""} == before | {"README.md": b""} and fp8q.verify(output).ok
 
 
@@ -84,6 +86,12 @@ def test_a_card_keeps_its_licence_and_text_however_it_was_saved(made, saved):
     assert first.count(b"\r\n") == (first.count(b"\n") if "\\r" in str(saved) else 0)
     fp8q.card(output)
     assert (output / "README.md").read_bytes() == first
+
+
+def test_a_card_in_shift_jis_keeps_its_text(made):
+    body = "このモデルは、日本語の文章で追加学習したものです。使い方は以下をご覧ください。\n"
+    result = fp8q.card(output := made((FRONT + body).encode("shift_jis")))
+    assert read(output).endswith(body) and "was not UTF-8" in result.notices[0]
 
 
 @pytest.mark.parametrize("saved", [None, "", BODY, "---\n---\n" + BODY, "---\nA motto.\n---\n" + BODY])

@@ -99,6 +99,21 @@ def test_bytes_equal_the_reference(kernels, name, shape):
     check(kernels, weight, CONFIGS[name])
 
 
+@pytest.mark.parametrize("name", ["fp8-row", "nvfp4", "int4-32"])
+@pytest.mark.parametrize("shape", [(96, 128), (6, 48), (8, 25)], ids=str)
+def test_short_rows_keep_their_own_scales_on_the_cpu(name, shape):
+    weight = random(shape) * torch.logspace(-6, 6, shape[0]).bfloat16()[:, None]
+    weight[1] = 0
+    check(CpuKernels(), weight, CONFIGS[name])
+
+
+def test_the_cpus_error_sums_do_not_depend_on_how_rows_are_chunked():
+    weight, config = random((32, 128)), CONFIGS["fp8-row"]
+    whole = quantize(CpuKernels(), weight, config, Context())[2]
+    by_row = ErrorStats.total(quantize(CpuKernels(), row[None], config, Context())[2] for row in weight)
+    assert whole == pytest.approx(by_row, rel=1e-13, abs=0)
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "block-70x90"])
 def test_blocks_span_rows(kernels, name):
     check(kernels, random((150, 144)), CONFIGS[name])

@@ -126,9 +126,12 @@ def _search(band: _Band, importance: Floats, unit: float, info: DTypeInfo, rule:
 
 
 @inline
-def _encode_row(band: _Band, values: Bytes, codes: Bytes, unit: float, info: DTypeInfo, rule: ScaleRule) -> ErrorSums:
+def _encode(
+    band: _Band, blocks: range, values: Bytes, codes: Bytes, unit: float, info: DTypeInfo, rule: ScaleRule
+) -> ErrorSums:
+    """Make the codes of these blocks in one row."""
     sums = zero_sums()
-    for block in range(band.blocks):
+    for block in blocks:
         scale, inverse, limit = band.scratch[_SCALE, block], band.scratch[_INVERSE, block], band.scratch[_LIMIT, block]
         kept_bits = (1 << rule.codes.bits) - 1 if scale > 0 else 0  # a NaN scale gets codes of zero
         start = block * band.block_cols
@@ -148,10 +151,10 @@ def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
     whole = block == (WHOLE, WHOLE)
 
     def quantize(values: Bytes, codes: Bytes, scales: Bytes, contexts: Any, scratch: Floats, sums: Sums) -> None:
-        factors, importance = contexts
+        factors, importance, row_length = contexts  # a row of `values` may be several short rows, joined
         rows, columns = values.shape[1], values.shape[2] * 8 // info.bits
-        block_rows, block_cols = block[0] or rows, block[1] or columns
-        blocks = -(-columns // block_cols)
+        block_rows, block_cols = block[0] or rows, block[1] or row_length
+        blocks, row_blocks = -(-columns // block_cols), -(-row_length // block_cols)
         for matrix, down in np.ndindex(len(values), -(-rows // block_rows)):
             amax, multiplier, divisor, eps = factors[matrix]
             first_row = down * block_rows
@@ -169,7 +172,10 @@ def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
             for at in range(0, blocks, LANES):
                 store(scales[matrix, down], at, blocks, rule.scale_bits, stored_scale(_get(band, _HELD, at), rule))
             for row in range(len(band_values)):
-                row_sums = _encode_row(band, band_values[row], codes[matrix, first_row + row], unit, info, rule)
-                add_to(sums[matrix], row_sums, unit)
+                originals, coded = band_values[row], codes[matrix, first_row + row]
+                # Each short row's error is summed on its own, so that the total does not depend on how they are joined.
+                for first in range(0, blocks, row_blocks):
+                    row_sums = _encode(band, range(first, first + row_blocks), originals, coded, unit, info, rule)
+                    add_to(sums[matrix], row_sums, unit)
 
     return quantize

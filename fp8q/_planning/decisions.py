@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from fp8q._checkpoint.config import Config
@@ -39,21 +39,19 @@ class Decision:
     rank: int = Rank.DEFAULT
     rule: str | None = None  # the glob of the --rule that selected it
     joined: str | None = None  # its fused set, as the engines' tables for this architecture have it
+    # Stored, since many passes over 100,000 decisions ask for them.
+    is_matrix: bool = field(init=False)  # it could be quantized, given a --rule
+    routed: bool = field(init=False)
 
-    @property
-    def is_matrix(self) -> bool:
-        """Whether it could be quantized, given a --rule."""
-        return self.keep is None or self.keep.matrix
+    def __post_init__(self) -> None:
+        self.is_matrix = self.keep is None or self.keep.matrix
+        self.routed = self.experts is not None
 
     @property
     def sides(self) -> tuple[int, int]:
         """Outputs and inputs."""
         rows, columns = self.weight.shape[-2:]
         return (columns, rows) if self.inputs_first else (rows, columns)
-
-    @property
-    def routed(self) -> bool:
-        return self.experts is not None
 
     @property
     def set_name(self) -> str:

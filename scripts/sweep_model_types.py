@@ -71,6 +71,7 @@ class Built:
     subclassed: set[str]  # linears that are not plain nn.Linear
     tied: dict[str, str]
     in_fp32: list[str]
+    needs_weights: bool
 
     @cached_property
     def linears(self) -> list[str]:
@@ -130,7 +131,23 @@ def build(model_type: str, name: str, fill: bool) -> Built:
         subclassed={path for path in linears if type(modules[path]) is not torch.nn.Linear},
         tied=tied,
         in_fp32=sorted(model._keep_in_fp32_modules or ()),
+        needs_weights=model.can_generate() and needs_weights(model),
     )
+
+
+def needs_weights(model: transformers.PreTrainedModel) -> bool:
+    """Whether loading fails if the linears that fp8q quantizes have no `weight`, as packed ones do not."""
+    selector = Selector(Config(model.config.to_dict()), LoaderRules(), towers=False)
+    for path, module in model.named_modules():
+        module._is_hf_initialized = False
+        is_linear = isinstance(module, torch.nn.Linear)
+        if is_linear and selector.keep(Tensor(f"{path}.weight", "BF16", tuple(module.weight.shape))) is None:
+            del module.weight
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return True
+    return False
 
 
 def build_all(model_type: str) -> Iterator[Built]:
@@ -184,7 +201,11 @@ def learn(classes: list[Built]) -> LoaderRules:
         for kind, name in observations(built, classes[0], prefix):
             lists[kind].add(pattern(name.removeprefix(prefix)))
     lists["unseen"].discard("lm_head")
-    return LoaderRules({old: sorted(new) for old, new in renamed.items()}, **{k: sorted(v) for k, v in lists.items()})
+    return LoaderRules(
+        renamed={old: sorted(new) for old, new in renamed.items()},
+        **{kind: sorted(names) for kind, names in lists.items()},
+        needs_weights=any(built.needs_weights for built in classes),
+    )
 
 
 def observations(built: Built, bare: Built, prefix: str) -> Iterator[tuple[str, str]]:

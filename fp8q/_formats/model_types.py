@@ -33,6 +33,7 @@ class LoaderRules:
     fragile: list[str] = field(default_factory=list)  # look like linears, but would lose their scales on the way
     not_fp8: list[str] = field(default_factory=list)  # linears that the fp8 dialect's GPU path leaves unconverted
     converted: list[str] = field(default_factory=list)  # weights that are split, merged or permuted
+    needs_weights: bool = False  # its generating classes read a linear's `weight` as they load, so none may be packed
     unbuilt: bool = False  # transformers has the type, but the sweep could not build it to learn the rest
 
     def names(self, module: str) -> list[str]:
@@ -75,6 +76,7 @@ def loader_rules(config: Config) -> LoaderRules:
         merged.fragile += row.fragile
         merged.not_fp8 += row.not_fp8
         merged.converted += row.converted
+        merged.needs_weights |= row.needs_weights
     return merged
 
 

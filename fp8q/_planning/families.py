@@ -33,9 +33,6 @@ NO_LINEAR_TYPES = frozenset({"ibert"})
 # transformers loads these from compressed-tensors with mismatched dtypes, and their forward pass fails.
 BROKEN_IN_COMPRESSED_TENSORS = frozenset({"ctrl", "hy_v4"})
 
-# transformers loads these with their weights still packed. Some others read a linear's `weight` as they load.
-LOAD_PACKED_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"})
-
 # The one decoder layer of an EAGLE-3 draft model has no number.
 UNNUMBERED_LAYERS = ("midlayer",)
 

@@ -6,12 +6,13 @@ from itertools import chain
 from typing import NamedTuple
 
 from fp8q._checkpoint.checkpoint import Checkpoint
+from fp8q._checkpoint.config import Config
+from fp8q._dtypes import BF16
 from fp8q._formats.format import Layout
-from fp8q._formats.model_types import LoaderRules, loader_rules, suffixes
+from fp8q._formats.model_types import LoaderRules, is_known, loader_rules, suffixes
 from fp8q._planning.builds import Build, engine_names, expert_names
 from fp8q._planning.decisions import Decision, leading_scheme
 from fp8q._planning.engine_tables import unwrapped
-from fp8q._planning.families import LOAD_PACKED_TYPES
 from fp8q._planning.selection import HEAD, TOWER
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight, module_name
@@ -43,7 +44,7 @@ def describe_layout(
     dense = [name for name in dict.fromkeys([*_unseen(loader, heads), *kept, *aliases.dense]) if name not in taken]
     taken.update(dense)
     exact = [name for name in dict.fromkeys(aliases.towers) if name not in taken]
-    loads_packed = source.config.model_type in LOAD_PACKED_TYPES
+    loads_packed = _loads_packed(decisions, source.config, loader)
     return Layout(quantized, dense, exact, heads, pow2, bypasses_forward(source), loads_packed)
 
 
@@ -76,6 +77,12 @@ def bypasses_forward(source: Checkpoint) -> bool:
     config = source.config
     only_encodes = config.architecture is not None and not any(word in config.architecture for word in _GENERATES)
     return config.is_encoder_decoder or only_encodes or _SENTENCE_MODULES in source.folder.sizes
+
+
+def _loads_packed(decisions: list[Decision], config: Config, loader: LoaderRules) -> bool:
+    """Whether transformers can leave 4-bit weights packed until the first forward pass, which decodes FP4 to bf16."""
+    has_tower = any(decision.scheme and decision.keep is TOWER for decision in decisions)  # many need their weights
+    return config.dtype == BF16 and is_known(config) and not (loader.needs_weights or has_tower)
 
 
 def _all_names(modules: Iterable[str], loader: LoaderRules) -> list[str]:

@@ -78,6 +78,19 @@ def test_transformers_rounds_the_inputs_as_eval_does(made, name):
 
 
 @pytest.mark.parametrize(
+    ("family", "dtype", "keeps_scales"),
+    [("olmo2", torch.bfloat16, True), ("llama", torch.float16, False), ("nanochat", torch.bfloat16, False)],
+)
+def test_transformers_runs_fp4_with_its_input_scales_wherever_it_can(tmp_path, text, family, dtype, keeps_scales):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["llama"] | {"num_hidden_layers": 1})
+    source = publish(tmp_path / "model", transformers.AutoModelForCausalLM.from_config(config, dtype=dtype))
+    quantize(source, tmp_path / "out", text, scheme="nvfp4-w4a4", max_tokens=64)
+    model, loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert model(torch.arange(8)[None]).logits.isfinite().all()
+    assert bool(loaded["unexpected_keys"]) != keeps_scales
+
+
+@pytest.mark.parametrize(
     ("name", "tensor", "factor", "problem"),
     [
         ("nvfp4-w4a4", "q_proj.input_global_scale", 2, "qkv_proj have different input scales"),

@@ -90,6 +90,7 @@ def _load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     remedy = "Put the model's tokenizer files, such as tokenizer.json, beside its weights."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(paths[0].parent, config=config, trust_remote_code=False)
+        tokenizer.encode("a")  # some of its settings are first read here
     except Exception as error:
         raise CheckpointError(f"{folder.label}: no tokenizer can be loaded ({first_line(error)}). {remedy}") from error
     # With no files to read, transformers makes up a tokenizer that knows only its special tokens.

@@ -1,6 +1,7 @@
 """The `eval` extra, which only the commands that run a model need, and what it takes to call it safely."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -61,4 +62,7 @@ def failing_clearly(label: str, verb: str) -> Iterator[None]:
 
 def first_line(error: Exception) -> str:
     """The gist of a library's error, to quote in one of ours."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    if isinstance(error, KeyError):  # its text is only the key
+        return f"unknown name {error}"[:200]
+    message = re.sub(r":\s*\n\s*", ": ", str(error).strip())  # the cause follows a line that ends in a colon
+    return message.partition("\n")[0][:200] or type(error).__name__

@@ -163,7 +163,8 @@ def test_a_failed_run_leaves_the_earlier_file(tmp_path, language_model, text):
         ({"num_hidden_layers": 3}, r"needs model\.layers\.2"),
         ({"intermediate_size": 32}, "of another shape"),
         ({"vocab_size": 50}, "knows only 50 tokens"),
-        ({"hidden_size": "wide"}, "rejects its config.json"),
+        ({"hidden_size": "wide"}, "rejects its config.json .*hidden_size.*wide"),
+        ({"hidden_act": "SILU"}, "unknown name 'SILU'"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused(tmp_path, language_model, text, changes, message):
@@ -177,6 +178,13 @@ def test_a_missing_tokenizer_is_named(tmp_path, text, family):
     build(family).save_pretrained(tmp_path / "model")
     with pytest.raises(fp8q.CheckpointError, match="no tokenizer"):
         calibrated(tmp_path / "model", text)
+
+
+def test_a_tokenizer_that_loads_but_cannot_encode_is_named(tmp_path, language_model, text):
+    source = shutil.copytree(language_model, tmp_path / "model")
+    (source / "tokenizer_config.json").write_text('{"model_max_length": "n/a"}')
+    with pytest.raises(fp8q.CheckpointError, match="no tokenizer"):
+        calibrated(source, text)
 
 
 def test_a_models_own_code_and_pickles_are_left_alone(tmp_path, language_model, text):

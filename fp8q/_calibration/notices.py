@@ -25,7 +25,10 @@ def about_outcomes(steps: list[Step], candidates: Candidates, outcomes: dict[str
             f"gives them only zeros, or their scheme cannot be calibrated: {_patterns(unreached)}."
         )
     if damped := [name for name, outcome in outcomes.items() if outcome.damped]:
-        yield f"{counted(len(damped), 'tensor')} had a singular Hessian, and got more damping: {listed(damped)}."
+        yield (
+            f"{counted(len(damped), 'tensor')} got more damping, for a singular Hessian or for a few input columns "
+            f"that dwarf the rest: {listed(damped)}."
+        )
 
 
 def _patterns(names: list[str]) -> str:

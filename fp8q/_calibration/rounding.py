@@ -1,27 +1,34 @@
 """Rounding the matrices that share an input: from their statistics to their codes in the store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
 from fp8q._calibration.cholesky import Outcome
-from fp8q._calibration.gptq import GlobalScale, damping_for, round_with_feedback
+from fp8q._calibration.gptq import GlobalScale, Rounded, damping_for, round_with_feedback
 from fp8q._calibration.output_error import output_noise
 from fp8q._calibration.statistics import Statistics
 from fp8q._calibration.store import LayerStore
+from fp8q._errors import CheckpointError
 from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.packing import Unpacked, global_scales, shared_context
 from fp8q._kernels.config import KernelConfig
+from fp8q._planning.plan import Gptq
+from fp8q._verification.limits import least_sqnr_db
 from fp8q._weights import Quantized
 
 # How far a weight is moved towards the one that would best give the source's outputs. All the way overfits the text.
 AIM = 0.5
 # Of a row's norm. The usual shift is about 2%, but a weight with faint inputs would have to change beyond recognition.
 MAX_SHIFT = 0.1
+_SQNR_MARGIN_DB = 2.0  # above the least that verify allows
+_MEAN_DAMPING = (0.001, 0.01, 0.1)  # shares of a Hessian's mean diagonal, added in turn
 
 
 class Matrix(NamedTuple):
@@ -50,7 +57,8 @@ class FusedBatch:
         contexts = [shared_context(self._encoding, amax) for amax in self._amaxes()]
         factors = self.weight.new_tensor([(c.multiplier, c.divisor) for c in contexts], dtype=torch.float32)
         hessian, drift = statistics.finish()
-        codes, scales, values, errors, outcomes = round_with_feedback(
+        solve = partial(
+            round_with_feedback,
             self.weight,
             hessian,
             self._config,
@@ -59,6 +67,9 @@ class FusedBatch:
             damping_for(factors.new_tensor(statistics.tokens), self.weight.shape[2]),
             MAX_SHIFT,
         )
+        codes, scales, values, errors, outcomes = self._near_the_source(solve, hessian)
+        if Outcome.PLAIN in outcomes:
+            self._require_finite_inputs(hessian)
         code_bytes, scale_bytes = codes.cpu().numpy(), np.ascontiguousarray(scales.cpu()).view(np.uint8)
         for index, members in enumerate(self._sets):
             global_scale = global_scales([contexts[index]], self._encoding)
@@ -70,6 +81,39 @@ class FusedBatch:
                     member.target.name, member.expert, unpacked, outcome is Outcome.PLAIN, outcome is Outcome.DAMPED
                 )
         self._record_output_errors(errors, hessian, store)
+
+    def _near_the_source(self, solve: Callable[[], Rounded], hessian: Tensor) -> Rounded:
+        """Solve, and solve again with more damping for the matrices that were moved too far from their source.
+
+        Where one input column is hundreds of times the rest, the feedback would give up all the other weights of a row
+        to cancel that column's error. Damping by a share of the mean diagonal, which that column sets, prevents it.
+        """
+        least_db = least_sqnr_db(self._sets[0][0].target, Gptq.name) + _SQNR_MARGIN_DB
+        allowed = vector_norm(self.weight, dim=(1, 2), dtype=torch.float32) * 10 ** (-least_db / 20)
+        diagonal = hessian.diagonal(dim1=1, dim2=2)
+        undamped, damped = diagonal.clone(), torch.zeros_like(allowed, dtype=torch.bool)
+        rounded = solve()
+        for share in _MEAN_DAMPING:
+            too_far = vector_norm(rounded.errors, dim=(1, 2)) > allowed
+            if not too_far.any():
+                break
+            damped |= too_far
+            diagonal += share * undamped.mean(1, keepdim=True) * too_far[:, None]
+            del rounded  # or two results would be in memory
+            rounded = solve()
+        diagonal.copy_(undamped)
+        for index in damped.nonzero().flatten().tolist():
+            if rounded.outcomes[index] is Outcome.SOLVED:
+                rounded.outcomes[index] = Outcome.DAMPED
+        return rounded
+
+    def _require_finite_inputs(self, hessian: Tensor) -> None:
+        for members, diagonal in zip(self._sets, hessian.diagonal(dim1=1, dim2=2).cpu(), strict=True):
+            if not diagonal.isfinite().all():
+                raise CheckpointError(
+                    f"The activations that reach {members[0].target.name} hold NaN or Inf. A weight before it is "
+                    "damaged: fetch or make the model again."
+                )
 
     def _record_output_errors(self, errors: Tensor, hessian: Tensor, store: LayerStore) -> None:
         for position, (_, rows, _) in enumerate(self._spans(self._sets[0])):

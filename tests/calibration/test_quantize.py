@@ -183,6 +183,22 @@ def test_an_fp8_source_is_calibrated_and_a_doubled_scale_is_found(language_model
     assert "layers.1.mlp.up_proj" in problem
 
 
+def test_a_huge_input_column_does_not_cost_the_other_weights(tmp_path, text):
+    model = build(num_hidden_layers=1)
+    model.model.layers[0].input_layernorm.weight.data[7] *= 3000
+    result = quantize(publish(tmp_path / "model", model), tmp_path / "out", scheme="int4", text=text)
+    assert min(tensor.sqnr_db for tensor in result.tensors if tensor.scheme) > 7
+    assert any("more damping" in notice and "q_proj" in notice for notice in result.notices)
+    assert fp8q.verify(tmp_path / "out").problems == []
+
+
+def test_nan_in_a_kept_weight_is_refused_where_it_is_first_seen(tmp_path, text):
+    model = build()
+    model.model.layers[1].post_attention_layernorm.weight.data[3] = torch.nan
+    with pytest.raises(fp8q.CheckpointError, match=r"reach model.layers.1.mlp.\w+_proj.weight hold NaN"):
+        quantize(publish(tmp_path / "model", model), tmp_path / "out", text=text)
+
+
 def test_a_source_with_nan_is_refused_by_name(tmp_path, text):
     model = build()
     model.model.layers[1].mlp.up_proj.weight.data[3, 3] = torch.nan

@@ -143,7 +143,7 @@ def _command(manifest: Manifest, base_model: str | None, output: str) -> str:
     arguments = _released_arguments(manifest) if manifest.arguments is None else dict(manifest.arguments)
     if manifest.calibration and "max_tokens" not in arguments:  # its default depends on the device and the memory
         arguments["max_tokens"] = manifest.calibration.get("tokens")
-        arguments["sequence_length"] = manifest.calibration.get("sequence_length")
+        arguments.setdefault("sequence_length", manifest.calibration.get("sequence_length"))
     if hub_id and hub_id.endswith(".safetensors"):  # one file of a Hub model can be given only as a path
         return quantize_command(path_placeholder(os.path.basename(hub_id)), arguments, output)
     source = hub_id or base_model or path_placeholder("source")

@@ -55,7 +55,7 @@ def _by_kl(mix: Mix | None) -> Ranking | None:
     # A set's effect is that of its 4-bit form, so it says nothing of one that was widened.
     narrow = (each for each in mix.sets if each.scheme in ALL_SCHEMES and ALL_SCHEMES[each.scheme].codes.bits == 4)
     shares = _shares({each.name: each.effect for each in narrow})
-    return _by_share("share of the measured KL divergence", "4-bit set", shares, {})
+    return _by_share("share of the KL divergence from 4 bits", "set", shares, {})
 
 
 def _by_output_error(tensors: Sequence[TensorReport]) -> Ranking | None:

@@ -167,8 +167,10 @@ def test_the_command_makes_the_same_tensors(made, tmp_path):
 
 
 def test_the_command_of_a_calibrated_run_fixes_its_tokens(language_model, text, tmp_path):
-    output = Path(fp8q.quantize(language_model, tmp_path / "out", scheme="nvfp4", text=text, fsync=False).output)
+    options = {"scheme": "nvfp4", "text": text, "sequence_length": 64, "fsync": False}
+    output = Path(fp8q.quantize(language_model, tmp_path / "out", **options).output)
     command = fp8q.card(output).command
+    assert "--sequence-length 64" in command  # as it was given, though the windows came out shorter
     assert "--max-tokens" in command and text.name not in read(output) and "for calibrated `nvfp4`" in read(output)
     assert rerun(command, language_model, tmp_path, text).items() < contents(output).items()
 

@@ -11,7 +11,7 @@ from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from safetensors.torch import save_file
 
 import fp8q
-from fp8q._formats.compressed_tensors_reader import _input_scheme
+from fp8q._formats.compressed_tensors import _input_scheme
 from fp8q._inference import predictions
 from fp8q._inference.divergence import Divergence
 from fp8q._inference.fake_quantize import fake_quantize, fake_quantize_asymmetric

@@ -88,7 +88,7 @@ def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacke
     if encoding.packing.inputs_first:
         codes = words.rows_of_codes(codes, encoding)
     if codes.shape[2] > (width := scheme.codes.row_bytes(part.columns)):  # padded to a whole word or block
-        codes = np.ascontiguousarray(codes[..., :width])
+        codes = codes[..., :width].copy()
     global_scale = zeros = g_idx = column_scales = None
     if "global_scale" in stored:
         global_scale = as_floats(stored["global_scale"], tensors["global_scale"].dtype)
@@ -100,7 +100,8 @@ def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacke
     if "column_scales" in stored:
         column_scales = as_floats(stored["column_scales"], tensors["column_scales"].dtype)[:, 0]
     scales = _unpack_scales(stored, part, encoding, rows)
-    return Unpacked(_convert_fields(codes, encoding), scales, global_scale, zeros, g_idx, column_scales)
+    codes = _convert_fields(codes, encoding, in_place=codes is not stored["codes"])
+    return Unpacked(codes, scales, global_scale, zeros, g_idx, column_scales)
 
 
 def _unpack_scales(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Bytes:
@@ -196,14 +197,14 @@ def global_scales(contexts: list[Context], encoding: Encoding) -> Floats | None:
     return np.array(values, np.float32).reshape(-1, 1, 1)
 
 
-def _convert_fields(codes: Bytes, encoding: Encoding) -> Bytes:
+def _convert_fields(codes: Bytes, encoding: Encoding, in_place: bool = False) -> Bytes:
     """To or from the stored form, since each step is its own inverse. Little-endian words need no step."""
     packing = encoding.packing
     if packing.high_nibble_first:
         codes = (codes << np.uint8(4)) | (codes >> np.uint8(4))
     if packing.offset:
-        sign_bits = 0x88 if encoding.scheme.codes.bits == 4 else 0x80
-        codes = codes ^ np.uint8(sign_bits)  # adding half the range flips the sign bit
+        sign_bits = 0x88 if encoding.scheme.codes.bits == 4 else 0x80  # adding half the range flips them
+        codes = np.bitwise_xor(codes, np.uint8(sign_bits), out=codes if in_place else None)
     return codes
 
 

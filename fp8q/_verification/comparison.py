@@ -157,7 +157,8 @@ class Comparison:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, pair.target
         if isinstance(weight, Quantized):
-            action = partial(Examine, weight.encoding, log=self._log, rescaling=self._rescaling)
+            calibrated = bool(self._foreign and self._foreign.method)
+            action = partial(Examine, weight.encoding, log=self._log, rescaling=self._rescaling, calibrated=calibrated)
             return self._smoothing.in_parts(coded_specs(origin, pair.source, paths, weight, action), weight)
         return self._smoothing.in_bytes(plain_specs(origin, pair.source, paths, weight, CompareBytes()), pair.source)
 

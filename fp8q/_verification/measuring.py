@@ -36,11 +36,12 @@ class Examine(MeasureError):
 
     log: FindingsLog
     rescaling: Rescaling | None = None
+    calibrated: bool = False  # mismatches are expected everywhere, so a first pass to look for them would be wasted
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
         unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
         coded = packing.to_coded(unpacked, self.encoding)
-        if self.rescaling or coded.irregular:  # only the host measures these, and it does so block by block
+        if self.calibrated or self.rescaling or coded.irregular:
             return [self._examine(kernels, chunk, coded, matrix) for matrix in range(len(chunk.names))]
         error_stats = kernels.compare(chunk.values, coded)
         for matrix, stats in enumerate(error_stats):

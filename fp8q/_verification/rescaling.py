@@ -22,7 +22,7 @@ from fp8q._text import counted, listed
 from fp8q._verification.decoding import decode
 from fp8q._weights import module_name
 
-_SAMPLED_ROWS, _SAMPLED_BLOCKS, _ROUNDS = 64, 7, 3
+_SAMPLED_ROWS, _SAMPLED_BLOCKS, _ROUNDS = 64, 5, 3
 _WIDE = 4096  # with more columns, half as many rows are sampled, since the sample is outside the worker's buffer
 _LEAST_FACTOR = 2.0**-5  # of the median one, so that a column of zeros does not pass for a rescaled one
 # No linear reads these linears' outputs directly, so their rows are never rescaled.

@@ -29,10 +29,12 @@ _TOOL_PRECISION = 2.0**-7  # some tools divide by the scale in bf16
 @inline
 def _moved(original: Vector, restored: Vector, code: Vector, scale: Vector, info: DTypeInfo) -> Vector:
     """1.0 in each lane whose weight is over half a step from its code, without having been clipped."""
-    step = maximum(absolute(code) * 2.0 ** (info.dropped - 23), info.least_step) * absolute(scale)
+    step = absolute(scale)
+    if not info.integer:
+        step = step * maximum(absolute(code) * 2.0 ** (info.dropped - 23), info.least_step)
     held = absolute(restored)
     far = absolute(original - restored) > step * 0.5 + held * _TOOL_PRECISION
-    unclipped = (absolute(code) < info.qmax) | (held >= absolute(original))
+    unclipped = (absolute(code) < info.qmax) | (absolute(original) < held)
     return where(far & unclipped & (step > 0), 1.0, full(0.0))
 
 
@@ -71,8 +73,9 @@ def measure_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
 
             sums, mismatch_counts, moved_counts = zero_sums(), full(0.0), full(0.0)
             unit = unit_for(amax_bits(originals, 0, columns, value_info))
+            row_scales, row_zeros = scales[row // block_rows], zeros[row // block_rows]
             for block in range(len(edges) - 1):
-                scale, zero = scales[row // block_rows, block], zeros[row // block_rows, block]
+                scale, zero = row_scales[block], row_zeros[block]
                 block_sums, output, stop = (full(0.0), full(0.0), sums[2]), full(0.0), edges[block + 1]
                 for at in range(edges[block], stop, LANES):
                     word = load(grouped, at, stop, 32)

@@ -106,6 +106,7 @@ def test_a_hub_id_costs_its_headers(tuned, release, tmp_path, monkeypatch):
         ({O_PROJ: None}, {}, f"it lacks {O_PROJ}"),
         ({"lm_head.weight": None}, {}, "it lacks lm_head.weight"),
         ({"model.extra.bias": noise(4)}, {}, "the release lacks model.extra.bias"),
+        ({O_PROJ: None, f"module.{O_PROJ}": noise(256, 320)}, {}, f"it has module.{O_PROJ}, and lacks {O_PROJ}"),
         ({O_PROJ: noise(256, 384)}, {}, f"{O_PROJ} has the shape [256, 384], but [256, 320]"),
         ({"lm_head.weight": noise(100, 256)}, {}, "lm_head.weight has the shape [100, 256]"),
         ({ROUTER_BIAS: torch.zeros(2, dtype=torch.int32)}, {}, f"{ROUTER_BIAS} is I32, but F32"),

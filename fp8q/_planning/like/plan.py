@@ -122,9 +122,16 @@ def _compare_architectures(model: Model, release: Release, sources: list[Weight]
         )
 
     names = {source.name for source in sources}
-    if missing := [name for name in templates if name not in names and not is_rebuilt(name)]:
+    missing = [name for name in templates if name not in names and not is_rebuilt(name)]
+    extra = [source.name for source in sources if source.name not in templates]
+    if missing and extra and ours.model_type == theirs.model_type:
+        raise UsageError(
+            f"{label} names its tensors otherwise than {release.label}: it has {listed(extra)}, and lacks "
+            f"{listed(missing)}. If a trainer wrote it, load it in transformers and save it with save_pretrained()."
+        )
+    if missing:
         refuse(f"it lacks {listed(missing)}")
-    if extra := [source.name for source in sources if source.name not in templates]:
+    if extra:
         refuse(f"the release lacks {listed(extra)}")
     for source in sources:
         if difference := mismatch(source, templates[source.name].target):

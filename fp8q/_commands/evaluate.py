@@ -82,6 +82,8 @@ def evaluate(
     problems = []
     if max_kl is not None and served.kl > max_kl:
         problems.append(f"The served KL, {served.kl:.4g}, is above --max-kl {max_kl:g}.")
+    elif max_kl is not None and comparison.is_with_itself:
+        problems.append("--max-kl cannot be met by comparing a checkpoint with itself. Pass its source with --source.")
     return Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,

@@ -73,6 +73,13 @@ class Comparison:
         """Whether the source is quantized too, and has the same values."""
         return bool(self._source and self._source.quantized) and has_same_values(self.total)
 
+    @property
+    def is_with_itself(self) -> bool:
+        """Whether the source is the output itself, or a copy of it in any form."""
+        assert self._source and self._output
+        problems, _ = judge_independence(self._source, self._output, self._manifest, self._pairs, self.total)
+        return bool(problems)
+
     def measure(self, executor: Executor, advance: Advance) -> None:
         if self._source is None:
             return

@@ -92,6 +92,12 @@ def test_a_model_equals_itself(language_model, text):
     assert (result.kl, result.top1_agreement, result.perplexity) == (0, 1, result.source_perplexity)
 
 
+def test_a_comparison_with_itself_does_not_meet_max_kl(language_model, output, text):
+    assert fp8q.evaluate(output, language_model, text=text, max_kl=10).ok
+    [problem] = fp8q.evaluate(output, output, text=text, max_kl=10).problems
+    assert "with itself" in problem
+
+
 def test_another_tools_output_needs_only_its_source(tmp_path, language_model, output, text):
     theirs = shutil.copytree(output, tmp_path / "theirs", ignore=shutil.ignore_patterns("fp8q-*", "tokenizer*"))
     with pytest.raises(fp8q.UsageError, match="--source"):

@@ -241,6 +241,10 @@ def _of_transformers(format: Format, decisions: list[Decision], config: Config) 
         return
     if config.model_type in BROKEN_IN_COMPRESSED_TENSORS:
         yield Obstacle(f"this architecture in {format.name}", "Use --format native, and fp8q.load()")
+    schemes = {decision.scheme for decision in decisions if decision.scheme}
+    # Only a model with one scheme can be decoded as it loads.
+    if loader.needs_weights and len(schemes) > 1 and any(scheme.codes.bits == 4 for scheme in schemes):
+        yield Obstacle("this architecture with 4-bit weights in a mix of schemes", "Use one scheme", certain=False)
     if len({decision.scheme.name for decision in decisions if decision.routed and decision.scheme}) > 1:
         yield Obstacle("routed experts in more than one scheme", "Give them one")
     dense = [decision for decision in decisions if decision.scheme is None and decision.keep is not selection.MTP]

@@ -76,6 +76,12 @@ def test_an_engine_is_named_only_if_it_has_the_architecture(tmp_path, architectu
             plan(source, engine="vllm")
 
 
+def test_transformers_is_not_named_for_a_4_bit_mix_that_it_would_read_while_packed(tmp_path):
+    source = hollow(tmp_path / "model", layer(), model_type="falcon")
+    assert "transformers" in plan(source, scheme="nvfp4").engines
+    assert "transformers" not in plan(source, scheme="nvfp4", rules=["*.down_proj=fp8-row"]).engines
+
+
 def test_transformers_loads_a_model_that_brings_its_own_code(tmp_path):
     source = model(tmp_path, layer(), "NewForCausalLM", "new", auto_map={"AutoModelForCausalLM": "new.NewForCausalLM"})
     assert plan(source).engines == ["transformers"]

@@ -26,7 +26,7 @@ class Judge:
 
     def __init__(self, min_sqnr: float | None, reader: Reader | None = None) -> None:
         self._min_sqnr = min_sqnr
-        self._declared_method = reader and reader.method
+        self._declared_method = reader.method if reader else None
         self._tolerated_mismatches = _MISFITS if reader and reader.rescaled_by else 0.0
         self._calibrated: list[str] = []
         self._poor: list[str] = []

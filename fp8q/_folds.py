@@ -14,7 +14,7 @@ class Fold:
     """
 
     exponents: str  # a digit for each channel, which counts from LEAST_EXPONENT
-    divided: dict[str, int]  # a norm's or a linear's weight and bias; the channels are the last along the axis
+    divided: dict[str, int]  # a norm's or a linear's weight and bias; in a fused qkv or gate_up, only the last rows
     multiplied: dict[str, int]  # the matrices that read the activation
     head_size: int = 1  # a reader with more columns than there are channels takes each head several times in a row
 

@@ -10,6 +10,7 @@ import random
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +69,8 @@ class FoldFinder:
             if not (wanted and all(columns)) or width in unseen:
                 continue
             earlier = reversed(order[: order.index(readers[0])])
-            guesses = [(maker, f) for maker in earlier for f in self._guesses(maker, readers[0], width, multiplied)]
-            for maker, fold in guesses[:_MOST_TRIES]:
+            guesses = ((name, fold) for name in earlier for fold in self._guesses(name, readers[0], width, multiplied))
+            for maker, fold in islice(guesses, _MOST_TRIES):
                 if self._stays_finite(layer, fold) and self._keeps_output(layer, call, fold, expected):
                     yield Site(fold, self._model.places[wanted[0]].module, maker.removeprefix(layer))
                     break
@@ -94,13 +95,16 @@ class FoldFinder:
         """The sides of the layer's matrices that text does not reach. Images, or an engine's own code, may use them."""
         modules = [name for name, _ in self._module(layer).named_modules(prefix=layer) if name not in called]
         shapes = [tuple(matrix.shape) for name in modules for matrix in self._matrices(name).values()]
-        # The layer may have another prefix on disk.
-        parameters = (name for name, _ in self._module(layer).named_parameters(prefix=layer))
-        on_disk = next(name for parameter in parameters for name in self._weights_of.get(parameter, [f"{layer}."]))
-        number = f".{layer.rpartition('.')[2]}."
-        prefix = on_disk.partition(number)[0] + number
+        prefix = self._prefix_on_disk(layer)
         shapes += [self._steps[name].source.shape for name in self._unused if name.startswith(prefix)]
         return {side for shape in shapes if len(shape) > 1 for side in shape[-2:]}
+
+    def _prefix_on_disk(self, layer: str) -> str:
+        """How the names of a layer's weights start, up to its number. transformers may have renamed that part."""
+        parameter, _ = next(self._module(layer).named_parameters(prefix=layer))
+        weight, *_ = self._weights_of.get(parameter, [f"{layer}."])
+        number = f".{layer.rpartition('.')[2]}."
+        return weight.partition(number)[0] + number
 
     def _sharing_an_input(self, inputs: dict[str, Tensor]) -> list[list[str]]:
         """The modules with a matrix, grouped by the values that they were called with."""
@@ -123,16 +127,12 @@ class FoldFinder:
         """The ways in which a module's output channels might be the columns of a reader's input."""
         module, parent = self._module(maker), reader.rpartition(".")[0]
         weight = module._parameters.get("weight")
-        if weight is None or weight.ndim > 2:
+        if weight is None:
             return
-        if weight.ndim == 1:
-            axis, layouts = -1, [(width, 1)] if len(weight) == width else []
-        elif maker.rpartition(".")[0] == parent:
-            # A fused qkv or gate_up ends with the rows that matter here. Grouped queries share a head of values.
-            groups = getattr(self._module(parent), "num_key_value_groups", 1)
-            head_size = getattr(self._module(parent), "head_dim", width)
-            grouped = [(width // groups, head_size)] if groups > 1 and width % (groups * head_size) == 0 else []
-            axis, layouts = -3 - _input_axis(module), [*grouped, (width, 1)]
+        if weight.shape == (width,):  # a norm
+            axis, layouts = -1, [(width, 1)]
+        elif weight.ndim == 2 and maker.rpartition(".")[0] == parent:  # a linear of the same attention or MLP
+            axis, layouts = _output_axis(module), _channel_layouts(self._module(parent), width)
         else:
             return
         divided = self._on_disk(f"{maker}.weight", axis) | self._on_disk(f"{maker}.bias", -1)
@@ -199,3 +199,15 @@ class FoldFinder:
 
 def _input_axis(module: torch.nn.Module) -> int:
     return -2 if isinstance(module, Conv1D) or getattr(module, "is_transposed", False) else -1
+
+
+def _output_axis(module: torch.nn.Module) -> int:
+    return -1 if _input_axis(module) == -2 else -2
+
+
+def _channel_layouts(block: torch.nn.Module, width: int) -> list[tuple[int, int]]:
+    """The channel counts and head sizes that may make `width` columns. Grouped queries share a head of values."""
+    groups, head_size = getattr(block, "num_key_value_groups", 1), getattr(block, "head_dim", width)
+    if groups > 1 and width % (groups * head_size) == 0:
+        return [(width // groups, head_size), (width, 1)]
+    return [(width, 1)]

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -18,16 +19,14 @@ from fp8q._calibration.folds import FoldFinder, Site
 from fp8q._folds import LEAST_EXPONENT, MOST_EXPONENT, Fold
 from fp8q._inference.streaming import Finished, Pause, StreamedModel
 from fp8q._planning.plan import Copy, Smooth, Step
+from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import INT8_ROW, NVFP4_W4A4
+from fp8q._text import counted, listed
 
 # The schemes that gain from it. FP8 has the same relative precision in a small column as in a large one.
 _SCHEMES = {scheme.name for scheme in (INT8_ROW, NVFP4_W4A4)}
 _MOST_TOKENS = 2**13  # the columns' sizes are only needed to within a factor of two
 _TRIAL_TOKENS = 16
-_NO_FOLDS = (
-    "Nothing was smoothed, because fp8q found no way to do it that leaves this model's output exactly as it is. "
-    "Rounding its activations may cost more than usual, so check the result with fp8q eval."
-)
 
 
 def smoothed_steps(steps: list[Step], folds: list[Fold]) -> list[Step]:
@@ -54,25 +53,42 @@ class Smoother:
         self._wanted = {name for name, target in candidates.targets.items() if target.encoding.scheme.name in _SCHEMES}
         self.layers = {candidates.layer_of[name] for name in self._wanted}  # those that may gain from it
         self._finder = FoldFinder(model, steps, self._wanted)
-        self.notices: list[str] = []
         self._squares: list[_Squares] = []
         self._by_weight: dict[str, _Squares] = {}
+        self._undone: set[str] = set()  # the weights whose fold changed the whole model's result
 
     def folds(self, tokens: Tensor, batch: int, advance: Callable[[int], object]) -> list[Fold]:
         """Folds with which the model computes exactly the same. `advance` is told of each layer."""
-        windows = tokens[:: -(-tokens.numel() // _MOST_TOKENS)]
+        windows = tokens[:: ceil(tokens.numel() / _MOST_TOKENS)]
         trial = windows[:1, :_TRIAL_TOKENS]
         expected = self._measure([*windows.split(batch), trial], advance)
         by_kind = defaultdict(list)
         for squares in self._squares:
             if fold := _choose(squares):
                 by_kind[squares.site.kind].append(fold)
+        chosen = [fold for some in by_kind.values() for fold in some]
+        folds = self._exact_folds(by_kind, trial, expected)
+        self._undone = {name for fold in chosen if fold not in folds for name in fold.multiplied}
+        return folds
+
+    def notices(self) -> Iterator[str]:
+        """Ask after `folds`. An input whose columns are all alike needs no fold, and is not named."""
+        linears = (name for name in self._candidates.targets if not self._candidates.is_expert(name))
+        wanted = (name for name in linears if name in self._wanted)
+        left = [name for name in wanted if name not in self._by_weight or name in self._undone]
+        if left:
+            yield (
+                f"The inputs of {counted(len(left), 'linear')} were not smoothed, because that would change what the "
+                f"model computes: {listed(dict.fromkeys(map(layer_pattern, left)))}. Rounding those inputs may cost "
+                "more than usual, so check the result with fp8q eval."
+            )
+
+    def _exact_folds(self, by_kind: dict[str, list[Fold]], trial: Tensor, expected: Tensor) -> list[Fold]:
+        """All the folds if the whole model's result stays the same, or else all but one kind, or else none."""
         for left_out in (None, *by_kind):
             folds = [fold for kind, some in by_kind.items() if kind != left_out for fold in some]
             if folds and torch.equal(self._result(trial, folds), expected):
                 return folds
-        if by_kind or not self._squares:  # and not just a model whose columns are all alike
-            self.notices.append(_NO_FOLDS)
         return []
 
     def _measure(self, batches: list[Tensor], advance: Callable[[int], object]) -> Tensor:
@@ -102,8 +118,9 @@ class Smoother:
         names = [name for name in pause.weights if name in self._by_weight]
         for name in names:
             squares, weight = self._by_weight[name], self._model.weight(name)
+            input_axis = squares.site.fold.multiplied[name]
             for matrix in weight if weight.ndim == 3 else [weight]:
-                squares.weights += _column_squares(matrix if squares.site.fold.multiplied[name] == -1 else matrix.T)
+                squares.weights += _column_squares(matrix.movedim(input_axis, -1))
         if names and (squares := self._by_weight[names[0]]).site.reader == pause.name:
             for call in pause.calls:
                 squares.inputs += _column_squares(call.inputs[0])
@@ -130,13 +147,18 @@ def _choose(squares: _Squares) -> Fold | None:
     fold, inputs, weights = squares.site.fold, squares.inputs, squares.weights
     if not (isinstance(inputs, Tensor) and isinstance(weights, Tensor)):
         return None
-    heads = len(fold.exponents) // fold.head_size
-    inputs, weights = (sums.cpu().view(heads, -1, fold.head_size).sum(1).flatten() for sums in (inputs, weights))
-    exact = (inputs.log2() - weights.log2()) / 4
-    exact = exact.where(exact.isfinite(), torch.nan)  # a column of zeros is left as it is
-    exponents = (exact - exact.nanmedian()).nan_to_num(0).round().clamp(LEAST_EXPONENT, MOST_EXPONENT).int()
+    best = (_by_channel(inputs, fold).log2() - _by_channel(weights, fold).log2()) / 4
+    best = best.where(best.isfinite(), torch.nan)
+    best = (best - best.nanmedian()).nan_to_num(0)  # a column of zeros is left as it is
+    exponents = best.round().clamp(LEAST_EXPONENT, MOST_EXPONENT).int()
     digits = "".join(map(str, (exponents - LEAST_EXPONENT).tolist()))
     return replace(fold, exponents=digits) if exponents.any() else None
+
+
+def _by_channel(column_sums: Tensor, fold: Fold) -> Tensor:
+    """Add up the columns that share a channel, as query heads share a head of values."""
+    heads = len(fold.exponents) // fold.head_size
+    return column_sums.cpu().view(heads, -1, fold.head_size).sum(1).flatten()
 
 
 def _column_squares(values: Tensor) -> Tensor:

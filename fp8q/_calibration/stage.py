@@ -202,7 +202,7 @@ class CalibrationStage:
         with model, progress("Smoothing", len(smoother.layers), " layers") as advance:
             folds = smoother.folds(tokens, budget.batch, advance)
         store.put_folds(folds)
-        return folds, smoother.notices
+        return folds, list(smoother.notices())
 
     def _round(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> None:
         model, _, budget = self._rounding

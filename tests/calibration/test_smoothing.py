@@ -149,14 +149,15 @@ def test_the_whole_model_catches_what_a_layer_does_not_show(tmp_path, monkeypatc
         return "input_layernorm" in next(iter(fold.divided)) or keeps_output(finder, layer, call, fold, expected)
 
     monkeypatch.setattr(FoldFinder, "_keeps_output", overlook_a_norm)
-    quantize(source, tmp_path / "out")
+    result = quantize(source, tmp_path / "out")
     assert makers(tmp_path / "out") == {"v_proj", "up_proj"}
+    assert any("10 linears were not smoothed" in line for line in result.notices)
 
 
 def test_a_model_that_cannot_be_smoothed_gets_a_notice(source, tmp_path, monkeypatch):
     monkeypatch.setattr(smoothing.Smoother, "_result", lambda *_: torch.zeros(1))
     result = quantize(source, tmp_path / "out")
-    assert result.calibration.smoothed_inputs == 0 and any("Nothing was smoothed" in line for line in result.notices)
+    assert result.calibration.smoothed_inputs == 0 and any("were not smoothed" in line for line in result.notices)
 
 
 def test_an_input_that_an_unused_weight_may_read_is_left_alone(source, tmp_path):

@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("layouts", nargs="*", default=list(WRITERS), help=f"any of: {', '.join(WRITERS)}")
     parser.add_argument("--hidden", type=int, default=2048)
     parser.add_argument("--mlp", type=int, default=8192)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # the notices

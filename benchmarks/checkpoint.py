@@ -1,7 +1,7 @@
 """Time whole fp8q processes against the I/O floor, and against llm-compressor if it is installed.
 
-Each figure is the best wall time of the repeats, with that run's peak resident memory. Compare figures of one run.
-The device is `auto` unless a label names one.
+Each figure is the best wall time of the repeats, with that run's CPU time and peak resident memory. Compare figures of
+one run. The device is `auto` unless a label names one.
 """
 
 import argparse
@@ -37,18 +37,20 @@ class Bench:
         shapes = random_model.llama(arguments.layers, hidden, mlp=hidden * 7 // 2, kv=hidden // 4)
         self.model = random_model.write(scratch / "model", shapes)
 
-    def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> None:
+    def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> float:
         runs = []
         for _ in range(repeats or self.arguments.repeats):
             (before or self.clear)()
             with tempfile.TemporaryFile() as log:
                 start = time.perf_counter()
                 _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-                runs.append((time.perf_counter() - start, usage.ru_maxrss / 1e6))
+                runs.append((time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
                 if status:
                     log.seek(0)
                     sys.exit(f"{label} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-        print(f"{label:<52}{min(runs)[0]:7.2f} s{min(runs)[1]:7.2f} GB", flush=True)
+        seconds, cpu_seconds, memory = min(runs)
+        print(f"{label:<52}{seconds:7.2f} s{cpu_seconds:7.2f} s of CPU{memory:7.2f} GB", flush=True)
+        return seconds
 
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
@@ -64,7 +66,7 @@ class Bench:
         return [*FP8Q, "quantize", model or self.model, "-o", self.output, *flags]
 
     def first(self) -> None:
-        """What the first run after installing pays for compiling."""
+        """What the first run after installing pays for compiling, and what every run pays for starting."""
         tiny = random_model.write(self.scratch / "tiny", random_model.llama(1, 256, 512, 128), shards=1)
         with tempfile.TemporaryDirectory() as cache:
             empty = [
@@ -80,6 +82,12 @@ class Bench:
                         [*empty, *self.quantize("--device", device, model=tiny)],
                         repeats=1,
                     )
+            # Short runs vary more, so they get more repeats.
+            repeats = 3 * self.arguments.repeats
+            warm = [*empty, *self.quantize("--device", "cpu", model=tiny)]
+            ours = self.time("tiny model, cpu, later runs", warm, repeats=repeats)
+        numpy = self.time("importing numpy", [sys.executable, "-c", "import numpy"], repeats=repeats)
+        print(f"{'tiny model, cpu, against importing numpy':<52}{ours / numpy:7.2f} times")
         self.time("--help", [*FP8Q, "--help"])
 
     def race(self) -> None:

@@ -74,6 +74,8 @@ def _keep_scheme(decision: Decision, choices: Choices, format: Format) -> None:
 
 def _apply_options(decisions: list[Decision], choices: Choices, format: Format) -> Iterator[Notice]:
     """Apply each `--rule` in turn, and then `--skip`."""
+    if not (choices.rules or choices.skip):
+        return
     by_name = {decision.weight.name: decision for decision in decisions}
     for rank, (glob, scheme) in enumerate(choices.rules, Rank.FIRST_RULE):
         chosen, notices = _reach(glob, [by_name[name] for name in matching("--rule", glob, by_name)], format)

@@ -86,7 +86,8 @@ def _loads_packed(decisions: list[Decision], config: Config, loader: LoaderRules
 
 
 def _all_names(modules: Iterable[str], loader: LoaderRules) -> list[str]:
-    return list(dict.fromkeys(chain.from_iterable(map(loader.names, dict.fromkeys(modules)))))
+    on_disk = dict.fromkeys(modules)
+    return list(dict.fromkeys(chain.from_iterable(map(loader.names, on_disk))) if loader.renamed else on_disk)
 
 
 def _unseen(loader: LoaderRules, quantized_heads: list[str]) -> Iterator[str]:

@@ -43,7 +43,7 @@ class Reader(ABC):
     """One checkpoint, as its format reads it."""
 
     declares_cache_scales = False  # the config says that attention layers store scales for the KV cache
-    declares_fp8_cache = False  # and that the cache is FP8
+    declares_fp8_cache = False  # the config says that the cache is FP8, with or without stored scales
     needs_cache_scales = True  # it is a fault if they are missing
     declares_pow2_scales = False  # the config says that the weights' float scales are powers of two
     method: str | None = None  # "gptq" where the codes were chosen for the layer's output, at the weights' cost

@@ -102,7 +102,7 @@ class Serving:
     def _find_cache(self) -> Iterator[str]:
         """Yields notices."""
         checkpoint, reader = self._model.checkpoint, self._model.reader
-        if not (reader and reader.declares_cache_scales and reader.declares_fp8_cache):
+        if not (reader and reader.declares_fp8_cache):
             return
         found = key_weights(weight.name for weight in self._model.weights)
         stored = {attention: stored_cache_scales(checkpoint.tensors, attention) for attention in found}
@@ -110,6 +110,8 @@ class Serving:
         self._key_weights = {attention: found[attention] for attention in self._cache_scales or found}
         if found and not self._cache_scales:
             yield "The checkpoint has no scales for its KV cache, so the served figures use 1.0, as engines do."
+        if any(f"{attention}.q_scale" in checkpoint.tensors for attention in found):
+            yield "Warning: the checkpoint has scales for attention queries, which the served figures do not round."
 
     def _zero_point(self, rounding: InputRounding) -> StoredTensor | None:
         if rounding.symmetric or rounding.scale is None:

@@ -121,11 +121,11 @@ def test_a_weight_only_checkpoint_runs_once(tmp_path, language_model, text, monk
     assert (result.served_kl, result.served_perplexity) == (result.kl, result.perplexity)
 
 
-def with_cache_scales(output, scales):
+def with_cache_scales(output, scales, **declared):
     """Make it another tool's checkpoint that has an FP8 KV cache."""
     (output / "fp8q-manifest.json").unlink()
     config = json.loads((output / "config.json").read_text())
-    config["quantization_config"]["kv_cache_scheme"] = FP8_CACHE
+    config["quantization_config"]["kv_cache_scheme"] = FP8_CACHE | declared
     (output / "config.json").write_text(json.dumps(config))
     tensors = {name: value.clone() for name, value in stored(output).items()}
     for layer in range(2):
@@ -155,6 +155,18 @@ def test_another_tools_cache_is_rounded_with_its_own_scales(tmp_path, language_m
     monkeypatch.setattr(transformers.DynamicCache, "update", update)
     assert result.served_kl == pytest.approx(kl_of(language_model, model, tokens), rel=0.01)
     assert result.rounded == ["KV cache"] and result.served_kl > 1.2 * result.kl
+
+
+@pytest.mark.parametrize(
+    ("leaves", "dynamic", "notice"), [([], True, "use 1.0"), (["q_scale", "k_scale", "v_scale"], False, "queries")]
+)
+def test_a_cache_that_is_not_simulated_as_declared_gets_a_notice(
+    tmp_path, language_model, text, leaves, dynamic, notice
+):
+    fp8q.quantize(language_model, output := tmp_path / "output", scheme="nvfp4")
+    with_cache_scales(output, dict.fromkeys(leaves, torch.ones(1)), dynamic=dynamic)
+    result = fp8q.evaluate(output, language_model, text=text, max_tokens=64)
+    assert result.rounded == ["KV cache"] and any(notice in line for line in result.notices)
 
 
 def test_a_scale_of_zero_is_an_error_and_no_figure(tmp_path, language_model, text):

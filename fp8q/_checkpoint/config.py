@@ -59,6 +59,11 @@ class Config:
         return frozenset(name for section in sections if isinstance(name := section.get("model_type"), str))
 
     @property
+    def linear_attention_layers(self) -> set[int]:
+        kinds = next((value for value in self._values("layer_types") if isinstance(value, list)), [])
+        return {number for number, kind in enumerate(kinds) if kind == "linear_attention"}
+
+    @property
     def is_diffusers(self) -> bool:
         return "_class_name" in self.document and self.model_type is None
 

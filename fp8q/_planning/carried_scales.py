@@ -27,7 +27,8 @@ def for_cache(
         return {}
     if not cache_obstacles(format, builds).keys().isdisjoint(choices.engines):
         return {}
-    found = {name: stored_cache_scales(model.checkpoint.tensors, name) for name in cached_attentions(decisions)}
+    attentions = cached_attentions(decisions, model.checkpoint.config)
+    found = {name: stored_cache_scales(model.checkpoint.tensors, name) for name in attentions}
     auxiliary = set(model.auxiliary)
     scales = [scale.tensor for pair in found.values() for scale in pair]
     # Only compressed-tensors has a scale for each head.

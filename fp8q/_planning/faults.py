@@ -50,7 +50,7 @@ def _missing_cache_scales(model: Model, decisions: list[Decision]) -> Iterator[s
     if not (model.reader and model.reader.declares_cache_scales):
         return
     tensors = model.checkpoint.tensors
-    attentions = cached_attentions(decisions)
+    attentions = cached_attentions(decisions, model.checkpoint.config)
     stored = {attention: {scale.of for scale in stored_cache_scales(tensors, attention)} for attention in attentions}
     cached = {selection.layer_pattern(attention) for attention, present in stored.items() if present}
     if not (cached or model.reader.needs_cache_scales):

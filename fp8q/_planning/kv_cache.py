@@ -5,7 +5,6 @@ from itertools import zip_longest
 
 from fp8q._activations import ActivationScale, key_weights
 from fp8q._checkpoint.config import Config
-from fp8q._dtypes import DType
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
@@ -14,16 +13,22 @@ from fp8q._planning.builds import Build
 from fp8q._planning.decisions import Decision
 from fp8q._planning.engines import Obstacle
 from fp8q._planning.plan import Step
+from fp8q._planning.steps import model_dtype
 from fp8q._planning.support import TENSORRT
 
 _LEAVE_OUT = "Leave --kv-cache out. An engine can still keep an FP8 cache without stored scales, and then uses 1.0"
 
 
-def cached_attentions(decisions: list[Decision]) -> dict[str, str]:
+def cached_attentions(decisions: list[Decision], config: Config) -> dict[str, str]:
     """For each attention module whose keys and values an engine caches as it reads text, the weight of its keys."""
     others = (selection.TOWER, selection.MTP, selection.OUTSIDE)
     found = key_weights(decision.weight.name for decision in decisions if decision.keep not in others)
-    return {attention: weight for attention, weight in found.items() if "cross_att" not in attention}
+    linear = config.linear_attention_layers  # these keep a state in place of keys and values
+    return {
+        attention: weight
+        for attention, weight in found.items()
+        if "cross_att" not in attention and selection.layer_number(weight) not in linear
+    }
 
 
 def check_cache_scales(decisions: list[Decision], config: Config, format: Format, builds: list[Build]) -> None:
@@ -51,15 +56,15 @@ def add_cache_scales(
     steps: list[Step],
     decisions: list[Decision],
     format: Format,
-    dtype: DType,
+    config: Config,
     carried: Mapping[str, tuple[ActivationScale, ...]],
 ) -> list[Step]:
     """Store each attention module's scales beside the weight that makes its keys.
 
-    `dtype` is the model's. `carried` has the source's scales, by attention module, where they are not to be measured.
+    `carried` has the source's scales, by attention module, where they are not to be measured.
     """
-    scales = {}
-    for name, weight in cached_attentions(decisions).items():
+    scales, dtype = {}, model_dtype(decisions, config)
+    for name, weight in cached_attentions(decisions, config).items():
         pairs = zip_longest(format.cache_scales(name, dtype), carried.get(name, ()))
         scales[weight] = tuple(scale.taken_from(origin) for scale, origin in pairs)
     return [
@@ -77,7 +82,7 @@ def _reasons_to_refuse(decisions: list[Decision], config: Config, builds: list[B
         yield "its attention caches a latent (MLA) in place of keys and values, and engines drop the scales for that"
     if config.number("num_kv_shared_layers"):
         yield "some of its layers read another layer's cache, and engines would apply the wrong layer's scales"
-    if config.is_encoder_decoder or not cached_attentions(decisions):
+    if config.is_encoder_decoder or not cached_attentions(decisions, config):
         yield "fp8q finds no decoder-only attention with a k_proj or a qkv_proj in it"
     if builds and all(map(_drops_scales, builds)):
         yield f"{' and '.join(build.engine for build in builds)} would not load the scales for this architecture"

@@ -69,7 +69,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
     if has_cache_scales:
-        steps = add_cache_scales(steps, decisions, format, model_dtype(decisions, config), carried)
+        steps = add_cache_scales(steps, decisions, format, config, carried)
     repacking.check_steps(model, steps, format)
     notices += [*repacking.notices(model, steps, format), *carried_scales.notices(model, steps, format)]
     targets = [step.target for step in steps]

@@ -77,7 +77,7 @@ class Selector:
             return PARAMETER
         if keep := self._by_pattern(layer_pattern(module_name(weight.name), "0")):
             return keep
-        if self._first_mtp and _layer_number(weight.name) >= self._first_mtp:
+        if self._first_mtp and layer_number(weight.name) >= self._first_mtp:
             return MTP
         return SMALL if min(weight.shape[-2:]) < SMALLEST_SIDE else None
 
@@ -112,7 +112,7 @@ class Selector:
 def find_mtp(names: Iterable[str], config: Config) -> set[str]:
     """Those of these tensors that are for multi-token prediction."""
     first = _first_mtp_layer(config)
-    return {name for name in names if _MTP.search(name) or (first and _layer_number(name) >= first)}
+    return {name for name in names if _MTP.search(name) or (first and layer_number(name) >= first)}
 
 
 def _first_mtp_layer(config: Config) -> int | None:
@@ -120,7 +120,7 @@ def _first_mtp_layer(config: Config) -> int | None:
     return config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
 
 
-def _layer_number(name: str) -> int:
+def layer_number(name: str) -> int:
     return int(layer[1]) if (layer := _LAYER.search(f".{name}")) else -1
 
 

@@ -167,6 +167,16 @@ def test_an_fp8_release_gets_cache_scales_and_keeps_its_codes(language_model, tm
     assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["kv_cache_scheme"]
 
 
+@pytest.mark.parametrize("family", ["minimax", "olmo_hybrid"])
+def test_linear_attention_gets_no_cache_scales(tmp_path, text, family):
+    kinds = {"layer_types": ["linear_attention", "full_attention"]}
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["llama"] | kinds)
+    source = publish(tmp_path / "model", transformers.AutoModelForCausalLM.from_config(config))
+    quantize(source, tmp_path / "out", text, kv_cache="fp8", max_tokens=16)
+    assert set(amaxes_in(tmp_path / "out")) == {f"model.layers.1.self_attn.{of}_scale" for of in "kv"}
+    assert fp8q.inspect(tmp_path / "out").problems == []
+
+
 MLA = {f"{ATTENTION}.kv_a_proj_with_mqa.weight": (128, 256)}
 
 

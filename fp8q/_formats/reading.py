@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fp8q._checkpoint.checkpoint import Checkpoint, read_document
@@ -48,7 +49,7 @@ class Model:
     def format_name(self) -> str | None:
         return self.format.name if self.format else None
 
-    @property
+    @cached_property
     def quantized(self) -> list[Quantized]:
         return [weight for weight in self.weights if isinstance(weight, Quantized)]
 

@@ -99,10 +99,11 @@ def _about_obstacles(plan: Plan, obstacles: dict[str, Obstacle]) -> Iterator[str
 
 def _about_stacks(plan: Plan) -> Iterator[str]:
     """Which versions of the engines load quantized stacks that transformers does not."""
-    split = find_split(plan.source.config)
+    if not (split := find_split(plan.source.config)):
+        return
     stacks = [step.target for step in plan.steps if isinstance(step.target, Quantized) and len(step.target.shape) == 3]
     able = [f"{engine} {engine_table(engine).version}" for engine in SWEPT if engine in plan.engines]
-    if not (split and stacks and able) or TRANSFORMERS in plan.engines:
+    if not (stacks and able) or TRANSFORMERS in plan.engines:
         return
     is_split = bool(stacks[0].projections)
     layout = "split into a module for each expert and projection" if is_split else "quantized in place"
@@ -123,10 +124,11 @@ def _about_experts(plan: Plan, decisions: list[Decision], builds: list[Build]) -
         of_experts = caveat.format == plan.format.name and caveat.scheme in names
         if caveat.engine in plan.engines and of_model and of_experts:
             yield caveat.text
-    shared = (d for d in decisions if d.is_matrix and _SHARED_EXPERT.search(d.weight.name))
-    unlike = [d for d in shared if routed.get(_SHARED_EXPERT.sub(".experts", d.weight.name), d.scheme) != d.scheme]
     for build in builds:
-        if unlike and build.engine in plan.engines and "fuses_shared_experts" in build.rules.traits:
+        if build.engine not in plan.engines or "fuses_shared_experts" not in build.rules.traits:
+            continue
+        shared = (d for d in decisions if d.is_matrix and _SHARED_EXPERT.search(d.weight.name))
+        if any(routed.get(_SHARED_EXPERT.sub(".experts", d.weight.name), d.scheme) != d.scheme for d in shared):
             yield (
                 f"Warning: {build.engine} may load the shared experts as one more routed expert, but here their scheme "
                 "differs. Start it with --disable-shared-experts-fusion."

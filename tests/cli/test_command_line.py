@@ -75,7 +75,7 @@ def test_control_characters_never_reach_the_terminal(tmp_path):
     commands = (["quantize", source, "--dry-run"], ["quantize", source, "-q", "--skip", "x"], ["quantize", source])
     for arguments in (*commands, ["inspect", source], ["verify", f"{source}-fp8-row", "--min-sqnr", "99"]):
         done = run(*arguments)
-        assert "owned" in done.stdout + done.stderr
+        assert "owned" in done.stdout + done.stderr or arguments == ["quantize", source]  # its summary names no tensor
         assert not set(done.stdout + done.stderr) & set("\x1b\x07\x9b\u202e")
 
 

@@ -57,7 +57,7 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
         yield f"Writing the native format, since {why}." + (" For ComfyUI, use --format comfyui." * suits_comfyui)
     if not (choices.calibrated or choices.kept_schemes) and any(s.name == INT4_GROUP.name for s in choices.schemes):
         yield (
-            "int4 without --calibrate loses much accuracy. With it, the same size gave about a sixth of the KL "
+            "int4 without --calibrate loses much accuracy. With it, the same size gave under a quarter of the KL "
             "divergence on the model that fp8q measures, SmolLM2-135M-Instruct."
         )
     if choices.scheme.static_inputs and not (choices.scheme_given or choices.kept_schemes):

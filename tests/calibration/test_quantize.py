@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import fp8q
 from fp8q._calibration import rounding, statistics
@@ -71,6 +72,16 @@ def test_calibration_beats_the_search_and_verifies(tmp_path, text, family, optio
     assert layouts[0] == layouts[1]
     assert logit_error(source, tmp_path / "calibrated") < 0.9 * logit_error(source, tmp_path / "plain")
     assert fp8q.verify(tmp_path / "calibrated").problems == []
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "int4", "fp8-row", "int8-row"])
+def test_transformers_loads_a_calibrated_output(tmp_path, language_model, text, scheme):
+    quantize(language_model, tmp_path / "out", scheme=scheme, text=text)
+    tokens = write_text(tmp_path / "other.txt", 128, seed=1).view(-1, 64)
+    fp8q.dequantize(tmp_path / "out", tmp_path / "dense", dtype="float32")
+    expected = load_fp32(tmp_path / "dense")(tokens).logits
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits
+    assert (logits - expected).norm() < 0.1 * expected.norm()  # it runs in bf16, and rounds 8-bit schemes' inputs
 
 
 def test_a_fused_set_has_the_global_scale_of_a_plain_run(language_model, tmp_path, text):

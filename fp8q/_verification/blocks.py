@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fp8q._dtypes import DType
 from fp8q._kernels.interface import MISMATCH_FROM, Floats
+from fp8q._verification.groups import GainByScale
 
 Mask = NDArray[np.bool_]
 
@@ -109,6 +110,8 @@ class Findings:
     moved: int = 0  # weights whose code is not the nearest one
     unscaled: int = 0  # weights other than zero under a scale of zero
     unscaled_amax: float = 0.0
+    unreadable: str = ""  # why it cannot be decoded, as the rest of a sentence that starts with its name
+    gains: GainByScale = field(default_factory=GainByScale)  # only of a weight with a g_idx
 
     def add(self, other: "Findings") -> None:
         self.counts += other.counts
@@ -118,6 +121,8 @@ class Findings:
         self.moved += other.moved
         self.unscaled += other.unscaled
         self.unscaled_amax = max(self.unscaled_amax, other.unscaled_amax)
+        self.unreadable = self.unreadable or other.unreadable
+        self.gains = self.gains.plus(other.gains)
 
 
 @np.errstate(all="ignore")  # a test whose sums are zero or not finite gives NaN, and so finds nothing

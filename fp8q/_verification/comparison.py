@@ -6,14 +6,16 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
+from fp8q._checkpoint.header import Tensor
 from fp8q._executor.actions import CompareBytes
 from fp8q._executor.executor import Advance, Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
 from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
+from fp8q._formats.awq import Awq
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
-from fp8q._output.manifest import Extent, Manifest
+from fp8q._output.manifest import Entry, Extent, Manifest
 from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._planning.plan import Gptq, Repack
 from fp8q._results import TensorReport
@@ -21,17 +23,14 @@ from fp8q._text import counted, listed
 from fp8q._verification.conversion import changed_weights, has_same_values
 from fp8q._verification.figures import report
 from fp8q._verification.independence import judge_independence
+from fp8q._verification.limits import REQUANTIZED
 from fp8q._verification.measuring import Examine, FindingsLog
 from fp8q._verification.pairing import Pairing, pair_weights
-from fp8q._verification.rescaling import Rescaling
-from fp8q._verification.verdicts import Judge
+from fp8q._verification.rescaling import Rescaling, may_be_rescaled
+from fp8q._verification.verdicts import Judge, looks_calibrated
 from fp8q._weights import Quantized, stored_tensors
 
 _UNRELATED_DB = 6.0  # 4 bits give over 10 dB by any method, and another model's weights about -3
-_MAYBE_SMOOTHED = (
-    "If this checkpoint was smoothed, its norms and the weights around them differ from the source's on purpose, and "
-    "only an fp8q manifest tells by how much. Without one, use fp8q eval to check it."
-)
 
 
 class Comparison:
@@ -39,19 +38,23 @@ class Comparison:
 
     def __init__(self, source: Model | None, output: Model | None, manifest: Manifest | None) -> None:
         self._source, self._output, self._manifest = source, output, manifest
-        self._pairing = pair_weights(source, output, manifest) if source and output else Pairing()
-        self._pairs = self._pairing.pairs
         # A requantized model may be compared with the unquantized one, of which its manifest says nothing.
-        made_from_source = source and manifest and manifest.options.get("source_format") == source.format_name
+        recorded_format = manifest.options.get("source_format") if manifest else None
+        made_from_source = bool(source and manifest and recorded_format == source.format_name)
+        is_requantized = bool(recorded_format) and not made_from_source
+        is_foreign = manifest is None or is_requantized
+        self._pairing = pair_weights(source, output, manifest, is_foreign) if source and output else Pairing()
+        self._pairs = self._pairing.pairs
+        self._quantized = [weight for _, weight in self._pairs if isinstance(weight, Quantized)]
         self._entries = {entry.name: entry for entry in manifest.tensors} if manifest and made_from_source else {}
-        self._smoothing = self._find_smoothing(bool(made_from_source))
         self._methods = self._entries
-        if manifest and not made_from_source:
-            # Only calibration smooths, and repacked codes may have come from it too.
-            maybe_calibrated = (e for e in manifest.tensors if manifest.source_smoothing or e.method == Repack.name)
-            self._methods = {entry.name: entry._replace(method=Gptq.name) for entry in maybe_calibrated}
-        self._foreign = output.reader if output and not manifest else None
-        self._rescaling = Rescaling(method) if self._foreign and (method := self._foreign.rescaled_by) else None
+        if manifest and not made_from_source and (is_requantized or manifest.source_smoothing):
+            self._methods = {entry.name: _against_an_earlier_model(entry) for entry in manifest.tensors}
+        self._declared_method = output.reader.method if output and output.reader and not manifest else None
+        self._smoothing = self._find_smoothing(made_from_source)
+        self._is_foreign = is_foreign
+        self._rescaling: Rescaling | None = None
+        self._rescaling_problems: list[str] = []
         self._log = FindingsLog()
         self._results: dict[str, WeightResult] = {}
         self.notices = self._pairing.notices
@@ -65,8 +68,7 @@ class Comparison:
     @property
     def total(self) -> ErrorStats:
         """The error of all the quantized weights."""
-        quantized = (weight for _, weight in self._pairs if isinstance(weight, Quantized))
-        return ErrorStats.total(self._results[weight.name].stats for weight in quantized)
+        return ErrorStats.total(self._results[weight.name].stats for weight in self._quantized)
 
     @property
     def only_changed_format(self) -> bool:
@@ -81,8 +83,20 @@ class Comparison:
         return bool(problems)
 
     def measure(self, executor: Executor, advance: Advance) -> None:
+        """Read every weight. One pass is enough, unless there is a doubt whether another tool rescaled them."""
         if self._source is None:
             return
+        rescaling = self._possible_rescaling()
+        is_likely = rescaling is not None and rescaling.is_likely()
+        self._read(executor, advance, rescaling if is_likely else None)
+        if rescaling and not is_likely and self._weight_problems(self._judge(min_sqnr=None)):
+            self._read(executor, None, rescaling)
+        if self._rescaling and not self._rescaling.is_certain:  # the fitted factors would only hide damage
+            self._read(executor, None, None)
+
+    def _read(self, executor: Executor, advance: Advance | None, rescaling: Rescaling | None) -> None:
+        assert self._source
+        self._rescaling, self._log = rescaling, FindingsLog()
         by_file = defaultdict(list)
         for pair in sorted(self._pairs, key=lambda pair: stored_tensors(pair.source)[0].offset):
             by_file[pair.source.file].append(pair)
@@ -94,6 +108,7 @@ class Comparison:
                 executor.run(queues, advance)
                 for queue in queues:
                     self._results.update(take_results(queue))
+        self._rescaling_problems = list(rescaling.problems(set(self._rescaled()))) if rescaling else []
 
     def judge(self, min_sqnr: float | None, damaged: set[str]) -> list[str]:
         """Return the problems, and add to `notices`. `damaged` names the tensors that failed their checksums."""
@@ -109,32 +124,42 @@ class Comparison:
             )
         else:
             problems += self._pairing.problems
-        judge, rescaled = Judge(min_sqnr, self._foreign), []
-        inexact = set() if self._entries else set(changed_weights(self._pairs, self._results))
-        for _, weight in self._pairs:
-            name, stats = weight.name, self._results[weight.name].stats
-            if name in changed:
-                continue
-            if isinstance(weight, Quantized):
-                if problem := judge.problem(weight, stats, self._log.findings(name), self._methods.get(name)):
-                    problems.append(problem)
-                elif name in inexact:
-                    problems.append(f"{name} has other values than the source's, though most weights have the same.")
-            elif stats.mismatches and self._rescaling and self._rescaling.may_change(weight):
-                rescaled.append(name)
-            elif stats.mismatches and name not in damaged:
-                problems.append(f"{name} is not quantized, yet differs from the source's.")
+        judge, rescaled = self._judge(min_sqnr), self._rescaled()
+        problems += [problem for name, problem in self._weight_problems(judge).items() if name not in changed]
+        explained = {*changed, *damaged, *rescaled}
+        unexplained = (tensor.name for tensor in self._differing() if tensor.name not in explained)
+        problems += [f"{name} is not quantized, yet differs from the source's." for name in unexplained]
         if self._rescaling:
-            folders = self._source.checkpoint.folder, self._output.checkpoint.folder
-            problems += self._rescaling.problems(self._pairs, rescaled, *folders)
             notices.append(self._rescaling.notice(rescaled))
         self.notices += [*notices, *judge.notices()]
-        vectors = (weight for _, weight in self._pairs if len(weight.shape) == 1)
-        if not (self._manifest or self._rescaling) and any(
-            self._results[weight.name].stats.mismatches for weight in vectors
-        ):
-            self.notices.append(_MAYBE_SMOOTHED)
+        return problems + self._rescaling_problems
+
+    def _judge(self, min_sqnr: float | None) -> Judge:
+        names = [weight.name for weight in self._quantized]
+        calibrated = sum(looks_calibrated(self._results[name].stats, self._log.findings(name)) for name in names)
+        is_calibrated = 2 * calibrated > len(names)
+        return Judge(min_sqnr, self._declared_method, is_calibrated, is_rescaled=self._rescaling is not None)
+
+    def _weight_problems(self, judge: Judge) -> dict[str, str]:
+        """By the name of each quantized weight that has one."""
+        inexact = set() if self._entries else set(changed_weights(self._pairs, self._results))
+        problems = {}
+        for weight in self._quantized:
+            name, stats = weight.name, self._results[weight.name].stats
+            if problem := judge.problem(weight, stats, self._log.findings(name), self._methods.get(name)):
+                problems[name] = problem
+            elif name in inexact:
+                problems[name] = f"{name} has other values than the source's, though most weights have the same."
         return problems
+
+    def _differing(self) -> list[Tensor]:
+        """The unquantized tensors that are not the source's."""
+        kept = (weight for _, weight in self._pairs if isinstance(weight, Tensor))
+        return [tensor for tensor in kept if self._results[tensor.name].stats.mismatches]
+
+    def _rescaled(self) -> list[str]:
+        """Those of them that may differ by design."""
+        return [tensor.name for tensor in self._differing() if may_be_rescaled(tensor)] if self._rescaling else []
 
     def doubts_about_source(self) -> list[str]:
         """Signs that the output was not made from this source, which need no manifest."""
@@ -164,10 +189,21 @@ class Comparison:
         assert self._source and self._output
         origin, paths, weight = self._source.checkpoint.folder, self._output.checkpoint.folder, pair.target
         if isinstance(weight, Quantized):
-            calibrated = bool(self._foreign and self._foreign.method)
+            calibrated = self._declared_method is not None
             action = partial(Examine, weight.encoding, log=self._log, rescaling=self._rescaling, calibrated=calibrated)
             return self._smoothing.in_parts(coded_specs(origin, pair.source, paths, weight, action), weight)
         return self._smoothing.in_bytes(plain_specs(origin, pair.source, paths, weight, CompareBytes()), pair.source)
+
+    def _possible_rescaling(self) -> Rescaling | None:
+        """Only for factors that no manifest records. A conversion's names the format that it came from."""
+        if not (self._is_foreign and self._source and self._output and self._output.reader):
+            return None
+        if self._manifest and (self._manifest.smoothing or self._manifest.source_smoothing):
+            return None
+        method = self._output.reader.rescaled_by
+        if self._manifest and self._manifest.options.get("source_format") == Awq.name:
+            method = "AWQ"
+        return Rescaling(method, self._source, self._output, self._pairs)
 
     def _find_smoothing(self, made_from_source: bool) -> Smoothing:
         """The folds that lie between the source and the output. An earlier model than the recorded source has more."""
@@ -195,3 +231,8 @@ class Comparison:
             if {extent.layout for extent in result.extents} <= {extent.layout for extent in entry.stored}:
                 changed.append(name)
         return dict.fromkeys(changed)
+
+
+def _against_an_earlier_model(entry: Entry) -> Entry:
+    """Repacked codes may have come from calibration. Any others carry the error of their source as well."""
+    return entry._replace(method=Gptq.name if entry.method == Repack.name else REQUANTIZED)

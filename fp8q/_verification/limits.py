@@ -9,14 +9,18 @@ from fp8q._weights import Quantized
 class Limits(NamedTuple):
     min_sqnr_db: dict[int, float]  # by the bits in a code
     nearest_codes: bool  # each weight was given the code nearest to it
+    own_blocks: bool = True  # it was rounded only in these blocks, so none of them has lost its weights
 
 
 SAME_VALUES_DB = 100.0  # exact, but for fp32's own rounding
+# No manifest names this. It is a weight that was rounded twice, perhaps first to 4 bits, against the unquantized one.
+REQUANTIZED = "requantized"
 
 _ROUNDED = Limits(min_sqnr_db={8: 20.0, 4: 12.0}, nearest_codes=True)
 _BY_METHOD = {
     "round": _ROUNDED,
     "gptq": Limits(min_sqnr_db={8: 14.0, 4: 6.0}, nearest_codes=False),
+    REQUANTIZED: Limits(min_sqnr_db={8: 6.0, 4: 6.0}, nearest_codes=False, own_blocks=False),
     "repack": Limits(min_sqnr_db={8: SAME_VALUES_DB, 4: SAME_VALUES_DB}, nearest_codes=True),
 }
 

@@ -10,6 +10,7 @@ from fp8q._executor.actions import Chunk, MeasureError
 from fp8q._kernels.interface import Coded, ErrorStats, Kernels
 from fp8q._verification.blocks import Findings, Place, examine, suspect_rows
 from fp8q._verification.decoding import Rows, decode_blocks
+from fp8q._verification.groups import gain_by_scale
 from fp8q._verification.rescaling import Rescaling
 
 _WEIGHTS_AT_ONCE = 2**17  # keeps the temporary arrays, which are outside the worker's buffer, to a few MB
@@ -39,7 +40,11 @@ class Examine(MeasureError):
     calibrated: bool = False  # mismatches are expected everywhere, so a first pass to look for them would be wasted
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-        unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+        try:
+            unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+        except packing.MatrixFault as fault:
+            self.log.add(chunk.names[fault.matrix], Findings(unreadable=fault.text))
+            return [ErrorStats()] * len(chunk.names)
         coded = packing.to_coded(unpacked, self.encoding)
         if self.calibrated or self.rescaling or coded.irregular:
             return [self._examine(kernels, chunk, coded, matrix) for matrix in range(len(chunk.names))]
@@ -53,9 +58,14 @@ class Examine(MeasureError):
         from fp8q._kernels.cpu.block_errors import measure  # loading LLVM takes time and memory
 
         name, values, coded = chunk.names[matrix], chunk.values.matrix(matrix), all_coded.matrix(matrix)
-        is_first = not (chunk.first or self.part.first_row or self.part.expert)
-        factors = self.rescaling.fit(kernels, name, values, coded, keep=is_first) if self.rescaling else None
+        factors = None
+        if self.rescaling:
+            row = self.part.first_row + chunk.first
+            factors = self.rescaling.fit(kernels, name, values, coded, self.part.expert, row)
         errors = measure(values, coded, factors)
+        if "g_idx" in chunk.stored:
+            gains = gain_by_scale(coded.scales[0], errors.source, errors.output, errors.error)
+            self.log.add(name, Findings(gains=gains))
         if not (errors.stats.mismatches and errors.stats.finite):
             return errors.stats
         self.log.add(name, Findings(examined=values.rows * values.columns, moved=errors.moved))

@@ -24,14 +24,15 @@ class Pairing:
     notices: list[str] = field(default_factory=list)
 
 
-def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pairing:
+def pair_weights(source: Model, output: Model, manifest: Manifest | None, is_foreign: bool) -> Pairing:
+    """`is_foreign` says that another tool may have had a hand in the output. Those often save a bf16 model in fp16."""
     pairing = Pairing(restack(source.weights, source.checkpoint.config))
     cast = set()
     if manifest and manifest.options.get("like"):
         names = [entry.name for entry in manifest.tensors]
         pairing.originals = aligned(pairing.originals, source.checkpoint.config, dict.fromkeys(names))
         cast = {entry.name for entry in manifest.tensors if entry.method == Cast.name}
-    elif manifest is None:  # other tools often save a bf16 model in fp16
+    if is_foreign:
         cast = {weight.name for weight in pairing.originals}
     unpaired = {weight.name: weight for weight in pairing.originals}
     tied = source.checkpoint.config.document.get("tie_word_embeddings")
@@ -47,7 +48,7 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
     zero_biases = []
     for weight in weights:
         original = unpaired.pop(weight.name, None)
-        if original is None and _is_zero_bias(weight, output):
+        if original is None and is_foreign and _is_zero_bias(weight, output):
             zero_biases.append(weight.name)
             continue
         if original is None:
@@ -64,7 +65,8 @@ def pair_weights(source: Model, output: Model, manifest: Manifest | None) -> Pai
     if zero_biases:
         pairing.notices.append(f"The output adds biases that are all zero, and change nothing: {listed(zero_biases)}.")
     kept = [(a, b) for a, b in pairing.pairs if isinstance(a, Tensor) and isinstance(b, Tensor)]
-    if manifest is None and (recast := [f"{b.name} ({a.dtype} to {b.dtype})" for a, b in kept if a.dtype != b.dtype]):
+    recast = [f"{b.name} ({a.dtype} to {b.dtype})" for a, b in kept if a.dtype != b.dtype]
+    if is_foreign and recast:
         pairing.notices.append(f"Compared after rounding the source to the output's dtype: {listed(recast)}.")
     faulty_modules = {name.rpartition(".")[0] for name in output.faults}
     for name in unpaired:
@@ -79,8 +81,7 @@ def _is_zero_bias(weight: Weight, output: Model) -> bool:
     """AutoGPTQ gives every linear a bias."""
     if not (isinstance(weight, Tensor) and weight.name.endswith(".bias") and len(weight.shape) == 1):
         return False
-    beside_codes = f"{weight.name.removesuffix('bias')}qweight" in output.checkpoint.tensors
-    return beside_codes and not any(output.checkpoint.folder.read(weight.file, weight.offset, weight.size))
+    return not any(output.checkpoint.folder.read(weight.file, weight.offset, weight.size))
 
 
 def _comparable(original: Weight, weight: Weight, is_cast: bool) -> bool:

@@ -1,13 +1,13 @@
 """Checking a model whose channels another tool rescaled before it rounded them, as AWQ and SmoothQuant do.
 
 Such a method multiplies a linear's columns by some factors, and divides the norm or the linear before it by them. The
-checkpoint does not record the factors. So they are fitted, and each weight is compared with its source times them.
+checkpoint does not record the factors. So they are fitted, each weight is compared with its source times them, and
+what comes before the weight must undo them.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,156 +16,193 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
 from fp8q._executor.packing import as_floats
 from fp8q._executor.specs import Pair
+from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ChannelFactors, Coded, Dense, Floats, Kernels
 from fp8q._planning.experts import expert_layer
 from fp8q._text import counted, listed
-from fp8q._verification.decoding import decode
+from fp8q._verification.factors import ColumnFit, fit_columns, fit_rows
 from fp8q._weights import module_name
 
-_SAMPLED_ROWS, _SAMPLED_BLOCKS, _ROUNDS = 64, 5, 3
-_WIDE = 4096  # with more columns, half as many rows are sampled, since the sample is outside the worker's buffer
-_LEAST_FACTOR = 2.0**-5  # of the median one, so that a column of zeros does not pass for a rescaled one
 # No linear reads these linears' outputs directly, so their rows are never rescaled.
 _ROWS_KEPT = ("q_proj", "k_proj", "o_proj", "out_proj", "gate_proj", "down_proj", "w1", "w2")
-_AFTER_A_NORM = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
+_AFTER_A_NORM = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj", "w1", "w3")
+_READ_BY = {"v_proj": "o_proj", "up_proj": "down_proj", "gate_up_proj": "down_proj", "w3": "w2"}
 _LAYER = re.compile(r".*?\.\d+\.")
-_TOLERANCE, _NOISE = 0.3, 0.1  # of a fitted factor: as a share of itself, and of the median one
-_MOST_MISSES = 0.2  # the share of a norm's channels that may lie outside that
-
-
-class _Norm(NamedTuple):
-    """A vector that may be a norm's weight, in the source and in the output."""
-
-    source: Floats
-    output: Floats
+_MOST_RATIO = 1.4  # between a fitted factor and the expected one, beyond the fit's uncertainty
+_NEIGHBOURS = 32  # columns. Clipping can shrink any one of them, but only a wrong scale shrinks most.
+_LEAST_NORM = {0: 2.0**-20, 1: 2.0**-6}  # by offset, since Gemma's norms multiply by 1 + weight. Less is imprecise.
+_PROOF = 0.5  # one explanation of the factors beats another if it leaves less than this share of the misfit
+_NORM = "norm.weight"
+_SAMPLED_NORMS = 16
+_RECAST = 2.0**-7, 2.0**-24  # the most that another dtype changes a value: as a share of it, and near zero
 
 
 class Rescaling:
-    """Fits the factors as `verify` reads the weights, and then checks that the norms undo them."""
+    """Fits the factors as `verify` reads the weights, and then checks that each layer undoes its own.
 
-    def __init__(self, method: str) -> None:
+    `method` is the one that the checkpoint names, if it names any.
+    """
+
+    def __init__(self, method: str | None, source: Model, output: Model, pairs: list[Pair]) -> None:
         self._method = method
-        self._column_factors: dict[str, Floats] = {}  # by weight
+        self._folders = source.checkpoint.folder, output.checkpoint.folder
+        self._kv_heads = source.checkpoint.config.number("num_key_value_heads") or 1
+        kept = ((a, b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor))
+        self._kept = [(original, tensor) for original, tensor in kept if may_be_rescaled(tensor)]
+        self._columns: dict[str, ColumnFit] = {}  # by weight
+        self._rows: dict[str, dict[int, Floats]] = defaultdict(dict)  # by weight, and by a chunk's first row
+        # Whether the model is known to be rescaled. `problems` sets it on finding factors that cancel.
+        self.is_certain = method is not None
 
-    def fit(self, kernels: Kernels, name: str, values: Dense, coded: Coded, keep: bool) -> ChannelFactors:
-        """The factors that take one matrix of the source to the output's. `keep` remembers those of the columns."""
-        count = min(values.rows, _SAMPLED_ROWS if values.columns <= _WIDE else _SAMPLED_ROWS // 2)
-        rows = np.linspace(0, values.rows - 1, count).astype(np.intp)
-        with np.errstate(all="ignore"):  # NaN and Inf are reported by what measures the error
-            columns = _fit_columns(*decode(kernels, values, coded, rows), _keeps_rows(name))
-            factors = ChannelFactors(np.ones(values.rows, np.float32), columns)
-            if not _keeps_rows(name):
-                factors = factors._replace(rows=_fit_rows(values, coded, factors))
-        if keep and (expert_layer(name) is None or ".experts.0." in name):  # a layer's experts all follow one norm
-            self._column_factors[name] = columns
-        return factors
+    def is_likely(self) -> bool:
+        """Whether the checkpoint names a method, or has a norm that differs from the source's."""
+        if self.is_certain:
+            return True
+        norms = [(original, tensor) for original, tensor in self._kept if tensor.name.endswith(_NORM)]
+        stride = len(norms) // _SAMPLED_NORMS | 1  # odd, so that it meets both norms of a layer
+        sampled = (self._read(*pair) for pair in norms[::stride])
+        return not all(np.allclose(before, after, *_RECAST) for before, after in sampled)
 
-    def may_change(self, weight: Tensor) -> bool:
-        """Whether the method may have changed this unquantized tensor. It leaves all that is outside the layers."""
-        return weight.dtype in FLOATS and _layer(weight.name) is not None
+    def fit(self, kernels: Kernels, name: str, values: Dense, coded: Coded, expert: int, row: int) -> ChannelFactors:
+        """The factors that take one chunk of the source to the output's. `row` is the number of its first row."""
+        rows_kept = _leaf(name) in _ROWS_KEPT
+        columns = fit_columns(kernels, values, coded, rows_kept)
+        rows = np.ones(values.rows, np.float32) if rows_kept else fit_rows(values, coded, columns.factors)
+        # The factors of all a model's experts would take gigabytes, so only those of each layer's first are kept.
+        if expert == 0 and (expert_layer(name) is None or ".experts.0." in name):
+            if row == 0:
+                self._columns[name] = columns
+            if _leaf(name) in _READ_BY:
+                self._rows[name][row] = rows
+        return ChannelFactors(np.nan_to_num(rows, nan=1), columns.factors)
 
     def notice(self, changed: list[str]) -> str:
+        method = self._method or "A method such as AWQ or SmoothQuant"
         also = f". It also changed {counted(len(changed), 'unquantized tensor')}: {listed(changed)}" if changed else ""
         return (
-            f"{self._method} moves scales between layers, so this checkpoint's weights differ from the source's by "
+            f"{method} moved scales between layers, so this checkpoint's weights differ from the source's by "
             f"design{also}. Each quantized weight was compared with its source after fitting a factor to each "
             "channel. To check the whole model's output, run `fp8q eval`."
         )
 
-    def problems(self, pairs: list[Pair], changed: list[str], source: Folder, output: Folder) -> Iterator[str]:
-        """Where the factors and the norms disagree. `changed` names the unquantized tensors that differ."""
-        kept = [(a, b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor) and self.may_change(b)]
-        vectors = defaultdict(list)
-        for original, tensor in kept:
-            if len(tensor.shape) == 1:
-                vectors[_layer(tensor.name)].append((original, tensor))
-        fitted: dict[str | None, list[str]] = defaultdict(list)
-        for name in sorted(self._column_factors):
-            fitted[_layer(name)].append(name)
-        changed_names = set(changed)
-        # A norm may serve a linear that stayed dense, whose factors are not fitted.
-        unknown = {_layer(w.name) for _, w in kept if len(w.shape) > 1 and w.name in changed_names}
-        for layer in (layer for layer in fitted if layer is not None):
-            norms = {b.name: _Norm(_read(source, a), _read(output, b)) for a, b in vectors[layer]}
-            suspects = set() if layer in unknown else changed_names
-            yield from self._layer_problems(fitted[layer], norms, suspects)
+    def problems(self, changed: set[str]) -> Iterator[str]:
+        """Where a layer does not undo its factors. `changed` names the unquantized tensors that differ."""
+        weights, kept = defaultdict(list), defaultdict(list)
+        for name in sorted(self._columns):
+            weights[_layer(name)].append(name)
+        for original, tensor in self._kept:
+            if tensor.name in changed:
+                kept[_layer(tensor.name)].append((original, tensor))
+        for layer in weights:
+            yield from self._layer_problems(weights[layer], kept[layer])
 
-    def _layer_problems(self, weights: list[str], norms: dict[str, _Norm], suspects: set[str]) -> Iterator[str]:
-        unexplained = {name for name in norms if name in suspects and name.endswith("norm.weight")}
-        widths = set()
+    def _layer_problems(self, weights: list[str], changed: list[tuple[Tensor, Tensor]]) -> Iterator[str]:
+        vectors = {tensor.name: self._read(original, tensor) for original, tensor in changed if len(tensor.shape) == 1}
+        divisors = [(name, each) for name, values in vectors.items() for each in _divisors(*values)]
+        undone = set()
         for name in weights:
-            factors, exact = self._column_factors[name], _keeps_rows(name)
-            undoing = {norm for norm in norms if _undoes(norms[norm], factors, exact)}
-            unexplained -= undoing
-            if _leaf(name) in _AFTER_A_NORM:
-                widths.add(len(factors))
-                unchanged = _Norm(np.ones_like(factors), np.ones_like(factors))
-                if not undoing and not _undoes(unchanged, factors, exact):
-                    yield f"{name} has rescaled columns, and no norm undoes that: a scale or a norm is wrong."
-        for name, norm in norms.items():
-            if not np.isfinite(norm.output).all() and np.isfinite(norm.source).all():
+            fit, rows_kept = self._columns[name], _leaf(name) in _ROWS_KEPT
+            ones = np.ones_like(fit.factors)
+            possible = [ones] if _agrees(fit, ones, rows_kept) else []
+            is_rescaled = not possible
+            for norm, expected in divisors:
+                if not _agrees(fit, expected, rows_kept):
+                    continue
+                possible.append(expected)
+                is_proof = is_rescaled or _misfit(fit, expected) < _PROOF * _misfit(fit, ones)
+                self.is_certain |= is_proof
+                if is_proof or _agrees(fit, expected, is_absolute=True):
+                    undone.add(norm)
+            if possible:
+                yield from self._reader_problems(name, _likely_gains(fit, possible))
+            elif _leaf(name) in _AFTER_A_NORM:
+                yield f"{name} has rescaled columns, and no norm undoes that: a scale or a norm is wrong."
+
+        # A norm may serve a linear that stayed dense, whose factors are not fitted.
+        is_all_fitted = len(vectors) == len(changed)
+        widths = {len(self._columns[name].factors) for name in weights if _leaf(name) in _AFTER_A_NORM}
+        for name, (before, after) in vectors.items():
+            if np.isfinite(before).all() and not np.isfinite(after).all():
                 yield f"{name} holds NaN or Inf."
-            elif name in unexplained and len(norm.output) in widths:
+            elif is_all_fitted and name.endswith(_NORM) and len(after) in widths and name not in undone:
                 yield f"{name} differs from the source's, and the weights of its layer do not make up for that."
 
+    def _reader_problems(self, name: str, gains: list[float]) -> Iterator[str]:
+        """The linear that reads this one must undo its rows' factors, which are too large by one of `gains`."""
+        if name not in self._rows:
+            return
+        prefix, leaf, suffix = name.rpartition(_leaf(name))
+        reader = prefix + _READ_BY[leaf] + suffix
+        if reader not in self._columns:
+            return
+        fit = self._columns[reader]
+        width = len(fit.factors)
+        rows = np.concatenate([chunk for _, chunk in sorted(self._rows[name].items())])
+        if width > len(rows) and len(rows) % self._kv_heads == 0:  # several query heads share each head of values
+            rows = rows.reshape(self._kv_heads, -1).repeat(width // len(rows), axis=0).ravel()
+        rows = rows[-width:]  # where gate and up are fused, up comes last
+        if len(rows) != width:
+            return
+        if agreeing := [gain / rows for gain in gains if _agrees(fit, gain / rows, is_absolute=True)]:
+            self.is_certain |= _misfit(fit, agreeing[0]) < _PROOF * _misfit(fit, np.ones_like(rows))
+        else:
+            yield f"{reader} does not undo the factors of the rows of {name}: a scale in one of them is wrong."
 
-def _fit_columns(source: Floats, output: Floats, rows_kept: bool) -> Floats:
-    """The c that minimises Σ(ŵᵢⱼ − rᵢ wᵢⱼ cⱼ)², by alternating least squares. `rows_kept` holds r at 1."""
-    cross, energy = np.multiply(source, output, out=output), np.square(source, out=source)
-    rows = np.ones(len(source), np.float32)
-    for number in range(1 if rows_kept else _ROUNDS):
-        columns = _usable(np.einsum("i,ij->j", rows, cross) / np.einsum("i,ij->j", rows * rows, energy))
-        if number < _ROUNDS - 1 and not rows_kept:
-            rows = _usable(np.einsum("ij,j->i", cross, columns) / np.einsum("ij,j->i", energy, columns * columns))
-    return columns
+    def _read(self, original: Tensor, tensor: Tensor) -> tuple[Floats, Floats]:
+        source, output = self._folders
+        return _read_floats(source, original), _read_floats(output, tensor)
 
 
-def _fit_rows(values: Dense, coded: Coded, factors: ChannelFactors) -> Floats:
-    """Each row's factor is that of a median block, so a block with a wrong scale still stands out."""
-    from fp8q._kernels.cpu.block_errors import measure  # loading LLVM takes time and memory
-
-    found = measure(values, coded, factors, _SAMPLED_BLOCKS)
-    gains = np.sort(np.sqrt(found.output / found.source), axis=1)[:, found.source.shape[1] // 2]
-    return np.where(np.isfinite(gains) & (gains > 0), gains, np.float32(1))
-
-
-def _usable(factors: Floats) -> Floats:
-    """The factors, all finite and positive."""
-    finite = np.isfinite(factors)
-    median = np.median(factors[finite]) if finite.any() else 0
-    if not median > 0:
-        return np.ones_like(factors)
-    return np.where(finite, np.maximum(factors, median * np.float32(_LEAST_FACTOR)), median)
+def may_be_rescaled(tensor: Tensor) -> bool:
+    """Whether such a method may change this unquantized tensor. It leaves all that is outside the layers."""
+    return tensor.dtype in FLOATS and _layer(tensor.name) is not None
 
 
 @np.errstate(all="ignore")
-def _undoes(norm: _Norm, factors: Floats, exact: bool) -> bool:
-    """Whether the norm was divided by these factors. Unless `exact`, they are known only up to a constant."""
-    if len(norm.source) != len(factors):
+def _divisors(before: Floats, after: Floats) -> Iterator[Floats]:
+    """What a norm's channels were divided by, for each kind of norm. NaN stands for one that is not known."""
+    for offset, least in _LEAST_NORM.items():
+        is_precise = np.abs(after + offset) > least
+        yield np.where(is_precise, (before + offset) / (after + offset), np.float32(np.nan))
+
+
+@np.errstate(all="ignore")
+def _agrees(fit: ColumnFit, expected: Floats, is_absolute: bool) -> bool:
+    """Whether these are the factors that were fitted. Unless `is_absolute`, the fit leaves a constant open."""
+    if len(expected) != len(fit.factors) or not np.isfinite(expected).any():
         return False
-    for offset in (0, 1):  # Gemma's norms multiply by 1 + weight
-        divisors = (norm.source + offset) / (norm.output + offset)
-        known = np.isfinite(divisors)
-        if not known.any():
-            continue
-        divisors, fitted = divisors[known], factors[known]
-        fitted = fitted if exact else fitted * np.median(divisors / fitted)
-        within = np.abs(fitted - divisors) <= _TOLERANCE * divisors + _NOISE * np.median(divisors)
-        if within.mean() >= 1 - _MOST_MISSES:
-            return True
-    return False
+    if not is_absolute:
+        expected = expected / _gain(fit, expected)
+    too_large = fit.factors - fit.uncertainty > np.maximum(expected * _MOST_RATIO, fit.resolution)
+    too_small = (fit.factors + fit.uncertainty < expected / _MOST_RATIO) & (expected > fit.resolution)
+    shrunk_neighbours = np.add.reduceat(too_small, np.arange(0, len(expected), _NEIGHBOURS), dtype=int)
+    return not too_large.any() and shrunk_neighbours.max() <= _NEIGHBOURS // 2
 
 
-def _read(folder: Folder, tensor: Tensor) -> Floats:
+def _likely_gains(fit: ColumnFit, possible: list[Floats]) -> list[float]:
+    """The gains for those of the possible factors that fit about as well as the best."""
+    misfits = [_misfit(fit, expected) for expected in possible]
+    likely = (expected for expected, misfit in zip(possible, misfits, strict=True) if _PROOF * misfit <= min(misfits))
+    return [_gain(fit, expected) for expected in likely]
+
+
+def _gain(fit: ColumnFit, expected: Floats) -> float:
+    """The constant that takes the fitted factors to the expected ones. The larger ones are the more precise."""
+    chosen = (fit.factors >= np.median(fit.factors)) & np.isfinite(expected)
+    return float(np.median(expected[chosen] / fit.factors[chosen])) if chosen.any() else 1.0
+
+
+def _misfit(fit: ColumnFit, expected: Floats) -> float:
+    """The mean squared distance between the fitted factors and the expected ones, apart from a constant."""
+    return float(np.nanmean(np.square(fit.factors - expected / _gain(fit, expected))))
+
+
+def _read_floats(folder: Folder, tensor: Tensor) -> Floats:
     return as_floats(np.frombuffer(folder.read(tensor.file, tensor.offset, tensor.size), np.uint8), tensor.dtype)
 
 
 def _leaf(name: str) -> str:
     return module_name(name).rpartition(".")[2]
-
-
-def _keeps_rows(name: str) -> bool:
-    return _leaf(name) in _ROWS_KEPT
 
 
 def _layer(name: str) -> str | None:

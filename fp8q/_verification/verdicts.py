@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from math import prod, sqrt
 
-from fp8q._formats.format import Reader
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry
+from fp8q._planning.plan import Gptq
 from fp8q._text import counted, listed
 from fp8q._verification.blocks import Findings, Place
 from fp8q._verification.limits import least_sqnr_db, limits_for, recorded_method
@@ -20,22 +20,31 @@ _RECORDED_WITHIN_DB = 0.02  # the manifest rounds to two decimals
 class Judge:
     """Judges one weight at a time.
 
-    `min_sqnr` replaces the least SQNR, and changes no other check. `reader` is that of another tool's checkpoint,
-    whose config may tell how its codes were chosen.
+    `min_sqnr` replaces the least SQNR, and changes no other check. `declared_method` is how another tool's config
+    says that its codes were chosen. `is_calibrated` says that most of the model's weights look calibrated.
     """
 
-    def __init__(self, min_sqnr: float | None, reader: Reader | None = None) -> None:
+    def __init__(
+        self, min_sqnr: float | None, declared_method: str | None, is_calibrated: bool, is_rescaled: bool
+    ) -> None:
         self._min_sqnr = min_sqnr
-        self._declared_method = reader.method if reader else None
-        self._tolerated_mismatches = _MISFITS if reader and reader.rescaled_by else 0.0
+        self._is_calibrated = is_calibrated
+        self._unrecorded_method = Gptq.name if is_calibrated or is_rescaled else declared_method
+        self._tolerated_mismatches = _MISFITS if is_rescaled else 0.0
         self._calibrated: list[str] = []
         self._poor: list[str] = []
 
     def problem(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
         """The first thing that is wrong with a weight. `entry` is the manifest's, if it was made from this source."""
+        if found.unreadable:
+            return f"{weight.name} {found.unreadable}"
         if not stats.finite:
             return f"{weight.name} holds NaN or Inf, once dequantized or in the source."
-        fault = self._low_sqnr(weight, stats, entry) or _damage(weight, stats, found)
+        if found.gains.has_wrong_groups:
+            return f"{weight.name} has columns under the scales of other groups: its g_idx or its scales are wrong."
+        fault = self._low_sqnr(weight, stats, entry)
+        if limits_for(recorded_method(entry)).own_blocks:
+            fault = fault or _damage(weight, stats, found)
         fault = fault or self._mismatches(weight, stats, found, entry)
         return fault and f"{weight.name} has {fault}."
 
@@ -53,7 +62,7 @@ class Judge:
             )
 
     def _low_sqnr(self, weight: Quantized, stats: ErrorStats, entry: Entry | None) -> str | None:
-        method = recorded_method(entry) or self._declared_method
+        method = recorded_method(entry) or self._unrecorded_method
         least = least_sqnr_db(weight, method) if self._min_sqnr is None else self._min_sqnr
         if stats.sqnr_db is None or stats.sqnr_db >= least:
             return None
@@ -68,12 +77,18 @@ class Judge:
         mismatches = stats.mismatches - found.unscaled
         if mismatches <= self._tolerated_mismatches * prod(weight.shape) or not limits_for(method).nearest_codes:
             return None
-        # Damage throws values far, while error feedback moves most of them by one step.
-        near_misses = found.moved - mismatches
-        if method is None and near_misses > max(_LEAST_NEAR_MISSES * found.examined, mismatches / 2):
+        # Where a few huge inputs outweigh the rest, feedback moves few weights, and those far.
+        if method is None and (self._is_calibrated or looks_calibrated(stats, found)):
             self._calibrated.append(weight.name)
             return None
         return f"{counted(mismatches, 'value')} further off than rounding can explain: a scale or a code is wrong"
+
+
+def looks_calibrated(stats: ErrorStats, found: Findings) -> bool:
+    """Damage throws values far, while error feedback moves most of them by one step."""
+    mismatches = stats.mismatches - found.unscaled
+    near_misses = found.moved - mismatches
+    return near_misses > max(_LEAST_NEAR_MISSES * found.examined, mismatches / 2)
 
 
 def _damage(weight: Quantized, stats: ErrorStats, found: Findings) -> str | None:

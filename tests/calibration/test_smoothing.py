@@ -225,10 +225,10 @@ def test_a_damaged_record_is_refused(source, smoothed, tmp_path, damage):
         fp8q.verify(tmp_path / "out", source)
 
 
-def test_without_its_manifest_verify_says_why_it_may_fail(source, smoothed, tmp_path):
+def test_without_its_manifest_verify_fits_the_factors(source, smoothed, tmp_path):
     shutil.copytree(smoothed, tmp_path / "out", ignore=shutil.ignore_patterns("fp8q-manifest.json"))
     result = fp8q.verify(tmp_path / "out", source)
-    assert not result.ok and any("was smoothed" in notice for notice in result.notices)
+    assert result.problems == [] and any("by design" in notice for notice in result.notices)
 
 
 def test_input_scales_fit_the_smoothed_inputs(source, tmp_path):

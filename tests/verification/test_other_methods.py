@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fp8q
-from tests.formats.layouts import LAYOUTS, packed, save_as
+from tests.formats.layouts import LAYOUTS, save_as
 from tests.models import CONFIG, llama, noise, save
 from tests.verification.editing import edit_tensors
 
@@ -18,10 +18,10 @@ FOLDS = {  # from what is divided to the linears that read its output
 }
 
 
-def rescaled(weights, norm_offset=0):
+def rescaled(weights, norm_offset=0, folds=FOLDS):
     """The same model in fp16, with factors that span two orders of magnitude moved between its layers."""
     weights = {name: weight.float() for name, weight in weights.items()}
-    for seed, (divided, multiplied) in enumerate(FOLDS.items()):
+    for seed, (divided, multiplied) in enumerate(folds.items()):
         weight = weights[f"{LAYER}.{divided}.weight"]
         factors = (noise(len(weight), seed=seed).float() * 35).exp()
         divisors, offset = (factors[:, None], 0) if weight.ndim == 2 else (factors, norm_offset)
@@ -47,12 +47,33 @@ def test_awq_passes_with_a_notice(tmp_path, norm_offset):
     assert notice.startswith("AWQ") and NORM in notice
 
 
-def test_only_a_recipe_tells_that_compressed_tensors_was_rescaled(tmp_path):
-    layout, weights = packed(bits=8, group_size=-1), rescaled(llama(1))
-    assert not verify(tmp_path, layout, weights).ok
+@pytest.mark.parametrize("layout", ["packed-int8-row", "packed-int4-zeros"])
+def test_the_norms_tell_of_rescaling_where_no_recipe_does(tmp_path, layout):
+    result = verify(tmp_path, LAYOUTS[layout], rescaled(llama(1)))
+    assert result.problems == [] and any("by design" in notice for notice in result.notices)
     (tmp_path / "theirs/recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier: {}\n")
-    result = verify(tmp_path, layout, weights)
+    result = fp8q.verify(tmp_path / "theirs", tmp_path / "source", device="cpu")
     assert result.problems == [] and any(notice.startswith("SmoothQuant") for notice in result.notices)
+
+
+def test_rescaling_that_changes_no_norm_is_recognised(tmp_path):
+    result = verify(tmp_path, LAYOUTS["packed-int4"], rescaled(llama(1), folds={"mlp.up_proj": ["mlp.down_proj"]}))
+    assert result.problems == [] and any("by design" in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize("factor", [1.1, 2])
+def test_a_damaged_norm_does_not_pass_for_rescaling(tmp_path, factor):
+    result = verify(tmp_path, LAYOUTS["packed-int4"], llama(1), NORM, lambda norm: norm.mul_(factor))
+    assert result.problems == [f"{NORM} is not quantized, yet differs from the source's."]
+
+
+@pytest.mark.parametrize(("layout", "scheme"), [("awq", "fp8-row"), ("gptq", "int4")], ids=["rounded", "repacked"])
+def test_a_converted_release_passes_against_the_unquantized_model(tmp_path, layout, scheme):
+    assert verify(tmp_path, LAYOUTS[layout], rescaled(llama(1))).ok
+    output = fp8q.quantize(tmp_path / "theirs", tmp_path / "output", scheme=scheme, device="cpu", fsync=False).output
+    result = fp8q.verify(output, tmp_path / "source", device="cpu")
+    assert result.problems == [] and any("by design" in notice for notice in result.notices)
+    assert not fp8q.verify(output, save(tmp_path / "other", llama(1, seed=1)), device="cpu").ok
 
 
 @pytest.mark.parametrize(
@@ -62,6 +83,10 @@ def test_only_a_recipe_tells_that_compressed_tensors_was_rescaled(tmp_path):
         (f"{UP}.scales", lambda scales: scales[1, 200].mul_(2), "wrong scale, from row 200"),
         (f"{DOWN}.scales", lambda scales: scales[1].zero_(), "under a scale of zero"),
         (f"{QUERY}.scales", lambda scales: scales.mul_(2), "no norm undoes"),
+        (f"{DOWN}.scales", lambda scales: scales.mul_(2), "does not undo"),
+        (f"{DOWN}.scales", lambda scales: scales[1].div_(2), "does not undo"),
+        (f"{UP}.scales", lambda scales: scales.mul_(2), "does not undo"),
+        (f"{LAYER}.self_attn.o_proj.scales", lambda scales: scales[0].mul_(2), "does not undo"),
         (f"{UP}.qweight", lambda words: words.copy_(words.roll(1, 1)), "SQNR"),
         (f"{UP}.qweight", lambda words: words[:, 3].copy_(words[:, 4]), "rows unrelated to the source's, from row 24"),
         (f"{DOWN}.qzeros", lambda words: words[0].zero_(), "SQNR"),
@@ -94,6 +119,28 @@ def test_another_model_is_not_taken_for_a_rescaled_one(tmp_path):
 def test_damage_among_scattered_groups_is_found(tmp_path, name, change, found):
     [problem] = verify(tmp_path, LAYOUTS["gptq-v2-zeros-desc_act"], llama(1), name, change).problems
     assert found in problem
+
+
+def calibrated(weights):
+    """Noise moves many codes off the nearest one, as GPTQ does."""
+    return {name: w + noise(*w.shape, seed=99) / 8 if "proj" in name else w for name, w in weights.items()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda g_idx: g_idx.copy_(g_idx.roll(1)), lambda g_idx: g_idx.copy_(g_idx.sort()[0]), lambda g_idx: g_idx.add_(1)],
+    ids=["shifted", "in order", "out of range"],
+)
+def test_a_wrong_g_idx_does_not_pass_for_calibration(tmp_path, change):
+    [problem] = verify(tmp_path, LAYOUTS["gptq-desc_act"], calibrated(llama(1)), f"{DOWN}.g_idx", change).problems
+    assert problem.startswith(DOWN) and "g_idx" in problem
+
+
+def test_calibration_may_move_only_a_few_columns_of_one_weight(tmp_path):
+    """As in SmolLM2's layers whose inputs have massive outliers."""
+    weights, down = calibrated(llama(1)), llama(1)[f"{DOWN}.weight"]
+    down[:, :3] += noise(len(down), 3, seed=5)
+    assert verify(tmp_path, LAYOUTS["packed-int4"], weights | {f"{DOWN}.weight": down}).problems == []
 
 
 @pytest.mark.parametrize("bias", [0, 1])

@@ -28,9 +28,9 @@ from fp8q._inference.divergence import Divergence
 from fp8q._inference.placement import place
 from fp8q._inference.predictions import predict
 from fp8q._inference.served import Serving
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.windows import tokenized
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._inference.windows import tokenized
 from fp8q._text import decibels, format_size
 
 SERVED = ("fp8-row", "fp8-tensor", "mxfp8", "int8-row", "nvfp4", "int4", "mxfp4")

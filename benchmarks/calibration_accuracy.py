@@ -27,9 +27,9 @@ from llm_compressor import split_recipe
 import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._inference.architecture import find_architecture
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.windows import calibration_windows
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._inference.windows import calibration_windows
 from fp8q._schemes import STATIC_SCHEMES
 
 UNCALIBRATED = ("absmax", "search")

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Sequence
 
+from fp8q._engines import COMFYUI, SGLANG, TRANSFORMERS, VLLM
 from fp8q._results import TensorReport
 
 # By how tensor names start: a denoiser together with its VAE, and a text encoder. Any other file is a denoiser.
@@ -20,10 +21,10 @@ def load_commands(
     if model_class.endswith("ForCausalLM"):  # this also finds a class that comes with the model
         model_class = "AutoModelForCausalLM"
     commands = {
-        "vLLM": f"vllm serve {shlex.quote(path)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
-        "transformers": f"transformers.{model_class}.from_pretrained({path!r})",
-        "ComfyUI": f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(tensors)}/",
+        VLLM: f"vllm serve {shlex.quote(path)}",
+        SGLANG: f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
+        TRANSFORMERS: f"transformers.{model_class}.from_pretrained({path!r})",
+        COMFYUI: f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(tensors)}/",
     }
     known = {engine: command for engine, command in commands.items() if engine in engines}
     return known or {"fp8q": f"fp8q.load({path!r})"}

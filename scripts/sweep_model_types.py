@@ -35,11 +35,12 @@ from fp8q._formats import model_types
 from fp8q._formats.model_types import NUMBER, LoaderRules, split_at_number
 from fp8q._formats.reading import read_model
 from fp8q._planning.choices import parse_choices
-from fp8q._planning.experts import expert_layer, stack_layer
 from fp8q._planning.faults import find_faults
+from fp8q._planning.model.experts import expert_layer, stack_layer
+from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.selection import Selector
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
-from fp8q._planning.selection import Selector, layer_pattern
 from fp8q._weights import module_name, scheme_name
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

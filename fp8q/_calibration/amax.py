@@ -17,8 +17,8 @@ from fp8q._inference.activations import Products
 from fp8q._inference.kv_cache import intercept_cache
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
+from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.plan import Step
-from fp8q._planning.selection import layer_pattern
 from fp8q._text import counted, listed
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.store import Outcomes
+from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.plan import Round, Step
-from fp8q._planning.selection import layer_pattern
 from fp8q._text import counted, listed
 
 

@@ -18,8 +18,8 @@ from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.folds import FoldFinder, Site
 from fp8q._folds import LEAST_EXPONENT, MOST_EXPONENT, Fold
 from fp8q._inference.streaming import Finished, Pause, StreamedModel
+from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.plan import Copy, Smooth, Step
-from fp8q._planning.selection import layer_pattern
 from fp8q._schemes import INT8_ROW, NVFP4_W4A4
 from fp8q._text import counted, listed
 

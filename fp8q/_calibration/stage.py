@@ -23,11 +23,11 @@ from fp8q._folds import Fold
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import find_architecture
 from fp8q._inference.placement import find_device, usable_memory
-from fp8q._inference.self_text import self_written_windows, written_shape
 from fp8q._inference.streaming import StreamedModel
-from fp8q._inference.text_file import TextFile
-from fp8q._inference.tokens import start_tokens
-from fp8q._inference.windows import FEWEST_FOR_HESSIANS, calibration_windows
+from fp8q._inference.text.self_text import self_written_windows, written_shape
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.tokens import start_tokens
+from fp8q._inference.text.windows import FEWEST_FOR_HESSIANS, calibration_windows
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Gptq, Plan, Step

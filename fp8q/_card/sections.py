@@ -10,7 +10,7 @@ from fp8q._checkpoint.header import DTYPE_BITS
 from fp8q._load_commands import load_commands
 from fp8q._output.evaluations import Measurement
 from fp8q._output.manifest import Manifest
-from fp8q._planning.selection import layer_pattern
+from fp8q._planning.model.names import layer_pattern
 from fp8q._results import Inspection, TensorReport
 from fp8q._text import counted, decibels, format_size, listed
 from fp8q._verification.usual import explanations, verdicts

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fp8q._engines import COMFYUI, TRANSFORMERS
 from fp8q._load_commands import load_commands
 from fp8q._results import (
     DEQUANTIZED,
@@ -212,7 +213,7 @@ def _serving(result: Conversion | Inspection) -> str:
     parts = [", ".join(result.engines)]
     if result.tensor_parallel:
         parts.append(f"tensor parallel {', '.join(map(str, result.tensor_parallel))}")
-    if isinstance(result, Conversion) and result.engines == ["ComfyUI"] and _has_scheme(result, "fp8-tensor"):
+    if isinstance(result, Conversion) and result.engines == [COMFYUI] and _has_scheme(result, "fp8-tensor"):
         parts.append("fp8-tensor runs weight-only")
     return "; ".join(filter(None, parts))
 
@@ -231,10 +232,10 @@ def _problems(problems: list[str]) -> Iterator[str]:
 
 def _load_commands(result: Conversion) -> list[str]:
     """The first engine's command, and the one for transformers."""
-    readers = ["transformers"] if result.architecture and not result.format else result.engines
+    readers = [TRANSFORMERS] if result.architecture and not result.format else result.engines
     commands = load_commands(result.output, result.architecture, readers, result.tensors)
     first = next(iter(commands))
-    return [command for engine, command in commands.items() if engine in (first, "transformers")]
+    return [command for engine, command in commands.items() if engine in (first, TRANSFORMERS)]
 
 
 def _treatment(tensor: TensorReport) -> str:

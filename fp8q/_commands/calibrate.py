@@ -12,13 +12,13 @@ from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import CalibrateOptions, device_and_memory, sequence_length, token_limit
 from fp8q._errors import OutputError
 from fp8q._formats.reading import read_model
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._kernels.interface import Floats
 from fp8q._output.destination import Destination
-from fp8q._planning.decisions import Decision, survey
-from fp8q._planning.experts import restack
-from fp8q._planning.selection import CONV1D
+from fp8q._planning.model.decisions import Decision, survey
+from fp8q._planning.model.experts import restack
+from fp8q._planning.model.selection import CONV1D
 from fp8q._results import Calibration
 from fp8q._text import counted, listed
 
@@ -43,7 +43,7 @@ def calibrate(
         from fp8q._inference.architecture import find_architecture
         from fp8q._inference.placement import place
         from fp8q._inference.predictions import predict
-        from fp8q._inference.windows import tokenized, warn_if_short_for_importance
+        from fp8q._inference.text.windows import tokenized, warn_if_short_for_importance
 
         architecture = find_architecture(model.checkpoint)
         with tokenized(text_file, architecture, max_tokens, length) as windows:

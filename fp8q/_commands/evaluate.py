@@ -12,7 +12,7 @@ from fp8q._commands.options import TextOptions, device_and_memory, sequence_leng
 from fp8q._errors import CheckpointError, OutputError, UsageError
 from fp8q._executor.executor import Executor
 from fp8q._formats.reading import Model, read_model
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._output.evaluations import Measurement, model_digest, save_measurement
 from fp8q._output.manifest import Manifest
@@ -51,7 +51,7 @@ def evaluate(
         from fp8q._inference.architecture import find_architecture
         from fp8q._inference.evaluation import Evaluator
         from fp8q._inference.served import Serving
-        from fp8q._inference.windows import tokenized
+        from fp8q._inference.text.windows import tokenized
 
         architecture, serving = find_architecture(original.checkpoint), Serving(model)
         with tokenized(text_file, architecture, max_tokens, length) as windows:

@@ -7,12 +7,12 @@ from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._commands.feedback import announce
 from fp8q._formats.format import ReadOnlyFormat
 from fp8q._formats.reading import read_model
-from fp8q._planning import engines, tensor_parallel
-from fp8q._planning.builds import find_builds
-from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.dequantization import dense_target
+from fp8q._planning.engines import compatibility, tensor_parallel
+from fp8q._planning.engines.builds import find_builds
 from fp8q._planning.faults import find_faults
 from fp8q._planning.kv_cache import cache_obstacles
+from fp8q._planning.model.decisions import Decision, survey
 from fp8q._results import Inspection
 from fp8q._text import printable
 from fp8q._verification.figures import report
@@ -32,10 +32,10 @@ def inspect(source: Location, *, revision: str | None = None) -> Inspection:
     format = model.format
     weights = sum(prod(tensor.shape) for tensor in tensors)
     faults = find_faults(model, decisions) + ([] if checkpoint.folder.remote else check_activation_scales(model))
-    obstacles = engines.obstacles(format, decisions, config) if format else {}
+    obstacles = compatibility.obstacles(format, decisions, config) if format else {}
     if format and model.reader and model.reader.declares_cache_scales:
         obstacles |= cache_obstacles(format, find_builds(config, decisions))
-    readers, notices = engines.readers(format, obstacles) if format else [], list(checkpoint.notices)
+    readers, notices = compatibility.readers(format, obstacles) if format else [], list(checkpoint.notices)
     if isinstance(format, ReadOnlyFormat) or any(weight.encoding.irregular for weight in model.quantized):
         readers = []
         notices.append("fp8q does not write this layout, and so does not track which engines load it.")

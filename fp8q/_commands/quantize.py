@@ -82,7 +82,7 @@ def _prepare_mix(model: Model, choices: Choices, options: QuantizeOptions) -> "M
 
 def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> "CalibrationStage":
     from fp8q._calibration.stage import CalibrationRequest, CalibrationStage
-    from fp8q._inference.text_file import TextFile
+    from fp8q._inference.text.text_file import TextFile
 
     text = None if (file := options.get("text")) is None else TextFile(file)
     request = CalibrationRequest(text, token_limit(options), sequence_length(options), *device_and_memory(options))

@@ -15,8 +15,8 @@ from fp8q._inference.architecture import Architecture, read_config
 from fp8q._inference.skeleton import build_skeleton
 from fp8q._inference.transformers_extra import TRANSFORMERS_LOCK, failing_clearly
 from fp8q._inference.weight_map import Slice, WeightMap
-from fp8q._planning.experts import restack
 from fp8q._planning.like.release import Release
+from fp8q._planning.model.experts import restack
 
 
 class Parameter(NamedTuple):

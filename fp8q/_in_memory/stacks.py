@@ -8,8 +8,8 @@ from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._in_memory.layout import Expected
 from fp8q._in_memory.weights import Pair
-from fp8q._planning.experts import find_split, projection_names, stack_layer
-from fp8q._planning.families import StackForm
+from fp8q._planning.model.experts import find_split, projection_names, stack_layer
+from fp8q._planning.model.families import StackForm
 
 
 class Unstacker:

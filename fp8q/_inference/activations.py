@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import StreamedModel
 from fp8q._kernels.interface import Floats
-from fp8q._planning.decisions import Decision
+from fp8q._planning.model.decisions import Decision
 
 # The products that layers are made of, and where the inputs stand among their arguments. The weight comes next.
 _INPUTS_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}

@@ -10,7 +10,7 @@ from fp8q._inference.divergence import Divergence
 from fp8q._inference.placement import place
 from fp8q._inference.predictions import Advance, predict
 from fp8q._inference.served import Serving
-from fp8q._inference.windows import Windows
+from fp8q._inference.text.windows import Windows
 
 
 class Evaluator:

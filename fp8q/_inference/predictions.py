@@ -9,7 +9,7 @@ import torch
 from fp8q._errors import CheckpointError
 from fp8q._inference.placement import Placement
 from fp8q._inference.streaming import Finished, StreamedModel
-from fp8q._inference.windows import Windows
+from fp8q._inference.text.windows import Windows
 
 Advance = Callable[[int], object]
 

@@ -18,7 +18,7 @@ from fp8q._inference.kv_cache import intercept_cache
 from fp8q._inference.residency import Matrices
 from fp8q._inference.state_dict import read_weights
 from fp8q._inference.streaming import StreamedModel
-from fp8q._planning.experts import restack
+from fp8q._planning.model.experts import restack
 from fp8q._schemes import FP8_TENSOR
 from fp8q._text import listed
 from fp8q._weights import Quantized

@@ -20,7 +20,7 @@ from fp8q._executor.specs import Pair, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ChannelFactors, ErrorStats, Kernels
 from fp8q._planning.dequantization import dense_target
-from fp8q._planning.experts import restack
+from fp8q._planning.model.experts import restack
 from fp8q._weights import Module, Weight
 
 _GROUP_BYTES = 2**26  # small weights are read together, up to about this much

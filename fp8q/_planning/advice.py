@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from math import prod
 
 from fp8q._dtypes import BF16, F32
+from fp8q._engines import COMFYUI, TENSORRT, TRANSFORMERS, VLLM
 from fp8q._formats.model_types import is_known
 from fp8q._formats.registry import COMPRESSED_TENSORS, MODELOPT, NATIVE
-from fp8q._planning import tensor_parallel
-from fp8q._planning.builds import Build
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import Decision
-from fp8q._planning.engine_tables import engine_table
-from fp8q._planning.engines import Obstacle, engines_of, namings
-from fp8q._planning.experts import find_split
-from fp8q._planning.layout import bypasses_forward
+from fp8q._planning.engines import tensor_parallel
+from fp8q._planning.engines.builds import Build
+from fp8q._planning.engines.compatibility import Obstacle, engines_of, namings
+from fp8q._planning.engines.layout import bypasses_forward
+from fp8q._planning.engines.support import EXPERT_CAVEATS, OLDER_VLLM, SWEPT
+from fp8q._planning.engines.tables import engine_table
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.experts import find_split
+from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.selection import FRAGILE
 from fp8q._planning.plan import Plan
-from fp8q._planning.selection import FRAGILE, layer_pattern
-from fp8q._planning.support import COMFYUI, EXPERT_CAVEATS, OLDER_VLLM, SWEPT, TENSORRT, TRANSFORMERS, VLLM
 from fp8q._schemes import INT4_GROUP, NO_SEARCH, Scheme
 from fp8q._text import listed
 from fp8q._weights import Quantized

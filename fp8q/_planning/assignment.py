@@ -8,12 +8,12 @@ from typing import NamedTuple
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._planning import selection
-from fp8q._planning.builds import Build
 from fp8q._planning.choices import Choices, matching
-from fp8q._planning.decisions import Decision, Rank, group_sets
+from fp8q._planning.engines.builds import Build
 from fp8q._planning.fallbacks import STACKED, Fallback, Fallbacks
-from fp8q._planning.selection import layer_pattern
+from fp8q._planning.model import selection
+from fp8q._planning.model.decisions import Decision, Rank, group_sets
+from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import INT4_GROUP, INT4_GROUP_SIZES, find_scheme
 from fp8q._text import counted, listed
 

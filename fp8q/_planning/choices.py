@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp8q._engines import COMFYUI, ENGINES
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._formats.registry import COMFYUI, find_format
-from fp8q._planning import support
+from fp8q._formats.registry import find_format
 from fp8q._planning.aliases import about_names, typed_scheme
-from fp8q._planning.selection import layer_pattern
+from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
     FP8_TENSOR,
@@ -157,7 +157,7 @@ def _target_size(given: object, format: Format | None) -> int | None:
 
 
 def _find_engine(name: str) -> str:
-    by_flag = {canonical(engine): engine for engine in support.ENGINES}
+    by_flag = {canonical(engine): engine for engine in ENGINES}
     if not isinstance(name, str) or canonical(name) not in by_flag:
         raise UsageError(f"There is no engine {name!r}. Choose from: {', '.join(by_flag)}.")
     return by_flag[canonical(name)]
@@ -166,7 +166,7 @@ def _find_engine(name: str) -> str:
 def _given_format(name: str, engines: tuple[str, ...]) -> Format | None:
     if canonical(name) != "auto":
         return find_format(name)
-    return COMFYUI if support.COMFYUI in engines else None
+    return find_format("comfyui") if COMFYUI in engines else None
 
 
 def _default_scheme(format: Format | None) -> str:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
+from fp8q._engines import TRANSFORMERS
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMPRESSED_TENSORS
-from fp8q._planning import engines
-from fp8q._planning.builds import Build
-from fp8q._planning.decisions import Decision
-from fp8q._planning.experts import find_split, projection_names
-from fp8q._planning.support import SWEPT, TRANSFORMERS
+from fp8q._planning.engines import compatibility
+from fp8q._planning.engines.builds import Build
+from fp8q._planning.engines.support import SWEPT
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.experts import find_split, projection_names
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized
 
@@ -28,9 +29,9 @@ class Fallbacks:
         """`required` are the engines that `--engine` names."""
         self._format, self._split, self._builds, self._required = format, find_split(config), builds, required
         # A format that only one engine reads is of no use unless that engine loads it.
-        readers = engines.engines_of(format)
+        readers = compatibility.engines_of(format)
         heeded = readers if len(readers) == 1 else required
-        limits = engines.limits(format, config, builds)
+        limits = compatibility.limits(format, config, builds)
         self._limits = [(engine, limit) for engine, limit in limits if engine in heeded and not limit.remedy]
 
     def find(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
@@ -81,7 +82,7 @@ class Fallbacks:
             return 0
         # An output that only vLLM and SGLang load is written for them alone, or from a source that is such already.
         was_split = isinstance(stack.weight, Quantized) and stack.weight.projections
-        only_engines_read = TRANSFORMERS not in engines.engines_of(self._format)
+        only_engines_read = TRANSFORMERS not in compatibility.engines_of(self._format)
         for_engines = (self._required or was_split or only_engines_read) and set(self._required) <= set(SWEPT)
         if for_engines or self._format.name in self._split.transformers_reads:
             return len(projection_names(stack.weight.name, stack.form))
@@ -89,8 +90,8 @@ class Fallbacks:
 
     def _for_limits(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         for engine, limit in self._limits:
-            if engines.breaks(limit, members, scheme):
+            if compatibility.breaks(limit, members, scheme):
                 other = self._format.fallback
-                usable = other and not engines.breaks(limit, members, other)
+                usable = other and not compatibility.breaks(limit, members, other)
                 return Fallback(other if usable else None, f"{engine} cannot load {limit.what}")
         return None

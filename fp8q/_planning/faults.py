@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from fp8q._activations import stored_cache_scales
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
-from fp8q._planning import selection
-from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.kv_cache import cached_attentions
+from fp8q._planning.model import selection
+from fp8q._planning.model.decisions import Decision, survey
+from fp8q._planning.model.names import layer_pattern
 from fp8q._text import listed
 from fp8q._weights import module_name
 
@@ -52,14 +53,14 @@ def _missing_cache_scales(model: Model, decisions: list[Decision]) -> Iterator[s
     tensors = model.checkpoint.tensors
     attentions = cached_attentions(decisions, model.checkpoint.config)
     stored = {attention: {scale.of for scale in stored_cache_scales(tensors, attention)} for attention in attentions}
-    cached = {selection.layer_pattern(attention) for attention, present in stored.items() if present}
+    cached = {layer_pattern(attention) for attention, present in stored.items() if present}
     if not (cached or model.reader.needs_cache_scales):
         return
     missing = [
         f"{attention}.{leaf}"
         for attention in attentions
         for of, leaf in _CACHE_SCALES.items()
-        if of not in stored[attention] and (not cached or selection.layer_pattern(attention) in cached)
+        if of not in stored[attention] and (not cached or layer_pattern(attention) in cached)
     ]
     if missing:
         yield f"config.json has a kv_cache_scheme, but the checkpoint lacks {listed(missing)}"

@@ -8,11 +8,11 @@ from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import FORMATS, MODELOPT
-from fp8q._planning import engines
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import survey
-from fp8q._planning.experts import restack
+from fp8q._planning.engines import compatibility
 from fp8q._planning.kv_cache import cache_obstacles
+from fp8q._planning.model.decisions import survey
+from fp8q._planning.model.experts import restack
 from fp8q._planning.repacking import START_OVER, changes_to_pow2, holds, may_round_again
 from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme, with_static_inputs
 
@@ -48,7 +48,7 @@ def _find_format(model: Model, schemes: list[Scheme], choices: Choices) -> Forma
         return None
     may_stay = model.format.name in FORMATS and (model.format is not MODELOPT or choices.engines)
     candidates = [model.format] if may_stay else []
-    if engines.prefers_modelopt(choices.engines, [choices.scheme] if choices.scheme_given else schemes):
+    if compatibility.prefers_modelopt(choices.engines, [choices.scheme] if choices.scheme_given else schemes):
         candidates.append(MODELOPT)
     candidates += [format for format in _GENERAL if format.needs_config]
     candidates = [format for format in candidates if format.turns_on_fp8_cache or not choices.kv_cache]
@@ -65,7 +65,7 @@ def _engines_load(model: Model, format: Format, kept: Kept, choices: Choices) ->
     decisions = survey(restack(model.weights, config), config)
     for decision in decisions:
         decision.scheme = decision.scheme and kept[decision.scheme]
-    obstacles = engines.obstacles(format, decisions, config)
+    obstacles = compatibility.obstacles(format, decisions, config)
     if choices.kv_cache or (model.reader and model.reader.declares_cache_scales):
         obstacles |= cache_obstacles(format, builds=[])  # only those that another format could avoid
     return obstacles.keys().isdisjoint(choices.engines)

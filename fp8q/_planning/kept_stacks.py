@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
+from fp8q._engines import TRANSFORMERS
 from fp8q._errors import Error
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import GPT_OSS
 from fp8q._planning.choices import Choices
-from fp8q._planning.experts import find_split
+from fp8q._planning.engines.support import SWEPT
 from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.model.experts import find_split
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
-from fp8q._planning.support import SWEPT, TRANSFORMERS
 from fp8q._schemes import FP8_ROW, GROUPED, MXFP4
 from fp8q._text import format_size
 from fp8q._weights import Quantized

@@ -5,16 +5,17 @@ from itertools import zip_longest
 
 from fp8q._activations import ActivationScale, key_weights
 from fp8q._checkpoint.config import Config
+from fp8q._engines import TENSORRT
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
-from fp8q._planning import selection
-from fp8q._planning.builds import Build
-from fp8q._planning.decisions import Decision
-from fp8q._planning.engines import Obstacle
+from fp8q._planning.engines.builds import Build
+from fp8q._planning.engines.compatibility import Obstacle
+from fp8q._planning.model import selection
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.names import layer_number
 from fp8q._planning.plan import Step
 from fp8q._planning.steps import model_dtype
-from fp8q._planning.support import TENSORRT
 
 _LEAVE_OUT = "Leave --kv-cache out. An engine can still keep an FP8 cache without stored scales, and then uses 1.0"
 
@@ -27,7 +28,7 @@ def cached_attentions(decisions: list[Decision], config: Config) -> dict[str, st
     return {
         attention: weight
         for attention, weight in found.items()
-        if "cross_att" not in attention and selection.layer_number(weight) not in linear
+        if "cross_att" not in attention and layer_number(weight) not in linear
     }
 
 

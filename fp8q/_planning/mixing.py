@@ -11,19 +11,19 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
+from fp8q._engines import TRANSFORMERS
 from fp8q._errors import UsageError
 from fp8q._formats.model_types import ends_like, loader_rules
 from fp8q._formats.reading import Model
-from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices, matching
-from fp8q._planning.decisions import Decision, group_sets, survey
-from fp8q._planning.experts import restack
+from fp8q._planning.engines.builds import find_builds, join_sets
 from fp8q._planning.fallbacks import STACKED
 from fp8q._planning.kept_stacks import quantizing_stacks
+from fp8q._planning.model.decisions import Decision, group_sets, survey
+from fp8q._planning.model.experts import restack
+from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.quantization import plan_quantization
-from fp8q._planning.selection import layer_pattern
-from fp8q._planning.support import TRANSFORMERS
 from fp8q._text import format_size
 from fp8q._weights import Quantized, module_name, scheme_name, stored_tensors
 

@@ -17,7 +17,7 @@ from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
 from fp8q._kernels.config import KernelConfig
 from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES
-from fp8q._planning.sets import fused_name
+from fp8q._planning.model.names import fused_name
 from fp8q._schemes import NO_SEARCH
 from fp8q._weights import Quantized, Weight
 

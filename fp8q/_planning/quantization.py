@@ -4,22 +4,23 @@ from contextlib import suppress
 from dataclasses import replace
 
 from fp8q._checkpoint.config import Config
+from fp8q._engines import TRANSFORMERS
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS, FP8, GPT_OSS, MISTRAL, MODELOPT, NATIVE
-from fp8q._planning import advice, carried_scales, engines, repacking, tensor_parallel
+from fp8q._planning import advice, carried_scales, repacking
 from fp8q._planning.activation_scales import add_input_scales
 from fp8q._planning.assignment import assign
-from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import Decision, survey
-from fp8q._planning.experts import find_split, restack, split_record
+from fp8q._planning.engines import compatibility, tensor_parallel
+from fp8q._planning.engines.builds import find_builds, join_sets
+from fp8q._planning.engines.layout import describe_layout
 from fp8q._planning.kv_cache import add_cache_scales, cache_obstacles, check_cache_scales
-from fp8q._planning.layout import describe_layout
+from fp8q._planning.model.decisions import Decision, survey
+from fp8q._planning.model.experts import find_split, restack, split_record
 from fp8q._planning.plan import Plan, place
 from fp8q._planning.steps import make_steps, model_dtype
-from fp8q._planning.support import TRANSFORMERS
 from fp8q._schemes import FP8_BLOCK, MXFP4
 from fp8q._weights import Quantized
 
@@ -48,7 +49,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     join_sets(decisions, builds)
     notices = assign(decisions, config, choices, format, builds)
     expert_schemes = {d.scheme.name for d in decisions if d.routed and d.scheme}
-    if len(expert_schemes) > 1 and TRANSFORMERS in engines.engines_of(format) and not choices.widened:
+    if len(expert_schemes) > 1 and TRANSFORMERS in compatibility.engines_of(format) and not choices.widened:
         raise UsageError(
             f"Loaders of {format.name} decode all routed experts with one scheme, but these would get "
             f"{' and '.join(sorted(expert_schemes))}. Give them one with --rule '*.experts.*=SCHEME'."
@@ -58,14 +59,14 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
             f"The format {format.name} holds every layer's experts and nothing else. None may be skipped, and "
             "their inputs must fill whole blocks. Leave out --skip, or use --format native."
         )
-    obstacles = engines.obstacles(format, decisions, config)
+    obstacles = compatibility.obstacles(format, decisions, config)
     if choices.kv_cache:
         check_cache_scales(decisions, config, format, builds)
     carried = carried_scales.for_cache(model, decisions, format, choices, builds)
     if has_cache_scales := choices.kv_cache or bool(carried):
         obstacles = cache_obstacles(format, builds) | obstacles
     if not choices.widened:  # `mixing.py` tries mixes, and looks at their engines itself
-        engines.require(choices.engines, obstacles)
+        compatibility.require(choices.engines, obstacles)
     steps = list(make_steps(decisions, format, config, choices, not repacking.changes_to_pow2(model, choices)))
     steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
     if has_cache_scales:
@@ -79,7 +80,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     if declared:
         declared |= split_record(targets, config)
     plan = place(model, format, steps, config.rewritten(declared) if config.present else None, declared)
-    plan.engines = engines.readers(format, obstacles)
+    plan.engines = compatibility.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(quantized, config, format)
     plan.notices += notices + advice.notices(plan, choices, decisions, builds, obstacles)
     return plan
@@ -136,7 +137,7 @@ def _default_format(choices: Choices, config: Config, has_experts: bool) -> Form
         return NATIVE
     if choices.engines and choices.schemes == [MXFP4] and _suits_model(GPT_OSS, config) and not choices.kv_cache:
         return GPT_OSS
-    if engines.prefers_modelopt(choices.engines, choices.schemes):
+    if compatibility.prefers_modelopt(choices.engines, choices.schemes):
         return MODELOPT
     as_linears = (split := find_split(config)) and split.as_linears
     suits_fp8 = choices.schemes == [FP8_BLOCK] and not choices.kv_cache

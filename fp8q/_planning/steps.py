@@ -12,9 +12,9 @@ from fp8q._formats.format import Format
 from fp8q._formats.model_types import loader_rules
 from fp8q._kernels.config import KernelConfig
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import Decision
 from fp8q._planning.dequantization import dense_step
-from fp8q._planning.experts import find_split, projection_rows, split_names
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.experts import find_split, projection_rows, split_names
 from fp8q._planning.plan import Repack, Round, Step
 from fp8q._planning.repacking import repacked
 from fp8q._schemes import Scheme

@@ -7,8 +7,8 @@ from fp8q._dtypes import FLOATS
 from fp8q._executor.specs import Pair
 from fp8q._formats.reading import Model
 from fp8q._output.manifest import Manifest
-from fp8q._planning.experts import restack
 from fp8q._planning.like.matching import aligned, is_rebuilt
+from fp8q._planning.model.experts import restack
 from fp8q._planning.plan import Cast
 from fp8q._text import listed
 from fp8q._weights import Weight

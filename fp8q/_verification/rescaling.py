@@ -18,7 +18,7 @@ from fp8q._executor.packing import as_floats
 from fp8q._executor.specs import Pair
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ChannelFactors, Coded, Dense, Floats, Kernels
-from fp8q._planning.experts import expert_layer
+from fp8q._planning.model.experts import expert_layer
 from fp8q._text import counted, listed
 from fp8q._verification.factors import ColumnFit, fit_columns, fit_rows
 from fp8q._weights import module_name

@@ -11,7 +11,7 @@ from fp8q._dtypes import FLOATS
 from fp8q._executor.packing import as_floats
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import Floats
-from fp8q._planning.sets import fused_name
+from fp8q._planning.model.names import fused_name
 from fp8q._text import counted, listed
 
 

@@ -3,7 +3,7 @@
     pip download --no-deps --only-binary :all: --python-version 3.12 -d wheels vllm sglang
     python -m scripts.engine_sweep wheels/*.whl                   print what differs from the stored tables
     python -m scripts.engine_sweep --explain CLASS wheels/*.whl   print one architecture's linears, with their lines
-    python -m scripts.engine_sweep --learn wheels/*.whl           also rewrite fp8q/_planning/engine_tables/*.json
+    python -m scripts.engine_sweep --learn wheels/*.whl           also rewrite fp8q/_planning/engines/tables/*.json
 
 Read each difference in the engine's source before storing it. What the sweep gets wrong, or cannot see, goes in
 scripts/engine_sweep/review.py. It follows every branch of a constructor, so it cannot tell a fusion that depends on the
@@ -21,8 +21,7 @@ from typing import Any
 
 import msgspec
 
-from fp8q._planning import engine_tables
-from fp8q._planning.engine_tables import EngineTable, ModelRules
+from fp8q._planning.engines.tables import FOLDER, EngineTable, ModelRules
 from scripts.engine_sweep import findings, registries
 from scripts.engine_sweep.constructors import Model
 from scripts.engine_sweep.review import CORRECTIONS, Correction
@@ -92,7 +91,7 @@ def main() -> int:
     parser.add_argument("wheels", nargs="+", type=Path)
     parser.add_argument("--learn", action="store_true")
     parser.add_argument("--explain", metavar="CLASS")
-    parser.add_argument("--tables", type=Path, default=engine_tables.FOLDER, help="the folder of the stored tables")
+    parser.add_argument("--tables", type=Path, default=FOLDER, help="the folder of the stored tables")
     arguments = parser.parse_args()
     gc.disable()  # the syntax trees live to the end, and scanning them again and again doubles the time
     changes = 0

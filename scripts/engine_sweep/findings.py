@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from fp8q._planning.engine_tables import FusedSet, ModelRules, unwrapped
-from fp8q._planning.families import FUSED_SETS
-from fp8q._planning.selection import is_table_or_router, layer_pattern
+from fp8q._planning.engines.tables import FusedSet, ModelRules, unwrapped
+from fp8q._planning.model.families import FUSED_SETS
+from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.selection import is_table_or_router
 from scripts.engine_sweep.constructors import NUMBER, UNKNOWN, Linear, Model
 from scripts.engine_sweep.wheel import (
     Definition,

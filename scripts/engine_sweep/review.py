@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fp8q._planning.engine_tables import FusedSet, ModelRules
+from fp8q._planning.engines.tables import FusedSet, ModelRules
 
 
 class Correction(NamedTuple):

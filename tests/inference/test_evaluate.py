@@ -14,10 +14,10 @@ import fp8q
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._cli.main import main
 from fp8q._formats.registry import FORMATS
-from fp8q._inference import text_file
 from fp8q._inference.architecture import find_architecture
-from fp8q._inference.text_file import TextFile
-from fp8q._inference.windows import tokenized
+from fp8q._inference.text import text_file
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.windows import tokenized
 from fp8q._schemes import SCHEMES
 from tests.language_models import build, load_fp32, publish, write_text
 from tests.models import stored

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import fp8q
-from fp8q._inference.self_text import self_written_windows
+from fp8q._inference.text.self_text import self_written_windows
 from tests.language_models import FAMILIES, WORDS, build, publish
 
 OTHER_CACHES = {

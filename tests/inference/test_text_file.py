@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import fp8q
-from fp8q._inference import text_file
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text import text_file
+from fp8q._inference.text.text_file import TextFile
 from tests.models import noise, raw
 
 WESTERN = "A naïve café charges €5 – “really”.\nThe second line is plain.\n" * 3

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fp8q
 from fp8q._inference.architecture import Architecture
-from fp8q._inference.text_file import TextFile
-from fp8q._inference.tokens import start_tokens
-from fp8q._inference.windows import calibration_windows, tokenized
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.tokens import start_tokens
+from fp8q._inference.text.windows import calibration_windows, tokenized
 from tests.language_models import build, load_fp32, publish, write_text
 
 VOCABULARY = ["<unk>", "<s>", "<go>", "<turn>", "user", "assistant", "2025", "café", *map(str, range(100))]

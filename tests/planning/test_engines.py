@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import fp8q
 from fp8q._cli import summaries
 from fp8q._formats.registry import FORMATS
-from fp8q._planning.engine_tables import engine_table
-from fp8q._planning.support import SUPPORT, SWEPT
+from fp8q._planning.engines.support import SUPPORT, SWEPT
+from fp8q._planning.engines.tables import engine_table
 from tests.models import CONFIG, noise
 from tests.planning.headers import hollow, layer, plan, schemes
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
-from fp8q._planning.selection import find_mtp
+from fp8q._planning.model.selection import find_mtp
 from fp8q._weights import Weight
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embeddings)\.weight$")

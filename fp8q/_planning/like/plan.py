@@ -10,15 +10,16 @@ from fp8q._dtypes import F32
 from fp8q._errors import UsageError
 from fp8q._formats.reading import Model
 from fp8q._kernels.config import KernelConfig
-from fp8q._planning import advice, engines, repacking, tensor_parallel
-from fp8q._planning.builds import find_builds
+from fp8q._planning import advice, repacking
 from fp8q._planning.choices import Choices, parse_choices
-from fp8q._planning.decisions import Decision
-from fp8q._planning.experts import restack
+from fp8q._planning.engines import compatibility, tensor_parallel
+from fp8q._planning.engines.builds import find_builds
 from fp8q._planning.faults import find_faults
 from fp8q._planning.kv_cache import cache_obstacles
 from fp8q._planning.like.matching import aligned, dropped_mtp, is_rebuilt, mismatch
 from fp8q._planning.like.release import Release
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.experts import restack
 from fp8q._planning.plan import Cast, Copy, Decode, Plan, Repack, Round, Step, place
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
@@ -94,15 +95,15 @@ def plan_like(model: Model, release: Release, choices: Choices, allow_missing_mt
             f"{release.label} stores {what}, which fp8q cannot calibrate. "
             "Leave --calibrate and --importance out, or name another release."
         )
-    obstacles = engines.obstacles(format, decisions, release.config)
+    obstacles = compatibility.obstacles(format, decisions, release.config)
     if release.reader.declares_cache_scales:
         obstacles = cache_obstacles(format, find_builds(release.config, decisions)) | obstacles
-    engines.require(choices.engines, obstacles)
+    compatibility.require(choices.engines, obstacles)
 
     steps = [_step(source, templates[source.name], model) for source in sources]
     repacking.check_steps(model, steps, format)
     plan = _described_as(place(model, format, steps, None), release)
-    plan.engines = engines.readers(format, obstacles)
+    plan.engines = compatibility.readers(format, obstacles)
     plan.tensor_parallel = tensor_parallel.sizes(release.model.quantized, config, format)
     departures = [*_about_faults(release), *_about_sources(originals, steps)]
     if choices.strict and departures:

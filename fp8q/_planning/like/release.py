@@ -15,10 +15,10 @@ from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model, read_model
 from fp8q._formats.registry import COMFYUI, FORMATS
 from fp8q._kernels.config import KernelConfig
-from fp8q._planning.builds import find_builds, join_sets
 from fp8q._planning.choices import Choices
-from fp8q._planning.decisions import Decision, survey
 from fp8q._planning.dequantization import dense_target
+from fp8q._planning.engines.builds import find_builds, join_sets
+from fp8q._planning.model.decisions import Decision, survey
 from fp8q._planning.plan import Copy, Round, Step
 from fp8q._schemes import WHOLE
 from fp8q._weights import Module, Quantized, Weight, stored_tensors

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fp8q._planning.selection import layer_pattern
+from fp8q._planning.model.names import layer_pattern
 from fp8q._results import TensorReport
 from fp8q._weights import module_name
 

@@ -5,7 +5,7 @@ import shlex
 from math import prod
 
 from fp8q._formats.format import Format
-from fp8q._planning.experts import expert_layer
+from fp8q._planning.model.experts import expert_layer
 from fp8q._results import TensorReport
 from fp8q._schemes import FP8_ROW, FP8_TENSOR
 from fp8q._verification.usual import CALIBRATED

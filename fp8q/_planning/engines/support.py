@@ -1,12 +1,12 @@
-"""What each engine reads, as found in its source. `engine_tables` holds what depends on the architecture."""
+"""What each engine reads, as found in its source. `tables` holds what depends on the architecture."""
 
 import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI = "transformers", "vLLM", "SGLang", "TensorRT-LLM", "ComfyUI"
-ENGINES = (TRANSFORMERS, VLLM, SGLANG, TENSORRT, COMFYUI)
-SWEPT = (VLLM, SGLANG)  # those that have a table in `engine_tables`
+from fp8q._engines import COMFYUI, SGLANG, TENSORRT, TRANSFORMERS, VLLM
+
+SWEPT = (VLLM, SGLANG)  # those that have a table in `tables`
 OLDER_VLLM = "0.26"  # its loaders of stacked experts were read too, beside those of the table's version
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TextIO
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._encoding import detect_encoding
 from fp8q._errors import UsageError
-from fp8q._inference.jsonl import Conversation, is_record, read_records
+from fp8q._inference.text.jsonl import Conversation, is_record, read_records
 
 _SAMPLE_BYTES = 2**24  # these decide the encoding; they hold millions of tokens, more than a run uses
 _PIECE_CHARACTERS = 2**16

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from fp8q._checkpoint.config import Config
 from fp8q._dtypes import FLOATS
 from fp8q._formats.model_types import CONV1D_LEAVES, CONV1D_TYPES, LoaderRules, ends_like
-from fp8q._planning import families
+from fp8q._planning.model import families
+from fp8q._planning.model.names import layer_number, layer_pattern
 from fp8q._weights import Weight, module_name
 
 SMALLEST_SIDE = 64
@@ -52,7 +53,6 @@ _HEAD = re.compile(_segments(r"(\w*_)?heads?", "embed_out"))
 _MTP = re.compile(_segments(r"mtp\w*"))
 _TOWER = re.compile("|".join((*families.TOWER_WORDS, _segments(*families.TOWER_SEGMENTS))))
 _READ_DIRECTLY = re.compile(_segments(*families.READ_DIRECTLY))
-_LAYER = re.compile(r"\.layers\.(\d{1,9})\.", re.ASCII)
 
 
 class Selector:
@@ -118,15 +118,6 @@ def find_mtp(names: Iterable[str], config: Config) -> set[str]:
 def _first_mtp_layer(config: Config) -> int | None:
     """Some models number their multi-token prediction layers after the others."""
     return config.number("num_hidden_layers") if config.number(*families.MTP_KEYS) else None
-
-
-def layer_number(name: str) -> int:
-    return int(layer[1]) if (layer := _LAYER.search(f".{name}")) else -1
-
-
-def layer_pattern(name: str, placeholder: str = "*") -> str:
-    """A name without its layer and expert numbers."""
-    return ".".join([placeholder if segment.isdigit() else segment for segment in name.split(".")])
 
 
 def is_table_or_router(module: str) -> bool:

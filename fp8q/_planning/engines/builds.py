@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.model_types import NUMBER, split_at_number
-from fp8q._planning.decisions import Decision
-from fp8q._planning.engine_tables import ModelRules, engine_table, unwrapped
-from fp8q._planning.experts import find_split
-from fp8q._planning.selection import MTP, layer_pattern
-from fp8q._planning.sets import find_sets, merge_sets
-from fp8q._planning.support import SWEPT
+from fp8q._planning.engines.support import SWEPT
+from fp8q._planning.engines.tables import FusedSet, ModelRules, engine_table, unwrapped
+from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.experts import find_split
+from fp8q._planning.model.families import FUSED_SETS
+from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.selection import MTP
 from fp8q._weights import module_name
 
 # vLLM and SGLang ask a config about these names to learn how a layer's routed experts are stored.
@@ -31,7 +32,7 @@ class Build:
         keys = (*config.architectures, *sorted(config.model_types))
         self._drafts = list(dict.fromkeys(layer for key in keys for layer in table.drafts.get(key, ())))
         linears = [module_name(d.weight.name) for d in decisions if d.is_matrix and not d.routed]
-        self.sets = list(find_sets(linears, self.rules.sets))
+        self.sets = list(_find_sets(linears, self.rules.sets))
         self._fused_names = defaultdict(list)
         for name, members in self.sets:
             for member in members:
@@ -73,7 +74,7 @@ def find_builds(config: Config, decisions: list[Decision]) -> list[Build]:
 
 def join_sets(decisions: list[Decision], builds: list[Build]) -> None:
     """Put into one set the weights that any of the engines joins."""
-    set_of = merge_sets(each for build in builds for each in build.sets)
+    set_of = _merge_sets(each for build in builds for each in build.sets)
     for decision in decisions:
         if not decision.routed:
             decision.joined = set_of.get(module_name(decision.weight.name))
@@ -93,6 +94,36 @@ def engine_names(decisions: list[Decision], builds: list[Build]) -> Iterator[tup
         if decision.is_matrix and not decision.routed:
             # A bare parameter is no module, though an engine may rename it to one.
             yield decision, [name for name in _names(decision, builds) if name != decision.weight.name]
+
+
+def _find_sets(modules: Collection[str], declared: Iterable[FusedSet]) -> Iterator[tuple[str, list[str]]]:
+    """Each fused module that these modules form, with its members: the usual sets, then an architecture's own."""
+    children = defaultdict(set)
+    for module in modules:
+        parent, _, leaf = module.rpartition(".")
+        children[parent].add(leaf)
+    declared = list(declared)
+    for parent, leaves in children.items():
+        start = f"{parent}." if parent else ""
+        for name, members in FUSED_SETS.items():
+            if len(present := [start + leaf for leaf in members if leaf in leaves]) > 1:
+                yield start + name, present
+        for each in declared:
+            # Some members depend on the config. With half or fewer, this is another kind of layer with like names.
+            present = [start + leaf for leaf in each.members if leaf in leaves]
+            in_place = not each.parents or parent.rpartition(".")[2] in each.parents
+            if in_place and len(present) > len(each.members) / 2:
+                yield start + each.name, present
+
+
+def _merge_sets(sets: Iterable[tuple[str, list[str]]]) -> dict[str, str]:
+    """For each member, one name for all the sets that overlap with its own."""
+    groups: dict[str, tuple[str, set[str]]] = {}
+    for name, members in sets:
+        overlapping = [groups[member] for member in members if member in groups]
+        merged = set(members).union(*(others for _, others in overlapping))
+        groups |= dict.fromkeys(merged, (overlapping[0][0] if overlapping else name, merged))
+    return {member: name for member, (name, _) in groups.items()}
 
 
 def _names(decision: Decision, builds: list[Build]) -> list[str]:

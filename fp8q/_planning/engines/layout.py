@@ -10,10 +10,10 @@ from fp8q._checkpoint.config import Config
 from fp8q._dtypes import BF16
 from fp8q._formats.format import Layout
 from fp8q._formats.model_types import LoaderRules, is_known, loader_rules, suffixes
-from fp8q._planning.builds import Build, engine_names, expert_names
-from fp8q._planning.decisions import Decision, leading_scheme
-from fp8q._planning.engine_tables import unwrapped
-from fp8q._planning.selection import HEAD, TOWER
+from fp8q._planning.engines.builds import Build, engine_names, expert_names
+from fp8q._planning.engines.tables import unwrapped
+from fp8q._planning.model.decisions import Decision, leading_scheme
+from fp8q._planning.model.selection import HEAD, TOWER
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight, module_name
 

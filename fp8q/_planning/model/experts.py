@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8q._checkpoint.config import Config
-from fp8q._planning.families import SPLITS, STACK_PAIRS, Split, StackForm
+from fp8q._planning.model.families import SPLITS, STACK_PAIRS, Split, StackForm
 from fp8q._weights import Quantized, Weight, module_name
 
 # Set in `quantization_config` when stacks were split. Some types are published both ways, so nothing else tells.

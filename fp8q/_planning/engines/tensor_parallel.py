@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fp8q._checkpoint.config import Config
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMFYUI
-from fp8q._planning import families
+from fp8q._planning.model import families
 from fp8q._weights import Quantized, module_name
 
 SIZES = (1, 2, 4, 8)

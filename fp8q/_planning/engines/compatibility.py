@@ -5,28 +5,19 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._dtypes import E4M3
+from fp8q._engines import ENGINES, TENSORRT, TRANSFORMERS
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import ends_like, has_model_type, loader_rules
 from fp8q._formats.registry import COMPRESSED_TENSORS, FP8, MISTRAL
-from fp8q._planning import selection
-from fp8q._planning.builds import Build, find_builds
-from fp8q._planning.decisions import Decision, group_sets, leading_scheme
-from fp8q._planning.engine_tables import engine_table
-from fp8q._planning.experts import find_split
-from fp8q._planning.families import BROKEN_IN_COMPRESSED_TENSORS
-from fp8q._planning.support import (
-    ENGINES,
-    LIMITS,
-    NAMINGS,
-    SUPPORT,
-    SWEPT,
-    TENSORRT,
-    TENSORRT_ARCHITECTURES,
-    TRANSFORMERS,
-    Limit,
-    Naming,
-)
+from fp8q._planning.engines.builds import Build, find_builds
+from fp8q._planning.engines.support import LIMITS, NAMINGS, SUPPORT, SWEPT, TENSORRT_ARCHITECTURES, Limit, Naming
+from fp8q._planning.engines.tables import engine_table
+from fp8q._planning.model import selection
+from fp8q._planning.model.decisions import Decision, group_sets, leading_scheme
+from fp8q._planning.model.experts import find_split
+from fp8q._planning.model.families import BROKEN_IN_COMPRESSED_TENSORS
+from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import Scheme
 from fp8q._text import listed
 from fp8q._weights import module_name
@@ -262,4 +253,4 @@ def _add_engine(engine: str) -> str:
 
 
 def _patterns(decisions: list[Decision]) -> str:
-    return listed(dict.fromkeys(selection.layer_pattern(module_name(decision.weight.name)) for decision in decisions))
+    return listed(dict.fromkeys(layer_pattern(module_name(decision.weight.name)) for decision in decisions))

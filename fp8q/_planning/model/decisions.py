@@ -7,11 +7,11 @@ from enum import IntEnum
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.model_types import loader_rules
-from fp8q._planning import selection
-from fp8q._planning.experts import expert_layer, find_forms, find_split, find_stacks, stack_layer
-from fp8q._planning.families import StackForm
-from fp8q._planning.selection import Keep, Selector
-from fp8q._planning.sets import fused_name
+from fp8q._planning.model import selection
+from fp8q._planning.model.experts import expert_layer, find_forms, find_split, find_stacks, stack_layer
+from fp8q._planning.model.families import StackForm
+from fp8q._planning.model.names import fused_name
+from fp8q._planning.model.selection import Keep, Selector
 from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight
 

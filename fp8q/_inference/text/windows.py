@@ -14,8 +14,8 @@ import xxhash
 
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._inference.architecture import Architecture
-from fp8q._inference.text_file import TextFile
-from fp8q._inference.tokens import start_tokens, text_tokens
+from fp8q._inference.text.text_file import TextFile
+from fp8q._inference.text.tokens import start_tokens, text_tokens
 from fp8q._text import counted
 
 SEQUENCE_LENGTH = 512  # the default

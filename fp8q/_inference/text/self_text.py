@@ -12,8 +12,8 @@ from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from fp8q._errors import CheckpointError, UsageError
-from fp8q._inference.tokens import start_tokens
-from fp8q._inference.windows import even_shape, window_length
+from fp8q._inference.text.tokens import start_tokens
+from fp8q._inference.text.windows import even_shape, window_length
 
 _CACHE_BYTES = 2**31
 _MOST_AT_ONCE = 256  # windows; each needs a row of probabilities as long as the vocabulary

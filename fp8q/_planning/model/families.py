@@ -1,8 +1,8 @@
-"""What is known about model families, beside the tables in `_formats/model_types.json` and `engine_tables`."""
+"""What is known about model families, beside the tables in `_formats/model_types.json` and `engines/tables`."""
 
 from typing import NamedTuple
 
-from fp8q._planning.support import SGLANG, VLLM
+from fp8q._engines import SGLANG, VLLM
 
 # Siblings that engines concatenate, and the name of the result.
 FUSED_SETS = {

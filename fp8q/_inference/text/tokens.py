@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp8q._errors import UsageError
-from fp8q._inference.jsonl import Conversation
-from fp8q._inference.text_file import TextFile
+from fp8q._inference.text.jsonl import Conversation
+from fp8q._inference.text.text_file import TextFile
 from fp8q._inference.transformers_extra import first_line
 
 # Some templates print today's date. A fixed one gives the same tokens on every day, so that a run can resume.

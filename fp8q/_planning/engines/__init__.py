@@ -1,0 +1,1 @@
+"""What each engine can load, and what it needs to be told."""

@@ -62,7 +62,7 @@ def logits(folder):
 
 
 def fold_by_hand(source, folds, folder):
-    """The source with a manifest's folds applied, as docs/calibration.md describes them."""
+    """The source with a manifest's folds applied, as docs/smoothing.md describes them."""
     tensors = {name: value.float() for name, value in load_file(source / "model.safetensors").items()}
     for fold in folds:
         powers = torch.tensor([2.0 ** (int(digit) - 3) for digit in fold["exponents"]])

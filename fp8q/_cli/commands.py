@@ -44,6 +44,7 @@ _source = click.option(
 _device = click.option(
     "--device",
     default="auto",
+    metavar="DEVICE",
     help="cpu, cuda, cuda:N, or auto (the default) for a GPU if there is one.",
     **_offering("auto", "cpu", "cuda"),
 )
@@ -55,14 +56,14 @@ def _running(default: str = "512MiB") -> Callable[[F], F]:
 
 
 _writing = _together(
-    click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
+    click.option("--dry-run", is_flag=True, help="Print what would happen to each tensor, and write nothing."),
     click.option(
         "--exclude",
         multiple=True,
         metavar="GLOB",
         help="Do not copy the files that match, such as '*.png'. Repeatable.",
     ),
-    click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output: all of its files but .git*."),
+    click.option("--overwrite", is_flag=True, help="Replace an earlier fp8q output. Only its .git* files are kept."),
     click.option(
         "--no-fsync",
         "fsync",
@@ -107,6 +108,10 @@ class _Command(click.Command):
 class _Group(click.Group):
     command_class = _Command
 
+    def list_commands(self, context: click.Context) -> list[str]:
+        """In the order of this file, so that the help begins with `quantize`."""
+        return list(self.commands)
+
 
 def _show(result: object, as_json: bool, quiet: bool) -> None:
     from fp8q._cli.summaries import summary  # `--help` need not wait for the classes of the results
@@ -141,6 +146,7 @@ def cli() -> None:
 @click.option(
     "-s",
     "--scheme",
+    metavar="SCHEME",
     help=f"The number type, and which weights share a scale: {', '.join(ALL_SCHEMES)}. "
     "Other tools' names work too, such as FP8_DYNAMIC, W8A8 and W4A16. [default: fp8-row]",
     **_offering(*ALL_SCHEMES),
@@ -150,6 +156,7 @@ def cli() -> None:
 )
 @click.option(
     "--format",
+    metavar="FORMAT",
     default="auto",
     show_default=True,
     help=f"The layout on disk, which decides what can load it: {', '.join(_FORMATS)}.",
@@ -171,7 +178,8 @@ def cli() -> None:
 @click.option(
     "--target-size",
     metavar="SIZE",
-    help="Fill this size, such as 40GiB. Starts from a 4-bit -s, by default nvfp4, and gives FP8 to what matters most.",
+    help="Make the output just fit this size, such as 40GiB. The weights that matter most get FP8, "
+    "and the rest a 4-bit scheme: nvfp4, or the one that -s names.",
 )
 @click.option(
     "--like",
@@ -189,9 +197,10 @@ def cli() -> None:
     help=f"Plan for this engine, or refuse if it would not load the output: {', '.join(_ENGINES)}. Repeatable.",
     **_offering(*_ENGINES),
 )
-@click.option("--strict", is_flag=True, help="Fail where a tensor would fall back to another scheme, or miss its rule.")
+@click.option("--strict", is_flag=True, help="Fail if a tensor cannot get the scheme that -s or --rule asks for.")
 @click.option(
     "--scales",
+    metavar="METHOD",
     help="How to choose scales: absmax (the default) fits the largest value, pow2 rounds that up to a power of two, "
     "and search finds the least error.",
     **_offering("absmax", "pow2", "search"),
@@ -202,9 +211,21 @@ def cli() -> None:
     help="A file from `fp8q calibrate`. Searches for scales that favour the weights that matter most.",
     metavar="FILE",
 )
-@click.option("--calibrate", is_flag=True, help="Run the model, and round so that its outputs change least.")
-@click.option("--text", type=_PATH, metavar="FILE", help="Text or JSONL to calibrate on. [default: the model's own]")
-@click.option("--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768; 131072 on a GPU]")
+@click.option(
+    "--calibrate",
+    is_flag=True,
+    help="Run the model on some text, and round so that its outputs change least (GPTQ). "
+    "Slower, but more accurate, above all at 4 bits. Needs fp8q[eval].",
+)
+@click.option(
+    "--text",
+    type=_PATH,
+    metavar="FILE",
+    help="Text or JSONL to calibrate on. Implies --calibrate. [default: text that the model writes]",
+)
+@click.option(
+    "--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768 on a CPU, 131072 on a GPU]"
+)
 @_sequence_length
 @click.option(
     "--kv-cache",
@@ -229,7 +250,7 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     type=float,
     metavar="DB",
     help="Fail if a tensor's SQNR (signal-to-quantization-noise ratio, higher is better) is below this. "
-    " [default: 20, or 12 for 4-bit; 6 less if calibrated]",
+    "[default: 20 for 8-bit codes and 12 for 4-bit; 14 and 6 if calibrated]",
 )
 @click.option("--checksums-only", is_flag=True, help="Check for damage only, which needs no source.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
@@ -241,53 +262,15 @@ def verify(as_json: bool, quiet: bool, **options: Any) -> int:
     return 0 if result.ok else 1
 
 
-@cli.command(epilog="\b\nExample:\n  fp8q dequantize ./model-fp8-row -o ./model-bf16 --dtype bfloat16")
-@click.argument("source", type=_PATH)
-@click.option("-o", "--output", type=_PATH, required=True, help="The folder to write.")
-@click.option(
-    "--dtype",
-    help="bfloat16, float16 or float32. [default: the model's]",
-    **_offering("bfloat16", "float16", "float32"),
-)
-@_together(_writing, _running(), _printing)
-def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Turn a quantized checkpoint back into plain floats."""
-    _show(fp8q.dequantize(**options, progress=not quiet), as_json, quiet)
-
-
-@cli.command(epilog="\b\nExample:\n  fp8q inspect ./model-fp8-row")
-@click.argument("source", type=_PATH)
-@_together(_revision, _printing)
-def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Describe a checkpoint and its faults, from its headers alone."""
-    _show(fp8q.inspect(**options), as_json, quiet)
-
-
-@cli.command(
-    epilog="\b\nExample:\n  fp8q calibrate ./model --text sample.txt -o importance.safetensors\n"
-    "  fp8q quantize ./model -s nvfp4 --importance importance.safetensors"
-)
-@click.argument("source", type=_PATH)
-@click.option("-o", "--output", type=_PATH, metavar="FILE", required=True, help="The importance file to write.")
-@_together(_reading_text, _revision, _printing)
-def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Write an importance file for `quantize --importance`.
-
-    Runs the model on a text, and records how large each layer's inputs are. A few thousand tokens are enough, but a
-    model with many experts needs more. Needs fp8q[eval].
-    """
-    _show(fp8q.calibrate(**options, progress=not quiet), as_json, quiet)
-
-
 @cli.command("eval", epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt --max-tokens 10000")
 @click.argument("output", type=_PATH)
-@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if the served KL divergence is above this.")
+@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if the KL divergence, as served, is above this.")
 @_together(_source, _reading_text, _printing)
 def evaluate(as_json: bool, quiet: bool, **options: Any) -> int:
     """Compare a quantized model's predictions with its source's.
 
-    Gives KL divergence, top-1 agreement and both perplexities on a text. Activations and the KV cache are rounded as
-    the checkpoint's config asks engines to. Needs fp8q[eval].
+    Gives KL divergence, top-1 agreement and both perplexities on a text. They are measured as served: activations and
+    the KV cache are rounded as the checkpoint's config asks engines to round them. Needs fp8q[eval].
     """
     result = fp8q.evaluate(**options, progress=not quiet)
     _show(result, as_json, quiet)
@@ -305,3 +288,44 @@ def card(as_json: bool, quiet: bool, **options: Any) -> None:
     it again. Nothing is uploaded.
     """
     _show(fp8q.card(**options, progress=not quiet), as_json, quiet)
+
+
+@cli.command(epilog="\b\nExample:\n  fp8q inspect ./model-fp8-row")
+@click.argument("source", type=_PATH)
+@_together(_revision, _printing)
+def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Describe a checkpoint and its faults, from its headers alone."""
+    _show(fp8q.inspect(**options), as_json, quiet)
+
+
+@cli.command(epilog="\b\nExample:\n  fp8q dequantize ./model-fp8-row -o ./model-bf16 --dtype bfloat16")
+@click.argument("source", type=_PATH)
+@click.option("-o", "--output", type=_PATH, required=True, help="The folder to write.")
+@click.option(
+    "--dtype",
+    metavar="DTYPE",
+    help="bfloat16, float16 or float32. [default: the model's]",
+    **_offering("bfloat16", "float16", "float32"),
+)
+@_together(_writing, _running(), _printing)
+def dequantize(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Turn a quantized checkpoint back into plain floats."""
+    _show(fp8q.dequantize(**options, progress=not quiet), as_json, quiet)
+
+
+@cli.command(
+    epilog="\b\nExample:\n  fp8q calibrate ./model --text sample.txt -o importance.safetensors\n"
+    "  fp8q quantize ./model -s nvfp4 --importance importance.safetensors"
+)
+@click.argument("source", type=_PATH)
+@click.option("-o", "--output", type=_PATH, metavar="FILE", required=True, help="The importance file to write.")
+@_together(_reading_text, _revision, _printing)
+def calibrate(as_json: bool, quiet: bool, **options: Any) -> None:
+    """Write an importance file for `quantize --importance`.
+
+    Runs the model on a text, and records how large each layer's inputs are. A few thousand tokens are enough, but a
+    model with many experts needs more. Needs fp8q[eval].
+
+    `quantize --calibrate` is more accurate, and does not need this command.
+    """
+    _show(fp8q.calibrate(**options, progress=not quiet), as_json, quiet)

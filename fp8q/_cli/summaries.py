@@ -128,7 +128,7 @@ def evaluation(result: Evaluation) -> Iterator[str]:
     change = result.served_perplexity / result.source_perplexity - 1
     yield _field("perplexity", f"{result.source_perplexity:.3f} -> {result.served_perplexity:.3f} ({change:+.2%})")
     if result.rounded:
-        yield _field("rounded", f"{', '.join(['weights', *result.rounded])}, as config.json asks")
+        yield _field("rounded", f"the weights, and the {' and the '.join(result.rounded)} as config.json asks")
         alone = f"KL {result.kl:.4g}, top-1 {result.top1_agreement:.2%}, perplexity {result.perplexity:.3f}"
         yield _field("", f"with only the weights rounded: {alone}")
     else:
@@ -204,7 +204,7 @@ def _counts(tensors: Sequence[TensorReport]) -> str:
     done = [f"{count:,} quantized as {scheme}" for scheme, count in schemes.most_common()]
     if restored:
         done.append(f"{restored:,} dequantized")
-    return ", ".join([*done, f"{kept:,} kept"])
+    return ", ".join([*done, f"{kept:,} kept unquantized"])
 
 
 def _serving(result: Conversion | Inspection) -> str:
@@ -212,7 +212,7 @@ def _serving(result: Conversion | Inspection) -> str:
         return "no engine is known to load it"
     parts = [", ".join(result.engines)]
     if result.tensor_parallel:
-        parts.append(f"tensor parallel {', '.join(map(str, result.tensor_parallel))}")
+        parts.append(f"tensor-parallel sizes {', '.join(map(str, result.tensor_parallel))}")
     if isinstance(result, Conversion) and result.engines == [COMFYUI] and _has_scheme(result, "fp8-tensor"):
         parts.append("fp8-tensor runs weight-only")
     return "; ".join(filter(None, parts))

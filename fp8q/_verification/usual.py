@@ -71,7 +71,7 @@ class Verdict:
             return f"What is usual for {kind} is not known; {figure}."
         low, high = self.usual
         word = "worse than usual" if self.is_worse else "better than usual" if self.median_db > high else "usual"
-        return f"The error is {word} for {kind}: {figure}, against {low} to {high} dB."
+        return f"The error is {word} for {kind}: {figure}, and the usual range is {low} to {high} dB."
 
 
 def verdicts(tensors: Iterable[TensorReport]) -> list[Verdict]:

@@ -17,7 +17,7 @@ from fp8q._inference.activations import Products
 from fp8q._inference.kv_cache import intercept_cache
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import layer_pattern, listed_patterns
 from fp8q._planning.plan import Step
 from fp8q._text import counted, listed
 
@@ -94,7 +94,7 @@ def share_amaxes(steps: list[Step], measured: Mapping[str, float]) -> tuple[dict
         return amaxes, []
     return amaxes, [
         f"Warning: {counted(len(borrowed), 'activation scale')} had to be taken from other modules, because the text "
-        f"gave them only zeros or did not reach them: {listed(dict.fromkeys(map(layer_pattern, borrowed)))}. If those "
+        f"gave them only zeros or did not reach them: {listed_patterns(borrowed)}. If those "
         "modules run on other input, such as images, give them a scheme with no stored scales, such as fp8-row."
     ]
 

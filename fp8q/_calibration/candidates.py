@@ -43,6 +43,11 @@ class Candidates:
         """The total number of values in the target weights."""
         return sum(prod(target.shape) for target in self.targets.values())
 
+    @property
+    def stops(self) -> set[str]:
+        """The modules before which a run must pause: the layers, the linears in them, and the head."""
+        return {*self.layers, *self.modules, *filter(None, [self.head])}
+
     def fused_set(self, name: str) -> tuple[str, ...]:
         return self._sets[name]
 

@@ -5,7 +5,7 @@ together, so each layer is loaded and rounded once. The more sets there are, the
 passes together hold no more tokens than the calibration text does, whatever the depth.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from math import isfinite
@@ -21,6 +21,7 @@ from fp8q._calibration.store import LayerStore
 from fp8q._inference.divergence import Divergence
 from fp8q._inference.streaming import Pause, StreamedModel
 from fp8q._planning.plan import Step
+from fp8q._progress import Advance
 
 # One set's error is magnified, to stand out from the arithmetic's own. The KL grows as its square, and is scaled back.
 MAGNIFICATION = {torch.float32: 4, torch.bfloat16: 8}
@@ -33,7 +34,7 @@ def measure_effects(
     sets: Mapping[str, list[Step]],
     tokens: Tensor,
     budget: Budget,
-    advance: Callable[[int], object],
+    advance: Advance,
 ) -> dict[str, float]:
     """In nats a token, by set. `tokens` is the calibration text, [windows, length]."""
     length = tokens.shape[1]
@@ -68,7 +69,7 @@ class _Trial(LayerByLayer):
     """Rounds each weight on the source's own inputs, and shows it only to the pass of its set."""
 
     def __init__(
-        self, model: StreamedModel, sets: Mapping[str, list[Step]], solver_budget: int, advance: Callable[[int], object]
+        self, model: StreamedModel, sets: Mapping[str, list[Step]], solver_budget: int, advance: Advance
     ) -> None:
         candidates = Candidates([step for steps in sets.values() for step in steps], model)
         super().__init__(model, candidates, cast(LayerStore, _NoStore()), solver_budget, advance)
@@ -89,8 +90,7 @@ class _Trial(LayerByLayer):
         def is_rounded(batch: int, module: str) -> bool:
             return batch in set_of and module in self._modules[set_of[batch]]
 
-        stops = {*candidates.layers, *candidates.modules, *filter(None, [candidates.head])}
-        with closing(self._model.run(batches, stops, replaced_at=is_rounded)) as events:
+        with closing(self._model.run(batches, candidates.stops, replaced_at=is_rounded)) as events:
             for event in events:
                 if isinstance(event, Pause):
                     self._round_on_sample(event, len(sample))

@@ -6,7 +6,6 @@ model goes on with the rounded weight. A layer that the store already has is onl
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import closing
 
 import torch
@@ -24,6 +23,7 @@ from fp8q._dtypes import F32
 from fp8q._executor.executor import Executor
 from fp8q._inference.state_dict import read_weights, select_experts
 from fp8q._inference.streaming import Pause, StreamedModel
+from fp8q._progress import Advance
 
 
 class LayerByLayer:
@@ -33,7 +33,7 @@ class LayerByLayer:
         candidates: Candidates,
         store: LayerStore,
         solver_budget: int,
-        advance: Callable[[int], object],
+        advance: Advance,
     ) -> None:
         """`solver_budget` is the bytes that a batch of experts may take. `advance` is told of the weights done."""
         self._model, self._candidates, self._store = model, candidates, store
@@ -47,8 +47,7 @@ class LayerByLayer:
     def run(self, batches: list[Tensor], observer: AmaxObserver) -> None:
         candidates = self._candidates
         self._batch_tokens = [batch.numel() for batch in batches]
-        stops = {*candidates.layers, *candidates.modules, *filter(None, [candidates.head])}
-        with closing(self._model.run(batches, stops, with_source=True)) as events:
+        with closing(self._model.run(batches, candidates.stops, with_source=True)) as events:
             try:
                 for event in events:
                     if not isinstance(event, Pause):

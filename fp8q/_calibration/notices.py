@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.store import Outcomes
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import listed_patterns
 from fp8q._planning.plan import Round, Step
 from fp8q._text import counted, listed
 
@@ -17,19 +17,15 @@ def about_outcomes(steps: list[Step], candidates: Candidates, outcomes: dict[str
     if idle := [name for name in plain if name in experts] + partly_plain:
         yield (
             f"No token reached some experts, so all or part of {counted(len(idle), 'tensor')} got the plain scale "
-            f"search: {_patterns(idle)}. A longer and more varied text reaches more experts."
+            f"search: {listed_patterns(idle)}. A longer and more varied text reaches more experts."
         )
     if unreached := [name for name in plain if name not in experts]:
         yield (
             f"{counted(len(unreached), 'tensor')} got the plain scale search, because text does not reach them or "
-            f"gives them only zeros, or their scheme cannot be calibrated: {_patterns(unreached)}."
+            f"gives them only zeros, or their scheme cannot be calibrated: {listed_patterns(unreached)}."
         )
     if damped := [name for name, outcome in outcomes.items() if outcome.damped]:
         yield (
             f"{counted(len(damped), 'tensor')} got more damping, for a singular Hessian or for a few input columns "
             f"that dwarf the rest: {listed(damped)}."
         )
-
-
-def _patterns(names: list[str]) -> str:
-    return listed(dict.fromkeys(map(layer_pattern, names)))

@@ -6,7 +6,7 @@ columns are. Last, the whole model runs with the chosen folds, since a layer may
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from math import ceil
@@ -18,10 +18,11 @@ from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.folds import FoldFinder, Site
 from fp8q._folds import LEAST_EXPONENT, MOST_EXPONENT, Fold
 from fp8q._inference.streaming import Finished, Pause, StreamedModel
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import listed_patterns
 from fp8q._planning.plan import Copy, Smooth, Step
+from fp8q._progress import Advance
 from fp8q._schemes import INT8_ROW, NVFP4_W4A4
-from fp8q._text import counted, listed
+from fp8q._text import counted
 
 # The schemes that gain from it. FP8 has the same relative precision in a small column as in a large one.
 _SCHEMES = {scheme.name for scheme in (INT8_ROW, NVFP4_W4A4)}
@@ -57,7 +58,7 @@ class Smoother:
         self._by_weight: dict[str, _Squares] = {}
         self._undone: set[str] = set()  # the weights whose fold changed the whole model's result
 
-    def folds(self, tokens: Tensor, batch: int, advance: Callable[[int], object]) -> list[Fold]:
+    def folds(self, tokens: Tensor, batch: int, advance: Advance) -> list[Fold]:
         """Folds with which the model computes exactly the same. `advance` is told of each layer."""
         windows = tokens[:: ceil(tokens.numel() / _MOST_TOKENS)]
         trial = windows[:1, :_TRIAL_TOKENS]
@@ -79,7 +80,7 @@ class Smoother:
         if left:
             yield (
                 f"The inputs of {counted(len(left), 'linear')} were not smoothed, because that would change what the "
-                f"model computes: {listed(dict.fromkeys(map(layer_pattern, left)))}. Rounding those inputs may cost "
+                f"model computes: {listed_patterns(left)}. Rounding those inputs may cost "
                 "more than usual, so check the result with fp8q eval."
             )
 
@@ -91,7 +92,7 @@ class Smoother:
                 return folds
         return []
 
-    def _measure(self, batches: list[Tensor], advance: Callable[[int], object]) -> Tensor:
+    def _measure(self, batches: list[Tensor], advance: Advance) -> Tensor:
         """Find the sites and sum their squares. The last batch is the short one, whose result is returned."""
         candidates, last = self._candidates, len(batches) - 1
         unsearched = set(self.layers)

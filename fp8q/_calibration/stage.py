@@ -1,8 +1,8 @@
 """The stage of `quantize --calibrate` that comes between the plan and the writer: text in, stored codes out."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,14 +31,13 @@ from fp8q._inference.text.windows import FEWEST_FOR_HESSIANS, calibration_window
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Gptq, Plan, Step
+from fp8q._progress import Progress
 from fp8q._results import CalibrationRun
 from fp8q._text import significant
 from fp8q._writing.writer import GivenCodes
 
 SEED = 0  # of the text that a model writes itself
 DEFAULT_TOKENS = {"cpu": 2**15, "cuda": 2**17}
-
-Progress = Callable[[str, int, str], AbstractContextManager[Callable[[int], object]]]  # given label, total and unit
 
 
 class CalibrationRequest(NamedTuple):

@@ -24,7 +24,8 @@ from fp8q._cluster.tasks import (
     version_probe,
 )
 from fp8q._errors import DeviceError, Error, UsageError
-from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.executor import Executor
+from fp8q._progress import Advance
 from fp8q._writing.writer import Writer, Written
 
 _STOP_SECONDS = 0.5

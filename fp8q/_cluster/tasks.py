@@ -15,7 +15,8 @@ import xxhash
 from fp8q._checkpoint.folder import Folder
 from fp8q._cluster.scheduling import Task
 from fp8q._errors import CheckpointError, DeviceError
-from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.executor import Executor
+from fp8q._progress import Advance
 from fp8q._version import VERSION
 from fp8q._writing.runner import LocalRunner
 from fp8q._writing.writer import Writer, Written

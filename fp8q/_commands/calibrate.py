@@ -16,8 +16,7 @@ from fp8q._inference.text.text_file import TextFile
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._kernels.interface import Floats
 from fp8q._output.destination import Destination
-from fp8q._planning.model.decisions import Decision, survey
-from fp8q._planning.model.experts import restack
+from fp8q._planning.model.decisions import Decision, survey_restacked
 from fp8q._planning.model.selection import CONV1D
 from fp8q._results import Calibration
 from fp8q._text import counted, listed
@@ -36,8 +35,8 @@ def calibrate(
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     model = read_model(read_checkpoint(open_folder(source, options.get("revision"))))
     model.require_sound()
-    destination, config = _destination(output, model.checkpoint.folder), model.checkpoint.config
-    decisions = [d for d in survey(restack(model.weights, config), config) if d.keep is None or d.keep.matrix]
+    destination = _destination(output, model.checkpoint.folder)
+    decisions = [decision for decision in survey_restacked(model) if decision.is_matrix]
     with quiet_transformers("calibrate"):
         from fp8q._inference.activations import InputSquares
         from fp8q._inference.architecture import find_architecture

@@ -4,9 +4,10 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from fp8q._progress import Advance
 from fp8q._text import printable
 
 LOG = logging.getLogger("fp8q")
@@ -24,7 +25,7 @@ def announce(notices: Iterable[str]) -> list[str]:
 
 
 @contextmanager
-def progress_bar(label: str, total: int, shown: bool, unit: str = "B") -> Iterator[Callable[[int], object]]:
+def progress_bar(label: str, total: int, shown: bool, unit: str = "B") -> Iterator[Advance]:
     """Yield a function to call with each amount done. A terminal gets a bar, and a log a plain line now and then."""
     if not shown or sys.stderr is None:
         yield lambda amount: None

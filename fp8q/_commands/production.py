@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
@@ -27,6 +27,7 @@ from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._output.replacing import about_losses
 from fp8q._output.staging import Staging
 from fp8q._planning.plan import Plan, Step
+from fp8q._progress import Advance
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.figures import figures, report
@@ -58,7 +59,7 @@ def produce(request: Request, output: Path, runner: Runner) -> tuple[Written, li
     writer = Writer(plan, staging.staged, request.importance)
     runner.prepare(writer)
 
-    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Callable[[int], object]]:
+    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:
         return progress_bar(label, total, options.get("progress", False), unit)
 
     with staging.locked():

@@ -1,8 +1,7 @@
 """The stage of `quantize --target-size` that measures the sets, and settles the plan by the result."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from fp8q._formats.reading import Model
 from fp8q._planning.choices import Choices
 from fp8q._planning.mixing import Mixes
 from fp8q._planning.plan import Plan
+from fp8q._progress import Progress
 from fp8q._results import Mix, SetReport
 from fp8q._text import format_size, significant
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:  # a dry run needs neither
 KL, WEIGHT_ERROR = "kl", "weight error"
 
 _NOTABLE_SHARE = 0.02  # of the size, if it stays unused
-
-Progress = Callable[[str, int, str], AbstractContextManager[Callable[[int], object]]]  # given label, total and unit
 
 
 class MixStage:

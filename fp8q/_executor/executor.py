@@ -11,6 +11,7 @@ from fp8q._executor.devices import Devices
 from fp8q._executor.files import Files
 from fp8q._executor.job import Batch, Job, PieceResult, batches
 from fp8q._executor.worker import Worker
+from fp8q._progress import Advance
 from fp8q._resources import usable_cores
 from fp8q._text import format_size
 
@@ -23,7 +24,6 @@ _MAX_BUFFER = 48 * 2**20
 _BUFFER_PER_WORKER = 2 * 2**20  # few workers do best within the cache; many, with few hand-overs of the GIL
 _STOP_SECONDS = 1.0
 
-Advance = Callable[[int], object]  # told of progress, in bytes
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
 Recorder = Callable[[int, Batch, list[list[PieceResult]], int], None]
 T = TypeVar("T")

@@ -8,9 +8,10 @@ from fp8q._formats.reading import Model
 from fp8q._inference.architecture import Architecture
 from fp8q._inference.divergence import Divergence
 from fp8q._inference.placement import place
-from fp8q._inference.predictions import Advance, predict
+from fp8q._inference.predictions import predict
 from fp8q._inference.served import Serving
 from fp8q._inference.text.windows import Windows
+from fp8q._progress import Advance
 
 
 class Evaluator:

@@ -10,8 +10,7 @@ from fp8q._errors import CheckpointError
 from fp8q._inference.placement import Placement
 from fp8q._inference.streaming import Finished, StreamedModel
 from fp8q._inference.text.windows import Windows
-
-Advance = Callable[[int], object]
+from fp8q._progress import Advance
 
 
 def predict(

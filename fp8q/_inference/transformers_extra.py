@@ -16,7 +16,7 @@ TRANSFORMERS_LOCK = threading.RLock()
 
 @contextmanager
 def quiet_transformers(command: str) -> Iterator[None]:
-    """Check that the extra is installed. Within, this thread logs nothing through it and makes tensors on the CPU."""
+    """Check that the extra is installed. Within this, the thread logs nothing through transformers."""
     try:
         with TRANSFORMERS_LOCK:
             for module in _REQUIRED:
@@ -26,16 +26,12 @@ def quiet_transformers(command: str) -> Iterator[None]:
             f"`fp8q {command}` needs the eval extra ({error}). "
             "To install fp8q[eval], run `pip install '.[eval]'` in its checkout."
         ) from None
-    import torch
-
     thread = threading.get_ident()
 
     def from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
     with ExitStack() as undo:
-        if torch.get_default_device().type != "cpu":  # only then, since the context slows every operation
-            undo.enter_context(torch.device("cpu"))
         for handler in logging.getLogger("transformers").handlers:
             handler.addFilter(from_another_thread)
             undo.callback(handler.removeFilter, from_another_thread)

@@ -18,11 +18,10 @@ from fp8q._planning.engines.support import EXPERT_CAVEATS, OLDER_VLLM, SWEPT
 from fp8q._planning.engines.tables import engine_table
 from fp8q._planning.model.decisions import Decision
 from fp8q._planning.model.experts import find_split
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import listed_patterns
 from fp8q._planning.model.selection import FRAGILE
 from fp8q._planning.plan import Plan
 from fp8q._schemes import INT4_GROUP, NO_SEARCH, Scheme
-from fp8q._text import listed
 from fp8q._weights import Quantized
 
 _SHARED_EXPERT = re.compile(r"\.shared_experts?\..*")
@@ -146,11 +145,11 @@ def _about_gpus(plan: Plan, choices: Choices) -> Iterator[str]:
 
 def _about_loading(plan: Plan) -> Iterator[str]:
     config = plan.source.config
-    fragile = dict.fromkeys(layer_pattern(step.source.name) for step in plan.steps if step.reason == FRAGILE.reason)
+    fragile = [step.source.name for step in plan.steps if step.reason == FRAGILE.reason]
     if fragile and TRANSFORMERS in plan.engines:
         yield (
-            f"Warning: transformers splits, merges or shares {listed(fragile)} as it loads them, so they stay "
-            "unquantized. Even so, some of its versions fail to load such a model. --format native avoids that."
+            f"Warning: transformers splits, merges or shares {listed_patterns(fragile)} as it loads them, so they "
+            "stay unquantized. Even so, some of its versions fail to load such a model. --format native avoids that."
         )
     if lost := [size for size in tensor_parallel.unquantized_sizes(config) if size not in plan.tensor_parallel]:
         yield f"Tensor parallelism of {', '.join(map(str, lost))} would cut through blocks. -s fp8-row allows it."

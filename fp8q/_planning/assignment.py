@@ -13,7 +13,7 @@ from fp8q._planning.engines.builds import Build
 from fp8q._planning.fallbacks import STACKED, Fallback, Fallbacks
 from fp8q._planning.model import selection
 from fp8q._planning.model.decisions import Decision, Rank, group_sets
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import listed_patterns
 from fp8q._schemes import INT4_GROUP, INT4_GROUP_SIZES, find_scheme
 from fp8q._text import counted, listed
 
@@ -156,7 +156,7 @@ def _shrink_groups(sets: list[list[Decision]], format: Format) -> Iterator[Notic
                 member.settle(fitting, reason, member.rank)
                 shrunk[fitting.block[1]].append(member.weight.name)
     for size, names in shrunk.items():
-        patterns = listed(dict.fromkeys(map(layer_pattern, names)))
+        patterns = listed_patterns(names)
         count = counted(len(names), "tensor")
         yield Notice(f"Groups of {size} are the largest that divide the inputs of {count}: {patterns}.", departs=True)
 
@@ -176,7 +176,7 @@ def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks, for_engines: bo
     in_effect = {member.rule for members in sets for member in members if member.scheme}
     for fallback, members in moved.items():
         rules = list(dict.fromkeys(member.rule for member in members if member.rule))
-        names = listed(dict.fromkeys(layer_pattern(member.weight.name) for member in members))
+        names = listed_patterns(member.weight.name for member in members)
         change = f"use {fallback.scheme.name} instead" if fallback.scheme else "stay unquantized"
         why = f"they are {STACKED}" if fallback.reason == STACKED else fallback.reason
         text = f"{counted(len(members), 'tensor')} {change}, since {why}: {names}."

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp8q._dtypes import F32, DType
 from fp8q._engines import COMFYUI, ENGINES
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
+from fp8q._kernels.config import KernelConfig
 from fp8q._planning.aliases import about_names, typed_scheme
 from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import (
@@ -22,7 +24,6 @@ from fp8q._schemes import (
     NO_SEARCH,
     NVFP4,
     Scheme,
-    SearchRange,
     canonical,
 )
 from fp8q._text import parse_size
@@ -53,10 +54,19 @@ class Choices:
     # Where only the format of a quantized source is to change: the scheme that each of its schemes becomes.
     kept_schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
 
-    def search_range(self, scheme: Scheme) -> SearchRange:
-        if self.scales != "search":
-            return NO_SEARCH
-        return scheme.weighted_search_range if self.weighted else scheme.search_range
+    def kernel_config(self, scheme: Scheme, dtype: DType, held_as: DType, always_pow2: bool = False) -> KernelConfig:
+        """How to round a weight of this dtype, where loaders hold its float scales as `held_as`."""
+        has_float_scales = scheme.scales == F32
+        search_range = scheme.weighted_search_range if self.weighted else scheme.search_range
+        return KernelConfig(
+            codes=scheme.codes,
+            block=scheme.block,
+            scales=scheme.scales,
+            pow2=has_float_scales and (always_pow2 or self.scales == "pow2"),
+            held_as=held_as if has_float_scales else F32,
+            ceiling=min(held_as.ceiling, dtype.ceiling),
+            search_range=search_range if self.scales == "search" else NO_SEARCH,
+        )
 
     @property
     def wider(self) -> Scheme:

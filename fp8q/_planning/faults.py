@@ -8,7 +8,7 @@ from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
 from fp8q._planning.kv_cache import cached_attentions
 from fp8q._planning.model import selection
-from fp8q._planning.model.decisions import Decision, survey
+from fp8q._planning.model.decisions import Decision, group_sets, survey
 from fp8q._planning.model.names import layer_pattern
 from fp8q._text import listed
 from fp8q._weights import module_name
@@ -97,12 +97,10 @@ def _has_tied_head(model: Model) -> bool:
 
 
 def _divided_sets(decisions: list[Decision]) -> Iterator[str]:
-    sets: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for decision in decisions:
-        if decision.keep is None or decision.keep.matrix:
-            scheme = decision.scheme.name if decision.scheme else "dense"
-            sets[decision.set_name][scheme].append(decision.weight.name)
-    for name, by_scheme in sets.items():
+    for members in group_sets(decisions):
+        by_scheme = defaultdict(list)
+        for member in members:
+            by_scheme[member.scheme.name if member.scheme else "dense"].append(member.weight.name)
         if len(by_scheme) > 1:
-            members = "; ".join(f"{listed(names, 2)}: {scheme}" for scheme, names in by_scheme.items())
-            yield f"the fused set {name} is partly quantized, or in more than one scheme ({members})"
+            parts = "; ".join(f"{listed(names, 2)}: {scheme}" for scheme, names in by_scheme.items())
+            yield f"the fused set {members[0].set_name} is partly quantized, or in more than one scheme ({parts})"

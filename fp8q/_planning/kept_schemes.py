@@ -11,8 +11,7 @@ from fp8q._formats.registry import FORMATS, MODELOPT
 from fp8q._planning.choices import Choices
 from fp8q._planning.engines import compatibility
 from fp8q._planning.kv_cache import cache_obstacles
-from fp8q._planning.model.decisions import survey
-from fp8q._planning.model.experts import restack
+from fp8q._planning.model.decisions import survey_restacked
 from fp8q._planning.repacking import START_OVER, changes_to_pow2, holds, may_round_again
 from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme, with_static_inputs
 
@@ -61,11 +60,10 @@ def _find_format(model: Model, schemes: list[Scheme], choices: Choices) -> Forma
 def _engines_load(model: Model, format: Format, kept: Kept, choices: Choices) -> bool:
     if not choices.engines:
         return True
-    config = model.checkpoint.config
-    decisions = survey(restack(model.weights, config), config)
+    decisions = survey_restacked(model)
     for decision in decisions:
         decision.scheme = decision.scheme and kept[decision.scheme]
-    obstacles = compatibility.obstacles(format, decisions, config)
+    obstacles = compatibility.obstacles(format, decisions, model.checkpoint.config)
     if choices.kv_cache or (model.reader and model.reader.declares_cache_scales):
         obstacles |= cache_obstacles(format, builds=[])  # only those that another format could avoid
     return obstacles.keys().isdisjoint(choices.engines)

@@ -19,8 +19,7 @@ from fp8q._planning.choices import Choices, matching
 from fp8q._planning.engines.builds import find_builds, join_sets
 from fp8q._planning.fallbacks import STACKED
 from fp8q._planning.kept_stacks import quantizing_stacks
-from fp8q._planning.model.decisions import Decision, group_sets, survey
-from fp8q._planning.model.experts import restack
+from fp8q._planning.model.decisions import group_sets, survey_restacked
 from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.plan import Plan, Step
 from fp8q._planning.quantization import plan_quantization
@@ -46,7 +45,8 @@ class Mixes:
         self._cached_plan = lru_cache(2)(lambda sets: plan_quantization(model, replace(choices, widened=sets)))
         self.narrowest = self.plan(())
         self._check_size()
-        self._builds = find_builds(model.checkpoint.config, decisions := self._survey())
+        decisions = survey_restacked(model)
+        self._builds = find_builds(model.checkpoint.config, decisions)
         if self.narrowest.format and self.narrowest.format.needs_config:
             join_sets(decisions, self._builds)
         self._members = {members[0].set_name: members for members in group_sets(decisions)}
@@ -129,10 +129,6 @@ class Mixes:
         changes, plan = found
         flags = f"-s {changes.get('scheme', self._choices.scheme.name)} --engine {changes['engine']}"
         return f" Or quantize the stacked experts too: {flags} alone gives {format_size(plan.size)}."
-
-    def _survey(self) -> list[Decision]:
-        config = self._model.checkpoint.config
-        return survey(restack(self._model.weights, config), config)
 
     def _open_sets(self) -> list[str]:
         """The sets that have the 4-bit scheme, and that no --rule has named."""

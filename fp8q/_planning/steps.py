@@ -10,7 +10,6 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._formats.format import Format
 from fp8q._formats.model_types import loader_rules
-from fp8q._kernels.config import KernelConfig
 from fp8q._planning.choices import Choices
 from fp8q._planning.dequantization import dense_step
 from fp8q._planning.model.decisions import Decision
@@ -87,7 +86,9 @@ class _StepMaker:
         weight, target = decision.weight, self._target(decision, scheme)
         if self.may_repack and (same_codes := repacked(weight, target)):
             return Step(weight, same_codes, Repack(), decision.reason, decision.joined)
-        return Step(weight, target, Round(self._kernel_config(scheme, weight)), decision.reason, decision.joined)
+        held_as = self._scale_types(scheme, weight).held_as
+        config = self.choices.kernel_config(scheme, FLOATS[weight.dtype], held_as)
+        return Step(weight, target, Round(config), decision.reason, decision.joined)
 
     def _target(self, decision: Decision, scheme: Scheme) -> Quantized:
         weight, format = decision.weight, self.format
@@ -118,16 +119,3 @@ class _StepMaker:
             return ScaleTypes(held_as=self.model_dtype, stored_as=self.model_dtype if narrow else F32)
         dtype = FLOATS[weight.dtype] if scheme.narrow_scales else F32
         return ScaleTypes(held_as=dtype, stored_as=dtype)
-
-    def _kernel_config(self, scheme: Scheme, weight: Weight) -> KernelConfig:
-        has_float_scales = scheme.scales == F32
-        held_as = self._scale_types(scheme, weight).held_as
-        return KernelConfig(
-            codes=scheme.codes,
-            block=scheme.block,
-            scales=scheme.scales,
-            pow2=has_float_scales and self.choices.scales == "pow2",
-            held_as=held_as if has_float_scales else F32,
-            ceiling=min(held_as.ceiling, FLOATS[weight.dtype].ceiling),
-            search_range=self.choices.search_range(scheme),
-        )

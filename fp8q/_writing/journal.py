@@ -14,10 +14,11 @@ import xxhash
 
 from fp8q._checkpoint.disk import unwritable
 from fp8q._executor.actions import Checksum
-from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.executor import Executor
 from fp8q._executor.job import Batch, Job, JobSpec, PieceResult
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.staging import StagedFiles
+from fp8q._progress import Advance
 from fp8q._writing.writeback import Writeback
 
 _LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.

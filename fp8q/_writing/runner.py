@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.executor import Executor
+from fp8q._progress import Advance
 from fp8q._writing.writer import Writer, Written
 
 

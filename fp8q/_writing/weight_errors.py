@@ -8,12 +8,13 @@ from math import frexp, ldexp
 from fp8q._checkpoint.folder import Folder
 from fp8q._executor import packing
 from fp8q._executor.actions import Action, Chunk, FindAmax
-from fp8q._executor.executor import Advance, Executor
+from fp8q._executor.executor import Executor
 from fp8q._executor.job import JobSpec
 from fp8q._executor.specs import coded_specs, make_jobs
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.interface import ErrorStats, Kernels
 from fp8q._planning.plan import Round, Step
+from fp8q._progress import Advance
 from fp8q._schemes import NO_SEARCH
 from fp8q._weights import Encoding, Part, Quantized, stored_tensors
 

@@ -13,7 +13,7 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
-from fp8q._executor.executor import FILES_AT_ONCE, Advance, Executor, waves
+from fp8q._executor.executor import FILES_AT_ONCE, Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
 from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs, repack_specs
@@ -21,6 +21,7 @@ from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
 from fp8q._planning.plan import Cast, Copy, Decode, Gptq, Plan, Repack, Round, Smooth, Step
+from fp8q._progress import Advance
 from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.activation_scales import scale_bytes
 from fp8q._writing.journal import Resumable

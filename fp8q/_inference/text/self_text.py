@@ -1,6 +1,5 @@
 """Calibration text that the model writes itself, for a run with no --text."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._inference.text.tokens import start_tokens
 from fp8q._inference.text.windows import even_shape, window_length
+from fp8q._progress import Advance
 
 _CACHE_BYTES = 2**31
 _MOST_AT_ONCE = 256  # windows; each needs a row of probabilities as long as the vocabulary
@@ -32,7 +32,7 @@ def self_written_windows(
     seed: int,
     *,
     cache_bytes: int = _CACHE_BYTES,
-    advance: Callable[[int], object] = lambda tokens: None,
+    advance: Advance = lambda tokens: None,
 ) -> torch.Tensor:
     """Sample text from a loaded transformers model: int64 [windows, length] on the CPU, like `calibration_windows`.
 
@@ -106,7 +106,7 @@ class _GroupedQueries(TorchFunctionMode):
 
 
 def _continue(
-    model: Any, prompts: torch.Tensor, draws: torch.Tensor, vocabulary: int, advance: Callable[[int], object]
+    model: Any, prompts: torch.Tensor, draws: torch.Tensor, vocabulary: int, advance: Advance
 ) -> torch.Tensor:
     """Append a token to each of `prompts` [windows, tokens] for each column of `draws`, which are uniform in [0, 1)."""
     written = [prompts.to(model.device)]

@@ -17,7 +17,7 @@ from fp8q._planning.model import selection
 from fp8q._planning.model.decisions import Decision, group_sets, leading_scheme
 from fp8q._planning.model.experts import find_split
 from fp8q._planning.model.families import BROKEN_IN_COMPRESSED_TENSORS
-from fp8q._planning.model.names import layer_pattern
+from fp8q._planning.model.names import listed_patterns
 from fp8q._schemes import Scheme
 from fp8q._text import listed
 from fp8q._weights import module_name
@@ -253,4 +253,4 @@ def _add_engine(engine: str) -> str:
 
 
 def _patterns(decisions: list[Decision]) -> str:
-    return listed(dict.fromkeys(layer_pattern(module_name(decision.weight.name)) for decision in decisions))
+    return listed_patterns(module_name(decision.weight.name) for decision in decisions)

@@ -99,15 +99,7 @@ class Release:
         held_as = FLOATS[weight.modules[0].scales.dtype] if has_float_scales else F32
         if has_float_scales and held_as == F32 and self.format.scales_in_model_dtype:
             held_as = dtype
-        return KernelConfig(
-            codes=scheme.codes,
-            block=scheme.block,
-            scales=scheme.scales,
-            pow2=has_float_scales and (self.reader.declares_pow2_scales or choices.scales == "pow2"),
-            held_as=held_as,
-            ceiling=min(held_as.ceiling, dtype.ceiling),
-            search_range=choices.search_range(scheme),
-        )
+        return choices.kernel_config(scheme, dtype, held_as, always_pow2=self.reader.declares_pow2_scales)
 
     def _unwritable(self, weight: Quantized) -> str | None:
         """What fp8q cannot write about a weight, if anything."""

@@ -7,8 +7,9 @@ from enum import IntEnum
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.model_types import loader_rules
+from fp8q._formats.reading import Model
 from fp8q._planning.model import selection
-from fp8q._planning.model.experts import expert_layer, find_forms, find_split, find_stacks, stack_layer
+from fp8q._planning.model.experts import expert_layer, find_forms, find_split, find_stacks, restack, stack_layer
 from fp8q._planning.model.families import StackForm
 from fp8q._planning.model.names import fused_name
 from fp8q._planning.model.selection import Keep, Selector
@@ -84,6 +85,12 @@ def survey(weights: list[Weight], config: Config) -> list[Decision]:
         )
         for weight, keep, layer in zip(weights, keeps, layers, strict=True)
     ]
+
+
+def survey_restacked(model: Model) -> list[Decision]:
+    """The survey of a model's weights, with split experts joined into the stacks that they came from."""
+    config = model.checkpoint.config
+    return survey(restack(model.weights, config), config)
 
 
 def _keeps(

@@ -1,8 +1,10 @@
 """What a weight's name tells: its layer, and the fused set that it belongs to."""
 
 import re
+from collections.abc import Iterable
 
 from fp8q._planning.model.families import FUSED_SETS
+from fp8q._text import listed
 from fp8q._weights import module_name
 
 _LAYER = re.compile(r"\.layers\.(\d{1,9})\.", re.ASCII)
@@ -22,3 +24,8 @@ def layer_number(name: str) -> int:
 def layer_pattern(name: str, placeholder: str = "*") -> str:
     """A name without its layer and expert numbers."""
     return ".".join([placeholder if segment.isdigit() else segment for segment in name.split(".")])
+
+
+def listed_patterns(names: Iterable[str]) -> str:
+    """A few of the names for a message, with one pattern for all that differ only in their numbers."""
+    return listed(dict.fromkeys(map(layer_pattern, names)))

@@ -89,7 +89,7 @@ def sequence_length(options: TextOptions | QuantizeOptions) -> int | None:
 
 
 def _positive(flag: str, count: int | None) -> int | None:
-    if count is not None and not (type(count) is int and count > 0):
+    if count is not None and count <= 0:
         raise UsageError(f"{flag} must be a positive whole number, not {count!r}.")
     return count
 

@@ -46,7 +46,9 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     runner = choose_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
     release = None if (like := options.get("like")) is None else open_release(like)
-    choices = choices_like(release, options) if release else for_quantized_source(model, choices)
+    choices = (
+        choices_like(release, choices, bool(options.get("scales"))) if release else for_quantized_source(model, choices)
+    )
     mix = _prepare_mix(model, choices, options) if choices.target_size else None
     if release:
         plan = plan_like(model, release, choices, options.get("allow_missing_mtp", False))

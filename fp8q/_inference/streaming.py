@@ -101,7 +101,6 @@ class StreamedModel:
                 "another shape. Check that the config and all the weights are of one model."
             )
         self.places = weight_map.places  # by weight; those that the model has no use for are absent
-        self.reached: set[str] = set()  # the modules that a batch has called, of the layers and `pause_at`
         self.interceptor: AbstractContextManager[object] = nullcontext()  # around the passes on replaced weights
         self._map, self._loader = weight_map, Loader(self.module, weight_map, reader, device)
         self._reader, self._experts_implementation = reader, experts_implementation
@@ -187,10 +186,6 @@ class StreamedModel:
         """Which loaded parameter a tensor is a view of."""
         return self._residency.find(view)
 
-    def unreached(self, weights: Collection[str]) -> list[str]:
-        """Those of the weights whose module no batch has called, though it was in `pause_at`, or that have none."""
-        return [name for name in weights if name not in self.places or self.places[name].module not in self.reached]
-
     @contextmanager
     def smoothed(self, folds: Sequence[Fold]) -> Iterator[None]:
         """Within this, the source's weights are read with these folds applied. Those that are loaded do not change."""
@@ -245,7 +240,6 @@ class StreamedModel:
     def _serve(self, name: str, passes: list[Pass], pause: bool) -> Iterator[Pause | Finished]:
         """Take the passes that wait before this module to their next wait."""
         group = [one for one in passes if one.waiting and one.waiting.module == name]
-        self.reached.add(name)
         if name in self.plan.layers:
             with failing_clearly(self.label, "load"):
                 self._residency.load_layer(name, keep={layer for one in passes for layer in one.layers})

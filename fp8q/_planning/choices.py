@@ -95,7 +95,7 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     size = options.get("group_size")
     engines = tuple(dict.fromkeys(map(_find_engine, _several(options.get("engine") or ()))))
     format = _given_format(options.get("format") or "auto", engines)
-    if size is not None and not (type(size) is int and 0 < size <= MAX_GROUP_SIZE):
+    if size is not None and not 0 < size <= MAX_GROUP_SIZE:
         raise UsageError(f"--group-size must be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size}.")
     rules = options.get("rules") or ()
     pairs = list(rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules)))
@@ -168,7 +168,7 @@ def _target_size(given: object, format: Format | None) -> int | None:
 
 def _find_engine(name: str) -> str:
     by_flag = {canonical(engine): engine for engine in ENGINES}
-    if not isinstance(name, str) or canonical(name) not in by_flag:
+    if canonical(name) not in by_flag:
         raise UsageError(f"There is no engine {name!r}. Choose from: {', '.join(by_flag)}.")
     return by_flag[canonical(name)]
 
@@ -188,7 +188,7 @@ def _several(value: str | Iterable[str]) -> Iterable[str]:
 
 
 def _split_rule(rule: str) -> tuple[str, str]:
-    glob, _, scheme = rule.rpartition("=") if isinstance(rule, str) else ("", "", "")
+    glob, _, scheme = rule.rpartition("=")
     if not glob:
         raise UsageError(f"--rule takes GLOB=SCHEME, such as '*.down_proj=int8-row', not {rule!r}.")
     return glob, scheme

@@ -145,12 +145,12 @@ def test_a_place_is_the_weights_slice_of_its_stacked_parameter(tmp_path):
     assert torch.equal(place.slice.of(whole.get_parameter(place.parameters[0])), stored(source)[name])
 
 
-def test_weights_that_text_cannot_reach_are_named(tmp_path):
+def test_text_pauses_only_at_the_language_models_weights(tmp_path):
     source = publish(tmp_path, build("llava"))
     with streamed(source) as model:
-        for _ in model.run(BATCHES, {place.module for place in model.places.values()}):
-            pass
-    assert model.unreached(stored(source)) == [n for n in stored(source) if not n.startswith("language_model.")]
+        events = model.run(BATCHES, {place.module for place in model.places.values()})
+        reached = {name for event in events if isinstance(event, Pause) for name in event.weights}
+    assert reached == {name for name in stored(source) if name.startswith("language_model.")}
 
 
 def test_stopping_early_frees_everything_and_the_model_runs_again(language_model):

@@ -11,7 +11,7 @@ from fp8q._errors import UsageError
 from fp8q._formats.reading import Model
 from fp8q._kernels.config import KernelConfig
 from fp8q._planning import advice, repacking
-from fp8q._planning.choices import Choices, parse_choices
+from fp8q._planning.choices import Choices
 from fp8q._planning.engines import compatibility, tensor_parallel
 from fp8q._planning.engines.builds import find_builds
 from fp8q._planning.faults import find_faults
@@ -53,10 +53,9 @@ def refuse_conflicts(options: Mapping[str, Any]) -> None:
             )
 
 
-def choices_like(release: Release, options: Mapping[str, Any]) -> Choices:
-    """The choices that the release makes, with those that are left to the user: how scales and codes are found."""
-    choices = parse_choices(options)
-    asked = f"--scales {choices.scales}" if options.get("scales") else None
+def choices_like(release: Release, choices: Choices, scales_given: bool) -> Choices:
+    """The user's choices of how scales and codes are found, with the release's scheme and format."""
+    asked = f"--scales {choices.scales}" if scales_given else None
     if choices.weighted:
         asked = "--importance"
     schemes = {weight.encoding.scheme for weight in release.model.quantized}

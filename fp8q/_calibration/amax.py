@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fp8q._activations import ActivationScale
 from fp8q._errors import CheckpointError, UsageError
-from fp8q._inference.activations import Products
 from fp8q._inference.kv_cache import intercept_cache
+from fp8q._inference.matmuls import MatmulHook
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
 from fp8q._planning.model.names import layer_pattern, listed_patterns
@@ -29,7 +29,7 @@ class AmaxObserver:
         self._model, self._scales = model, list(_scales_to_measure(steps))
         self._amaxes: dict[tuple[str, str], Tensor] = {}  # by kind of activation, and parameter or attention module
         if any(scale.of == "input" for _, scale in self._scales):
-            model.interceptor = Products(model, replace=self._on_product)
+            model.interceptor = MatmulHook(model, replace=self._on_product)
         keys = {scale.module: step.source.name for step, scale in self._scales if scale.of == "keys"}
         intercept_cache(model, keys, self._on_cache)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8q._calibration.residual import ResidualStream
 from fp8q._calibration.statistics import Statistics
-from fp8q._inference.activations import Products
+from fp8q._inference.matmuls import MatmulHook
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
 
@@ -117,7 +117,7 @@ class ObservedInputs:
                     # Some models hand every token to every expert, as zeros where it is not routed.
                     statistics.add(expert - experts.start, rows[rows.any(1)])
 
-        with Products(self._model, observe):
+        with MatmulHook(self._model, observe):
             for call in self._pause.calls:
                 self._pause.module(*call.args, **call.kwargs)
 

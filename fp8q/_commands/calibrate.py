@@ -38,8 +38,8 @@ def calibrate(
     destination = _destination(output, model.checkpoint.folder)
     decisions = [decision for decision in survey_restacked(model) if decision.is_matrix]
     with quiet_transformers("calibrate"):
-        from fp8q._inference.activations import InputSquares
         from fp8q._inference.architecture import find_architecture
+        from fp8q._inference.importance import InputSquares
         from fp8q._inference.placement import place
         from fp8q._inference.predictions import predict
         from fp8q._inference.text.windows import tokenized, warn_if_short_for_importance

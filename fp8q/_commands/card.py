@@ -11,9 +11,9 @@ from fp8q._card.sections import Facts, sections
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._checkpoint.source import SECRET_TEXT
+from fp8q._commands.command_line import path_placeholder, quantize_command
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.inspect import inspect
-from fp8q._commands.suggestion import path_placeholder, quantize_command
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._executor.executor import Executor
 from fp8q._output.destination import Destination

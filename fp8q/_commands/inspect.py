@@ -10,8 +10,8 @@ from fp8q._formats.reading import read_model
 from fp8q._planning.dequantization import dense_target
 from fp8q._planning.engines import compatibility, tensor_parallel
 from fp8q._planning.engines.builds import find_builds
+from fp8q._planning.engines.compatibility import cache_obstacles
 from fp8q._planning.faults import find_faults
-from fp8q._planning.kv_cache import cache_obstacles
 from fp8q._planning.model.decisions import Decision, survey
 from fp8q._results import Inspection
 from fp8q._text import printable

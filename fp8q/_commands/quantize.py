@@ -10,10 +10,10 @@ from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._checkpoint.source import open_source
+from fp8q._commands.command_line import command_line, public_arguments
 from fp8q._commands.convert import choose_runner, convert
 from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_length, token_limit
 from fp8q._commands.request import Request
-from fp8q._commands.suggestion import command_line, public_arguments
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import Choices, asks_for_calibration, parse_choices

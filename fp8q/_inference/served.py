@@ -12,9 +12,9 @@ from fp8q._errors import CheckpointError
 from fp8q._executor.executor import Executor
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model
-from fp8q._inference.activations import Products
 from fp8q._inference.fake_quantize import fake_quantize, fake_quantize_asymmetric
 from fp8q._inference.kv_cache import intercept_cache
+from fp8q._inference.matmuls import MatmulHook
 from fp8q._inference.residency import Matrices
 from fp8q._inference.state_dict import read_weights
 from fp8q._inference.streaming import StreamedModel
@@ -72,7 +72,7 @@ class Serving:
             stored = self._zero_point(roundings[0])
             zero_point = self._values[stored.name].flatten()[0] if stored else None
             self._by_parameter[parameter] = (roundings[0], scale, zero_point)
-        streamed.interceptor = Products(streamed, replace=self._round_inputs)
+        streamed.interceptor = MatmulHook(streamed, replace=self._round_inputs)
         intercept_cache(streamed, self._key_weights, self._round_cache)
 
     def _find_inputs(self) -> Iterator[str]:

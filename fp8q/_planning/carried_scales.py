@@ -9,7 +9,8 @@ from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._planning.choices import Choices
 from fp8q._planning.engines.builds import Build
-from fp8q._planning.kv_cache import cache_obstacles, cached_attentions
+from fp8q._planning.engines.compatibility import cache_obstacles
+from fp8q._planning.kv_cache import cached_attentions
 from fp8q._planning.model.decisions import Decision
 from fp8q._planning.plan import Step
 from fp8q._text import counted

@@ -5,7 +5,8 @@ from fp8q._dtypes import DType
 from fp8q._errors import CheckpointError
 from fp8q._formats.reading import Model
 from fp8q._planning.model.experts import restack
-from fp8q._planning.plan import Copy, Decode, Plan, Step, place
+from fp8q._planning.plan import Copy, Decode, Plan, Step
+from fp8q._planning.sharding import place
 from fp8q._results import DEQUANTIZED
 from fp8q._weights import Quantized, Weight
 

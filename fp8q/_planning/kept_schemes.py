@@ -10,7 +10,7 @@ from fp8q._formats.reading import Model
 from fp8q._formats.registry import FORMATS, MODELOPT
 from fp8q._planning.choices import Choices
 from fp8q._planning.engines import compatibility
-from fp8q._planning.kv_cache import cache_obstacles
+from fp8q._planning.engines.compatibility import cache_obstacles
 from fp8q._planning.model.decisions import survey_restacked
 from fp8q._planning.repacking import START_OVER, changes_to_pow2, holds, may_round_again
 from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme, with_static_inputs

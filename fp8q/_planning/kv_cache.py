@@ -5,17 +5,14 @@ from itertools import zip_longest
 
 from fp8q._activations import ActivationScale, key_weights
 from fp8q._checkpoint.config import Config
-from fp8q._engines import TENSORRT
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._formats.registry import COMPRESSED_TENSORS, FORMATS
+from fp8q._formats.registry import FORMATS
 from fp8q._planning.engines.builds import Build
-from fp8q._planning.engines.compatibility import Obstacle
 from fp8q._planning.model import selection
-from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.decisions import Decision, model_dtype
 from fp8q._planning.model.names import layer_number
 from fp8q._planning.plan import Step
-from fp8q._planning.steps import model_dtype
 
 _LEAVE_OUT = "Leave --kv-cache out. An engine can still keep an FP8 cache without stored scales, and then uses 1.0"
 
@@ -44,15 +41,6 @@ def check_cache_scales(decisions: list[Decision], config: Config, format: Format
         raise UsageError(f"--kv-cache does not work for this model: {reason}. {_LEAVE_OUT}.")
 
 
-def cache_obstacles(format: Format, builds: list[Build]) -> dict[str, Obstacle]:
-    """The engines that do not take the KV cache scales of this architecture, or in this format."""
-    remedy = "Leave --kv-cache out"
-    found = {b.engine: Obstacle("this architecture's KV cache scales", remedy) for b in builds if _drops_scales(b)}
-    if format is COMPRESSED_TENSORS:
-        found[TENSORRT] = Obstacle(f"KV cache scales in {format.name}", remedy, certain=False)
-    return found
-
-
 def add_cache_scales(
     steps: list[Step],
     decisions: list[Decision],
@@ -74,10 +62,6 @@ def add_cache_scales(
     ]
 
 
-def _drops_scales(build: Build) -> bool:
-    return "drops_cache_scales" in build.rules.traits
-
-
 def _reasons_to_refuse(decisions: list[Decision], config: Config, builds: list[Build]) -> Iterator[str]:
     if any(".kv_a_proj" in decision.weight.name or ".wkv" in decision.weight.name for decision in decisions):
         yield "its attention caches a latent (MLA) in place of keys and values, and engines drop the scales for that"
@@ -85,5 +69,5 @@ def _reasons_to_refuse(decisions: list[Decision], config: Config, builds: list[B
         yield "some of its layers read another layer's cache, and engines would apply the wrong layer's scales"
     if config.is_encoder_decoder or not cached_attentions(decisions, config):
         yield "fp8q finds no decoder-only attention with a k_proj or a qkv_proj in it"
-    if builds and all(map(_drops_scales, builds)):
+    if builds and all(build.drops_cache_scales for build in builds):
         yield f"{' and '.join(build.engine for build in builds)} would not load the scales for this architecture"

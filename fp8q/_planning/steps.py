@@ -1,6 +1,5 @@
 """From a weight's decision to its step: the tensors that it becomes, and how their values are made."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from fp8q._formats.format import Format
 from fp8q._formats.model_types import loader_rules
 from fp8q._planning.choices import Choices
 from fp8q._planning.dequantization import dense_step
-from fp8q._planning.model.decisions import Decision
+from fp8q._planning.model.decisions import Decision, model_dtype
 from fp8q._planning.model.experts import find_split, projection_rows, split_names
 from fp8q._planning.plan import Repack, Round, Step
 from fp8q._planning.repacking import repacked
@@ -45,10 +44,6 @@ def make_steps(
             yield _like(example, decision)
         else:
             yield examples.setdefault(kind, maker.step(decision, scheme))
-
-
-def model_dtype(decisions: list[Decision], config: Config) -> DType:
-    return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]
 
 
 def _renames_linears(decisions: list[Decision], config: Config) -> bool:

@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 import fp8q
 from fp8q._cli.commands import cli
 from fp8q._cli.main import main
+from fp8q._commands.command_line import public_arguments, quantize_command
 from fp8q._commands.options import QuantizeOptions
-from fp8q._commands.suggestion import public_arguments, quantize_command
 from tests.language_models import write_text
 from tests.models import contents, llama, noise, save
 from tests.test_released import VERSION_1

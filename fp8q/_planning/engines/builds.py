@@ -38,6 +38,10 @@ class Build:
             for member in members:
                 self._fused_names[member].append(name)
 
+    @property
+    def drops_cache_scales(self) -> bool:
+        return "drops_cache_scales" in self.rules.traits
+
     def names(self, decision: Decision) -> list[str]:
         """The names under which the engine may ask the config about a weight."""
         if decision.experts:

@@ -88,6 +88,16 @@ def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict
     return first
 
 
+def cache_obstacles(format: Format, builds: list[Build]) -> dict[str, Obstacle]:
+    """The engines that do not take the KV cache scales of this architecture, or in this format."""
+    remedy = "Leave --kv-cache out"
+    dropping = (build.engine for build in builds if build.drops_cache_scales)
+    found = dict.fromkeys(dropping, Obstacle("this architecture's KV cache scales", remedy))
+    if format is COMPRESSED_TENSORS:
+        found[TENSORRT] = Obstacle(f"KV cache scales in {format.name}", remedy, certain=False)
+    return found
+
+
 def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tuple[str, Limit]]:
     """The limits that bear on this model in this format, each with its engine."""
     traits = {build.engine: build.rules.traits for build in builds}

@@ -14,13 +14,14 @@ from fp8q._planning import advice, repacking
 from fp8q._planning.choices import Choices
 from fp8q._planning.engines import compatibility, tensor_parallel
 from fp8q._planning.engines.builds import find_builds
+from fp8q._planning.engines.compatibility import cache_obstacles
 from fp8q._planning.faults import find_faults
-from fp8q._planning.kv_cache import cache_obstacles
 from fp8q._planning.like.matching import aligned, dropped_mtp, is_rebuilt, mismatch
 from fp8q._planning.like.release import Release
 from fp8q._planning.model.decisions import Decision
 from fp8q._planning.model.experts import restack
-from fp8q._planning.plan import Cast, Copy, Decode, Plan, Repack, Round, Step, place
+from fp8q._planning.plan import Cast, Copy, Decode, Plan, Repack, Round, Step
+from fp8q._planning.sharding import place
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from fp8q._checkpoint.config import Config
+from fp8q._dtypes import FLOATS, DType
 from fp8q._formats.model_types import loader_rules
 from fp8q._formats.reading import Model
 from fp8q._planning.model import selection
@@ -123,3 +124,8 @@ def leading_scheme(decisions: list[Decision]) -> Scheme | None:
         return routed
     counts = Counter(decision.scheme for decision in decisions if decision.scheme)
     return max(counts, key=counts.__getitem__, default=None)
+
+
+def model_dtype(decisions: list[Decision], config: Config) -> DType:
+    """The config's dtype, or else the commonest among the weights that are quantized."""
+    return config.dtype or FLOATS[Counter(d.weight.dtype for d in decisions if d.scheme).most_common(1)[0][0]]

@@ -108,7 +108,7 @@ def test_a_signal_stops_the_run_and_the_same_command_resumes(tmp_path, number):
     source = save(tmp_path / "model", {"model.layers.0.mlp.fc.weight": noise(65536, 1024)})
     arguments = ["quantize", source, "-o", tmp_path / "out", "--max-memory", "8MB"]
     process = subprocess.Popen([sys.executable, "-c", SLOW_DISK, *arguments], stderr=subprocess.PIPE, text=True)
-    while not any(path.stat().st_size for path in tmp_path.rglob("*.journal")) and process.poll() is None:
+    while not any(path.stat().st_size for path in tmp_path.glob("*/parts/*.journal")) and process.poll() is None:
         time.sleep(0.01)
     process.send_signal(number)
     said = process.communicate()[1]

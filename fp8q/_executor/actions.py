@@ -12,6 +12,7 @@ from fp8q._dtypes import F32
 from fp8q._errors import CheckpointError
 from fp8q._executor import packing
 from fp8q._executor.packing import Stored, Unpacked
+from fp8q._executor.views import WorkerBuffer
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.interface import Context, Dense, ErrorStats, Floats, Kernels
 from fp8q._weights import Encoding, Part
@@ -38,6 +39,7 @@ class Chunk(NamedTuple):
     values: Dense  # the source's
     stored: Stored  # the target's
     given: Unpacked | None  # the codes that the target is to hold, where they exist already
+    buffer: WorkerBuffer  # it has room for what `unpack` makes of `stored`
 
 
 class Action:
@@ -145,7 +147,7 @@ class MeasureError(Action):
     part: Part
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-        unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+        unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows, chunk.buffer)
         return kernels.compare(chunk.values, packing.to_coded(unpacked, self.encoding))
 
 

@@ -11,7 +11,7 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import DTYPE_BITS
 from fp8q._dtypes import E4M3, E8M0, DType
 from fp8q._executor import words
-from fp8q._executor.views import Locator, TensorView
+from fp8q._executor.views import Locator, TensorView, WorkerBuffer
 from fp8q._kernels.config import TILE_ROWS, swizzled_shape
 from fp8q._kernels.interface import Bytes, Coded, Context, Floats
 from fp8q._kernels.swizzle import swizzle, unswizzle
@@ -66,7 +66,9 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
     is_one_value = CUTS[role] is Cut.BY_BLOCK and scheme.block == (WHOLE, WHOLE)
     if encoding.packing.inputs_first and CUTS[role] is not Cut.BY_MATRIX and not is_one_value:
         bits = scheme.codes.bits if shares_words else DTYPE_BITS[tensor.dtype]
-        return TensorView(paths, locator, slot * size, tensor.shape[-2], size // tensor.shape[-2], column_bits=bits)
+        rows = tensor.shape[-2]
+        copies = 3 if shares_words else 2
+        return TensorView(paths, locator, slot * size, rows, size // rows, column_bits=bits, copies=copies)
     if shares_words:
         rows, block_rows = tensor.shape[-2], encoding.codes_per_word
     elif CUTS[role] is Cut.BY_ROW:
@@ -81,12 +83,12 @@ def _view(paths: Paths, part: Part, encoding: Encoding, role: Role) -> TensorVie
     return TensorView(paths, locator, slot * size, rows, size // rows, block_rows, tile_rows=tile_rows)
 
 
-def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacked:
+def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int, buffer: WorkerBuffer) -> Unpacked:
     """Read `rows` rows of a part, leaving `stored` as it is."""
     scheme, tensors = encoding.scheme, part.module.tensors
     codes = stored["codes"]
     if encoding.packing.inputs_first:
-        codes = words.rows_of_codes(codes, encoding)
+        codes = words.rows_of_codes(codes, encoding, buffer)
     if codes.shape[2] > (width := scheme.codes.row_bytes(part.columns)):  # padded to a whole word or block
         codes = codes[..., :width].copy()
     global_scale = zeros = g_idx = column_scales = None
@@ -99,18 +101,18 @@ def unpack(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Unpacke
         g_idx = _scattered_groups(stored["g_idx"], part, encoding)
     if "column_scales" in stored:
         column_scales = as_floats(stored["column_scales"], tensors["column_scales"].dtype)[:, 0]
-    scales = _unpack_scales(stored, part, encoding, rows)
+    scales = _unpack_scales(stored, part, encoding, rows, buffer)
     codes = _convert_fields(codes, encoding, in_place=codes is not stored["codes"])
     return Unpacked(codes, scales, global_scale, zeros, g_idx, column_scales)
 
 
-def _unpack_scales(stored: Stored, part: Part, encoding: Encoding, rows: int) -> Bytes:
+def _unpack_scales(stored: Stored, part: Part, encoding: Encoding, rows: int, buffer: WorkerBuffer) -> Bytes:
     scheme = encoding.scheme
     if "scales" not in stored:  # the weight was only cast
         return np.ones((len(stored["codes"]), 1, 1), np.float32).view(np.uint8)
     scales, dtype = stored["scales"], part.module.scales.dtype
-    if encoding.packing.inputs_first:
-        scales = words.transposed(scales, DTYPE_BITS[dtype] // 8)
+    if encoding.packing.inputs_first and scheme.block != (WHOLE, WHOLE):
+        scales = words.transposed(scales, DTYPE_BITS[dtype] // 8, buffer)
     if scheme.swizzled:
         scales = unswizzle(scales, *scheme.grid(rows, part.columns))
     return as_floats(scales, dtype).view(np.uint8) if scheme.scales.bits > 8 else scales
@@ -175,7 +177,7 @@ def to_coded(unpacked: Unpacked, encoding: Encoding) -> Coded:
 
 
 def scale_values(scales: Bytes, dtype: DType) -> Floats:
-    return _byte_values(dtype)[scales] if dtype.bits == 8 else scales.view(np.float32)
+    return _byte_values(dtype).take(scales) if dtype.bits == 8 else scales.view(np.float32)
 
 
 def shared_context(encoding: Encoding, amax: float) -> Context:

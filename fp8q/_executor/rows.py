@@ -10,10 +10,11 @@ from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS, DType
 from fp8q._errors import CheckpointError
+from fp8q._executor import words
 from fp8q._executor.packing import Unpacked, part_views, require_regular, row_multiple, to_coded, unpack
 from fp8q._executor.views import ALIGNMENT, Locator, Region, TensorView, WorkerBuffer, aligned, bytes_view
-from fp8q._kernels.interface import Bytes, Coded, Dense, Kernels
-from fp8q._schemes import WHOLE
+from fp8q._kernels.interface import Bytes, Dense, Kernels
+from fp8q._schemes import WHOLE, Scheme
 from fp8q._weights import Encoding, Part, Quantized, Weight, as_matrices
 
 
@@ -93,17 +94,19 @@ class CodedRows:
     def footprint(self, rows: int) -> int:
         return sum(view.footprint(rows) for views in self._views for view in views)
 
-    def by_part(self, read: list[Bytes], first: int, last: int) -> Iterator[tuple[Unpacked, range]]:
+    def by_part(
+        self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer
+    ) -> Iterator[tuple[Unpacked, range]]:
         """For each part that has any of these rows: what was read of it, and which of its rows or columns that is."""
         arrays = iter(read)
         for part, views in zip(self.parts, self._views, strict=True):
             stored = {view.locator.role: next(arrays) for view in views}
             if span := range(*self._span(part, first, last)):
-                yield unpack(stored, part, self.encoding, part.rows if self.strips else len(span)), span
+                yield unpack(stored, part, self.encoding, part.rows if self.strips else len(span), buffer), span
 
-    def joined(self, read: list[Bytes], first: int, last: int) -> Unpacked:
+    def joined(self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer) -> Unpacked:
         """These rows as one matrix. A slice that spans several parts must have no scale for a whole matrix."""
-        parts = [unpacked for unpacked, _ in self.by_part(read, first, last)]
+        parts = [unpacked for unpacked, _ in self.by_part(read, first, last, buffer)]
         if len(parts) == 1:
             return parts[0]
         for part in parts:
@@ -140,11 +143,12 @@ class DecodedRows:
 
     def dense(self, read: list[Bytes], first: int, last: int, buffer: WorkerBuffer, kernels: Kernels) -> Dense:
         width = self._dtype.row_bytes(last - first) if self.strips else self.width
-        decoded = []
-        for number, (unpacked, span) in enumerate(self._coded.by_part(read, first, last)):
-            coded, rows = to_coded(unpacked, self._coded.encoding), len(span)
+        encoding, decoded = self._coded.encoding, []
+        for number, (unpacked, span) in enumerate(self._coded.by_part(read, first, last, buffer)):
+            rows = len(span)
             if self.strips:
-                coded, rows = _scales_of_columns(coded, span), self._coded.parts[number].rows
+                unpacked, rows = _scales_of_columns(unpacked, encoding.scheme, span), self._coded.parts[number].rows
+            coded = to_coded(unpacked, encoding)
             decoded.append(buffer.take(len(coded.codes), rows, width))
             kernels.dequantize(coded, Dense(decoded[-1], self._dtype))
         values = Dense(_joined(decoded, buffer), self._dtype)
@@ -190,18 +194,19 @@ def _strip_views(views: list[TensorView], encoding: Encoding) -> list[TensorView
     return [codes, *(view._replace(block_rows=WHOLE, column_bits=0) for view in scales)]
 
 
-def _scales_of_columns(coded: Coded, columns: range) -> Coded:
+def _scales_of_columns(whole: Unpacked, scheme: Scheme, columns: range) -> Unpacked:
     """Cut a whole matrix's scales, and what goes with them, to the columns that its codes were read for."""
-    block_cols = coded.block[1]
-    if coded.column_scales is not None:
-        coded = coded._replace(column_scales=coded.column_scales[:, columns.start : columns.stop].copy())
-    if coded.g_idx is not None:
-        return coded._replace(g_idx=coded.g_idx[:, columns.start : columns.stop].copy())
+    block_cols = scheme.block[1]
+    if whole.column_scales is not None:
+        whole = whole._replace(column_scales=whole.column_scales[:, columns.start : columns.stop].copy())
+    if whole.g_idx is not None:
+        return whole._replace(g_idx=whole.g_idx[:, columns.start : columns.stop].copy())
     if block_cols == WHOLE:
-        return coded
-    groups = slice(columns.start // block_cols, -(-columns.stop // block_cols))
-    zeros = None if coded.zeros is None else coded.zeros[..., groups].copy()
-    return coded._replace(scales=coded.scales[..., groups].copy(), zeros=zeros)
+        return whole
+    first, last = columns.start // block_cols, -(-columns.stop // block_cols)
+    scales = whole.scales[..., scheme.scales.row_bytes(first) : scheme.scales.row_bytes(last)].copy()
+    zeros = None if whole.zeros is None else whole.zeros[..., first:last].copy()
+    return whole._replace(scales=scales, zeros=zeros)
 
 
 def _joined(parts: list[Bytes], buffer: WorkerBuffer) -> Bytes:
@@ -212,9 +217,4 @@ def _joined(parts: list[Bytes], buffer: WorkerBuffer) -> Bytes:
 
 
 def _transposed(values: Dense, buffer: WorkerBuffer) -> Dense:
-    from fp8q._kernels.cpu.strips import transpose
-
-    item_bytes = values.dtype.bits // 8
-    target = buffer.take(len(values.data), values.columns, values.rows * item_bytes)
-    transpose(values.data, target, item_bytes)
-    return Dense(target, values.dtype)
+    return Dense(words.transposed(values.data, values.dtype.bits // 8, buffer), values.dtype)

@@ -43,10 +43,11 @@ class TensorView(NamedTuple):
     block_rows: int = 1  # how many of the job's rows share one of its rows; WHOLE if they all share all of it
     column_bits: int = 0  # if set, the job's rows are this matrix's columns, each so many bits wide
     tile_rows: int = 1  # its rows can only be taken in multiples of this
+    copies: int = 1  # of it in a worker's buffer: as it is read, and after each step that reorders it
 
     def region(self, first: int, last: int) -> Region:
         """The bytes for a job's rows from `first` up to `last`."""
-        paths, locator, start, rows, width, block_rows, column_bits, tile_rows = self
+        paths, locator, start, rows, width, block_rows, column_bits, tile_rows, _ = self
         if column_bits:
             left, right = first * column_bits // 8, (last * column_bits + 7) // 8
             return Region(paths, locator, start + left, rows, right - left, width)
@@ -59,7 +60,7 @@ class TensorView(NamedTuple):
     def footprint(self, rows: int) -> int:
         """The bytes of a worker's buffer that so many of a job's rows take."""
         region = self.region(0, rows)
-        return aligned(region.rows * region.width)
+        return self.copies * aligned(region.rows * region.width)
 
     def piece_bytes(self, piece_rows: int) -> int:
         rows = self.rows if self.block_rows == WHOLE else piece_rows // self.block_rows

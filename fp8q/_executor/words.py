@@ -3,30 +3,34 @@
 import numpy as np
 
 from fp8q._checkpoint.header import DTYPE_BITS
+from fp8q._executor.views import WorkerBuffer
 from fp8q._kernels.interface import Bytes, Floats
 from fp8q._weights import Encoding, Packing
 
 _WORD_BYTES = 4
 
 
-def transposed(matrices: Bytes, item_bytes: int) -> Bytes:
+def transposed(matrices: Bytes, item_bytes: int, buffer: WorkerBuffer) -> Bytes:
     """The transpose of each matrix, whose items have so many bytes."""
     from fp8q._kernels.cpu.strips import transpose
 
     count, rows, width = matrices.shape
-    result = np.empty((count, width // item_bytes, rows * item_bytes), np.uint8)
+    result = buffer.take(count, width // item_bytes, rows * item_bytes)
     transpose(matrices, result, item_bytes)
     return result
 
 
-def rows_of_codes(stored: Bytes, encoding: Encoding) -> Bytes:
+def rows_of_codes(stored: Bytes, encoding: Encoding, buffer: WorkerBuffer) -> Bytes:
     """Codes that are stored inputs first, as one row of words for each output."""
     packing = encoding.packing
     if packing.along == "outputs":
         from fp8q._kernels.cpu.strips import pack_along_rows
 
-        stored = pack_along_rows(stored, packing.order)
-    return transposed(stored, DTYPE_BITS[encoding.word] // 8)
+        count, rows, width = stored.shape
+        along_inputs = buffer.take(count, rows // 8, width * 8)
+        pack_along_rows(stored, along_inputs, packing.order)
+        stored = along_inputs
+    return transposed(stored, DTYPE_BITS[encoding.word] // 8, buffer)
 
 
 def zero_points(stored: Bytes, packing: Packing, bits: int, rows: int) -> Floats:

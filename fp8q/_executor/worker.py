@@ -116,8 +116,8 @@ class _GroupRun:
             else:
                 names = [target.name for target in self._targets]
                 by_role = {transfer.region.locator.role: transfer.matrices for transfer in stored}
-                given = spec.given.joined(_arrays(self._given), *rows) if spec.given else None
-                self._errors.append(spec.action(kernels, Chunk(names, rows[0], values, by_role, given)))
+                given = spec.given.joined(_arrays(self._given), *rows, buffer) if spec.given else None
+                self._errors.append(spec.action(kernels, Chunk(names, rows[0], values, by_role, given, buffer)))
         for view, hashers, transfer in zip(spec.stored, self._target_hashers, stored, strict=True):
             if view.block_rows != WHOLE or rows[0] == 0:
                 _update(hashers, transfer.matrices)

@@ -107,7 +107,7 @@ class Findings:
     counts: Counter[Fault] = field(default_factory=Counter)
     first: dict[Fault, Place] = field(default_factory=dict)
     examined: int = 0  # weights
-    moved: int = 0  # weights whose code is not the nearest one
+    near_misses: int = 0  # weights that have neither their nearest code nor a mismatch
     unscaled: int = 0  # weights other than zero under a scale of zero
     unscaled_amax: float = 0.0
     unreadable: str = ""  # why it cannot be decoded, as the rest of a sentence that starts with its name
@@ -118,7 +118,7 @@ class Findings:
         for fault, place in other.first.items():
             self.first[fault] = min(place, self.first.get(fault, place))
         self.examined += other.examined
-        self.moved += other.moved
+        self.near_misses += other.near_misses
         self.unscaled += other.unscaled
         self.unscaled_amax = max(self.unscaled_amax, other.unscaled_amax)
         self.unreadable = self.unreadable or other.unreadable

@@ -8,7 +8,7 @@ from fp8q._kernels.interface import ChannelFactors, Coded, Dense, Floats, Kernel
 from fp8q._verification.decoding import Rows, decode
 
 _SAMPLED_ROWS = 64
-_SAMPLED_BLOCKS = 5
+_SAMPLED_BLOCKS = 3
 _WIDE = 4096  # with more columns, half as many rows are sampled, since the sample is outside the worker's buffer
 _ROUNDS = 3
 _LEAST_FACTOR = 2.0**-5  # of the median one, so that a column of zeros does not pass for a rescaled one

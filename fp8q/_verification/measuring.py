@@ -41,7 +41,7 @@ class Examine(MeasureError):
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
         try:
-            unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows)
+            unpacked = packing.unpack(chunk.stored, self.part, self.encoding, chunk.values.rows, chunk.buffer)
         except packing.MatrixFault as fault:
             self.log.add(chunk.names[fault.matrix], Findings(unreadable=fault.text))
             return [ErrorStats()] * len(chunk.names)
@@ -68,7 +68,7 @@ class Examine(MeasureError):
             self.log.add(name, Findings(gains=gains))
         if not (errors.stats.mismatches and errors.stats.finite):
             return errors.stats
-        self.log.add(name, Findings(examined=values.rows * values.columns, moved=errors.moved))
+        self.log.add(name, Findings(examined=values.rows * values.columns, near_misses=errors.near_misses))
         suspects = suspect_rows(errors.source, errors.output, errors.error)
         step = max(1, _WEIGHTS_AT_ONCE // values.columns)
         for first in range(0, len(suspects), step):

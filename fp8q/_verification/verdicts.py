@@ -87,8 +87,7 @@ class Judge:
 def looks_calibrated(stats: ErrorStats, found: Findings) -> bool:
     """Damage throws values far, while error feedback moves most of them by one step."""
     mismatches = stats.mismatches - found.unscaled
-    near_misses = found.moved - mismatches
-    return near_misses > max(_LEAST_NEAR_MISSES * found.examined, mismatches / 2)
+    return found.near_misses > max(_LEAST_NEAR_MISSES * found.examined, mismatches / 2)
 
 
 def _damage(weight: Quantized, stats: ErrorStats, found: Findings) -> str | None:

@@ -111,6 +111,18 @@ def test_memory_does_not_grow_with_the_weight(tmp_path):
     assert peak(8192) < peak(2048) + 1_000_000  # the codes alone grow by 1.6 MB
 
 
+def test_unpacking_stays_within_the_memory_limit(tmp_path):
+    weights = {f"{DOWN}.weight": noise(2048, 1024)}
+    save_as(tmp_path / "theirs", weights, gptq(bits=8))
+    source = save(tmp_path / "source", weights)
+    fp8q.verify(tmp_path / "theirs", source, device="cpu")  # compiles
+    tracemalloc.start()
+    assert fp8q.verify(tmp_path / "theirs", source, device="cpu", max_memory="3MB").ok
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert most < 3_500_000
+
+
 @pytest.mark.parametrize(("options", "declared"), [({"scheme": "fp8-block"}, "fp8"), ({"scheme": "fp8-row"}, None)])
 def test_deepseek_v4s_config_no_longer_says_fp4(tmp_path, options, declared):
     weights = {f"layers.0.ffn.experts.0.w{number}.weight": noise(128, 128) for number in "123"}

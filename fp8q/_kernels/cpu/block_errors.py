@@ -12,7 +12,7 @@ class BlockErrors(NamedTuple):
     """A matrix's error, and three sums for each block: [rows, blocks]. Each row's sums have a unit of their own."""
 
     stats: ErrorStats
-    moved: int  # weights whose code is not the nearest one
+    near_misses: int  # about how many weights have neither their nearest code nor a mismatch
     source: Floats  # Σw²
     output: Floats  # Σŵ²
     error: Floats  # Σ(w − ŵ)²
@@ -45,5 +45,5 @@ def measure(
     by_block = np.empty((3, values.rows, len(edges) - 1), np.float32)
     sums = np.zeros((1, len(ErrorStats._fields)))
     kernel = find_kernel("block_errors.measure_kernel", values.dtype, coded.dtype)
-    moved = kernel(values.data[0], coded.codes[0], tables, *factors, scratch, by_block, sums[0])
-    return BlockErrors(error_stats(sums)[0], moved, *by_block)
+    near_misses = kernel(values.data[0], coded.codes[0], tables, *factors, scratch, by_block, sums[0])
+    return BlockErrors(error_stats(sums)[0], near_misses, *by_block)

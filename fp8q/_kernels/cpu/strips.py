@@ -20,14 +20,12 @@ def transpose(source: Bytes, target: Bytes, item_bytes: int) -> None:
     find_kernel("strips.transpose_kernel", item_bytes)(source.view(kind), target.view(kind))
 
 
-def pack_along_rows(source: Bytes, order: tuple[int, ...]) -> Bytes:
+def pack_along_rows(source: Bytes, target: Bytes, order: tuple[int, ...]) -> None:
     """From 32-bit words that each hold eight columns' nibbles, in this order, to words that each hold eight rows'.
 
     [matrices, rows, columns / 2], with a multiple of eight rows, becomes [matrices, rows / 8, columns * 4].
     """
-    count, rows, width = source.shape
-    target = np.empty((count, rows // 8, width * 8), np.uint8)
+    width = source.shape[2]
     scratch = np.empty((8, width // 4), np.uint32)
     kernel = find_kernel("strips.pack_along_rows_kernel", order)
     kernel(source.reshape(-1, 8, width), target.reshape(-1, width * 8).view(np.uint32), scratch)
-    return target

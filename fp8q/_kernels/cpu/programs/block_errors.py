@@ -24,6 +24,7 @@ from fp8q._kernels.cpu.sizes import LANES
 from fp8q._kernels.interface import Bytes, Floats
 
 _TOOL_PRECISION = 2.0**-7  # some tools divide by the scale in bf16
+_SAMPLED_ROW = 8  # near misses are counted in one row out of this many
 
 
 @inline
@@ -58,7 +59,7 @@ def measure_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
         stats: Sums,
     ) -> int:
         scales, zeros, column_scales, block_rows, order, edges = tables
-        columns, moved = order.size or edges[-1], 0
+        columns, near_misses = order.size or edges[-1], 0
         words, grouped = scratch[0], scratch[1 if order.size else 0]
         for row in range(len(values)):
             originals, coded, row_factor = values[row], codes[row], row_factors[row]
@@ -71,7 +72,8 @@ def measure_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
             for place in range(order.size):
                 grouped[place] = words[order[place]]
 
-            sums, mismatch_counts, moved_counts = zero_sums(), full(0.0), full(0.0)
+            sums, mismatch_counts, near_counts = zero_sums(), full(0.0), full(0.0)
+            is_sampled = row % _SAMPLED_ROW == 0
             unit = unit_for(amax_bits(originals, 0, columns, value_info))
             row_scales, row_zeros = scales[row // block_rows], zeros[row // block_rows]
             for block in range(len(edges) - 1):
@@ -84,14 +86,17 @@ def measure_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
                     restored = (code - zero) * factor
                     block_sums = add_errors(block_sums, original, restored, unit)
                     output = multiply_add(restored * unit, restored * unit, output)
-                    mismatch_counts = mismatch_counts + mismatches(original, restored, code, factor, code_info)
-                    moved_counts = moved_counts + _moved(original, restored, code, factor, code_info)
+                    mismatched = mismatches(original, restored, code, factor, code_info)
+                    mismatch_counts = mismatch_counts + mismatched
+                    if is_sampled:
+                        moved = _moved(original, restored, code, factor, code_info)
+                        near_counts = near_counts + where(mismatched > 0, 0.0, moved)
                 by_block[0, row, block], by_block[2, row, block] = total(block_sums[0]), total(block_sums[1])
                 by_block[1, row, block] = total(output)
                 sums = sums[0] + block_sums[0], sums[1] + block_sums[1], block_sums[2]
             add_to(stats, sums, unit)
             stats[3] += total(mismatch_counts)
-            moved += int(total(moved_counts))
-        return moved
+            near_misses += int(total(near_counts)) * min(_SAMPLED_ROW, len(values) - row)
+        return near_misses
 
     return measure

@@ -8,7 +8,7 @@ from math import prod
 from fp8q._dtypes import BF16, F32
 from fp8q._engines import COMFYUI, TENSORRT, TRANSFORMERS, VLLM
 from fp8q._formats.model_types import is_known
-from fp8q._formats.registry import COMPRESSED_TENSORS, MODELOPT, NATIVE
+from fp8q._formats.registry import COMPRESSED_TENSORS, MISTRAL, MODELOPT, NATIVE
 from fp8q._planning.choices import Choices
 from fp8q._planning.engines import tensor_parallel
 from fp8q._planning.engines.builds import Build
@@ -56,6 +56,11 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
         why = "diffusers reads none of the other formats" if config.present else bare
         suits_comfyui = not any(COMFYUI in naming.engines for naming in namings(decisions))
         yield f"Writing the native format, since {why}." + (" For ComfyUI, use --format comfyui." * suits_comfyui)
+    if plan.format is MISTRAL:
+        yield (
+            "Writing Mistral's own layout, which follows vLLM's source but has not been run there. "
+            "For fp8q's own layout, use --format native."
+        )
     if not (choices.calibrated or choices.kept_schemes) and any(s.name == INT4_GROUP.name for s in choices.schemes):
         yield (
             "int4 without --calibrate loses much accuracy. With it, the same size gave under a quarter of the KL "

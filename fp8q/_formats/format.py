@@ -88,6 +88,7 @@ class Reader(ABC):
 class Format(ABC):
     name: str
     schemes: tuple[str, ...]  # the first is its default
+    repacked_schemes: tuple[str, ...] = ()  # more that it holds, but only as a conversion that names this format
     fallback: Scheme | None = None  # for a fused set that its scheme does not fit; None leaves it dense
     needs_config = False  # its loaders build the model from config.json, and quantize only its linears
     sole_reader = ""  # of a format that needs no config

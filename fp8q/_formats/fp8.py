@@ -27,15 +27,21 @@ _PLAIN_NAME = re.compile(r"[\w.]+")
 class Fp8(Format):
     name = "fp8"
     schemes = ("fp8-block", "mxfp8")
+    repacked_schemes = ("fp8-tensor", "fp8-static")  # transformers cannot load these, but does in compressed-tensors
     needs_config = True
     mixes_schemes = False
 
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
         scheme = encoding.scheme
-        # Despite its name, the scale multiplies the codes.
-        scales = Tensor(f"{weight_name}_scale_inv", scheme.scales.container, scales_shape(scheme, shape))
+        if scheme.block == FP8_TENSOR.block:
+            scales = Tensor(f"{weight_name}_scale", F32.name, ())
+        else:  # despite its name, this scale multiplies the codes too
+            scales = Tensor(f"{weight_name}_scale_inv", scheme.scales.container, scales_shape(scheme, shape))
         codes = codes_tensor(weight_name, encoding, shape)
         return Module(module_name(weight_name), {"codes": codes, "scales": scales})
+
+    def input_scale(self, module: str, scheme: Scheme, dtype: DType) -> ActivationScale:
+        return ActivationScale(Tensor(f"{module}.input_scale", F32.name, ()), "input", module)
 
     def cache_scales(self, attention: str, dtype: DType) -> tuple[ActivationScale, ...]:
         keys, values = (Tensor(f"{attention}.{leaf}", F32.name, ()) for leaf in ("k_scale", "v_scale"))
@@ -46,8 +52,8 @@ class Fp8(Format):
         return {
             "quant_method": "mxfp8" if scheme == MXFP8 else "fp8",
             "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": list(scheme.block),
+            "activation_scheme": "static" if scheme.static_inputs else "dynamic",
+            **({} if scheme.block == FP8_TENSOR.block else {"weight_block_size": list(scheme.block)}),
             **({"scale_fmt": "ue8m0"} if layout.pow2 and scheme != MXFP8 else {}),
             **({"kv_cache_scheme": "static"} if layout.cache_scales else {}),  # as AutoFP8 says it; engines ignore it
             **dict.fromkeys(_SKIP_LISTS, _skip_list(layout)),

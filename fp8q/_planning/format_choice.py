@@ -20,7 +20,7 @@ def stays_consolidated(model: Model, choices: Choices) -> bool:
 def choose_format(choices: Choices, config: Config, has_experts: bool) -> Format:
     format = choices.format or _default_format(choices, config, has_experts)
     for scheme in choices.schemes:
-        if scheme.name not in format.schemes:
+        if scheme.name not in format.schemes and scheme not in choices.kept_schemes.values():
             homes = [
                 name for name, other in FORMATS.items() if scheme.name in other.schemes and _suits_model(other, config)
             ]

@@ -71,15 +71,18 @@ def _engines_load(model: Model, format: Format, kept: Kept, choices: Choices) ->
 
 def _keep(schemes: list[Scheme], format: Format, choices: Choices) -> Kept:
     wanted = choices.scheme if choices.scheme_given else None
-    return {scheme: same for scheme in schemes if (same := _equivalent(scheme, format, wanted))}
+    names = format.schemes
+    if format is choices.format and len(schemes) == 1:
+        names += format.repacked_schemes
+    return {scheme: same for scheme in schemes if (same := _equivalent(scheme, names, wanted))}
 
 
-def _equivalent(scheme: Scheme, format: Format, wanted: Scheme | None) -> Scheme | None:
-    """The format's scheme that holds the same values: the wanted one if it does, or else the most similar."""
-    if wanted and wanted.name in format.schemes and holds(wanted, scheme):
+def _equivalent(scheme: Scheme, names: tuple[str, ...], wanted: Scheme | None) -> Scheme | None:
+    """The named scheme that holds the same values: the wanted one if it does, or else the most similar."""
+    if wanted and wanted.name in names and holds(wanted, scheme):
         return wanted
     group_sizes = INT4_GROUP_SIZES if scheme.codes == INT4 else scheme.block[1:]
-    candidates = (find_scheme(name, size) for name in format.schemes for size in group_sizes)
+    candidates = (find_scheme(name, size) for name in names for size in group_sizes)
     # Input scales that the source lacks would need calibration, which nobody asked for.
     holding = [each for each in candidates if holds(each, scheme) and each.static_inputs <= scheme.static_inputs]
     return max(holding, key=lambda other: (other.name == scheme.name, other.scales == scheme.scales), default=None)
@@ -92,7 +95,7 @@ def _leading(kept: Kept, choices: Choices) -> Scheme | None:
 
 def _cannot_hold(model: Model, format: Format, scheme: Scheme) -> UsageError:
     sentences = [f"The format {format.name} cannot hold {scheme.name}. It holds {', '.join(format.schemes)}."]
-    if homes := [other.name for other in _GENERAL if _equivalent(scheme, other, None)]:
+    if homes := [other.name for other in _GENERAL if _equivalent(scheme, other.schemes, None)]:
         sentences.append(f"The source's codes fit in --format {' or '.join(homes)}.")
     if (static := with_static_inputs(scheme)).name in format.schemes:
         sentences.append(f"-s {static.name} keeps them too, and measures the input scales that it needs.")

@@ -1,5 +1,6 @@
 """Other tools' checkpoints change format with their codes and all their scales."""
 
+import json
 import sys
 
 import pytest
@@ -55,6 +56,25 @@ def fp8(folder, weights, block=None, **declared):
             tensors[module.replace("k_proj", "kv_scale")] = torch.tensor(0.0456)
     declared |= {"weight_block_size": [block, block]} if block else {"activation_scheme": "static"}
     return save(folder, tensors, CONFIG | {"quantization_config": {"quant_method": "fp8"} | declared})
+
+
+@pytest.mark.parametrize("activations", ["static", "dynamic"])
+def test_per_tensor_fp8_goes_to_compressed_tensors_and_back(tmp_path, activations):
+    source = fp8(tmp_path / "release", llama(1), ignored_layers=["lm_head"])
+    if activations == "dynamic":
+        tensors = {name: tensor for name, tensor in stored(source).items() if "input_scale" not in name}
+        declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ["lm_head"]}
+        save(source, tensors, CONFIG | {"quantization_config": declared})
+    fp8q.quantize(source, tmp_path / "ct", format=CT)
+    result = fp8q.quantize(tmp_path / "ct", tmp_path / "back", format="fp8")
+    before, after = stored(source), stored(tmp_path / "back")
+    cache_scale = before.pop("model.layers.0.self_attn.kv_scale")
+    assert all((raw(after[name]), after[name].shape) == (raw(t), t.shape) for name, t in before.items())
+    assert after["model.layers.0.self_attn.v_scale"] == cache_scale
+    declared = json.loads((tmp_path / "back/config.json").read_text())["quantization_config"]
+    assert declared["activation_scheme"] == activations and "weight_block_size" not in declared
+    assert "vLLM" in result.engines and "transformers" not in result.engines
+    assert fp8q.verify(tmp_path / "back").problems == []
 
 
 def test_modelopt_goes_to_compressed_tensors_and_back_with_every_scale(release, tmp_path, monkeypatch):

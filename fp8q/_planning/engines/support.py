@@ -33,6 +33,8 @@ SUPPORT = (
     Support(format=_CT, scheme="int4", linears=_THREE, experts=_THREE),
     Support(format="fp8", scheme="fp8-block", linears=(*_THREE, TENSORRT), experts=(*_THREE, TENSORRT)),
     Support(format="fp8", scheme="mxfp8", linears=(TRANSFORMERS, SGLANG), experts=(TRANSFORMERS, SGLANG)),
+    Support(format="fp8", scheme="fp8-tensor", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
+    Support(format="fp8", scheme="fp8-static", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
     Support(format="mxfp4", scheme="mxfp4", linears=_THREE, experts=_THREE),
     Support(format="modelopt", scheme="fp8-static", linears=_SERVERS, experts=_SERVERS),
     Support(format="modelopt", scheme="nvfp4-w4a4", linears=_SERVERS, experts=_SERVERS),
@@ -50,7 +52,6 @@ SUPPORT = (
     Support(format=_CT, scheme="int8-group", linears=_THREE, experts=(VLLM,)),
     Support(format=_CT, scheme="int4-row", linears=_THREE),
     Support(format=_CT, scheme="fp8-group", linears=(TRANSFORMERS,)),
-    Support(format="fp8", scheme="fp8-tensor", linears=(VLLM, SGLANG), experts=(VLLM, SGLANG)),
     Support(format="fp8", scheme="mxfp4", linears=_THREE, experts=_THREE),  # only DeepSeek V4's experts are stored so
 )
 

@@ -11,7 +11,7 @@ _SAMPLED_ROWS = 64
 _SAMPLED_BLOCKS = 3
 _WIDE = 4096  # with more columns, half as many rows are sampled, since the sample is outside the worker's buffer
 _ROUNDS = 3
-_LEAST_FACTOR = 2.0**-5  # of the median one, so that a column of zeros does not pass for a rescaled one
+_FOR_ZEROS = 2.0**-5  # of the median factor. A column of zeros gets this, so that it still shows as an error.
 _STANDARD_ERRORS = 5.0
 
 
@@ -37,10 +37,10 @@ def fit_columns(kernels: Kernels, values: Dense, coded: Coded, rows_kept: bool) 
     cross = np.multiply(source, output, out=output)
     squares = np.square(source, out=source)
 
-    rows = np.ones(count, np.float32) if rows_kept else _usable(np.sqrt(row_energy / squares.sum(axis=1)), least=0)
+    rows = np.ones(count, np.float32) if rows_kept else _usable(np.sqrt(row_energy / squares.sum(axis=1)))
     for _ in range(0 if rows_kept else _ROUNDS - 1):
         columns = _usable(_sum_rows(influence * rows, cross) / _sum_rows(influence * rows**2, squares))
-        rows = _usable(_sum_columns(cross, columns) / _sum_columns(squares, columns**2), least=0)
+        rows = _usable(_sum_columns(cross, columns) / _sum_columns(squares, columns**2))
     energy = _sum_rows(influence * rows**2, squares)
     columns = _sum_rows(influence * rows, cross) / energy
 
@@ -81,10 +81,11 @@ def _step_norms(coded: Coded, values: Dense, sample: Rows, influence: Floats) ->
     return norms if coded.column_scales is None else norms * np.abs(coded.column_scales[0])
 
 
-def _usable(factors: Floats, least: float = _LEAST_FACTOR) -> Floats:
-    """The factors, all finite, and none below `least` times their median."""
+def _usable(factors: Floats) -> Floats:
+    """The factors, all finite and positive."""
     finite = np.isfinite(factors)
     median = np.median(factors[finite]) if finite.any() else 0
     if not median > 0:
         return np.ones_like(factors)
-    return np.where(finite, np.maximum(factors, median * np.float32(least)), median)
+    positive = np.where(factors > 0, factors, median * np.float32(_FOR_ZEROS))
+    return np.where(finite, positive, median)

@@ -56,6 +56,14 @@ def test_the_norms_tell_of_rescaling_where_no_recipe_does(tmp_path, layout):
     assert result.problems == [] and any(notice.startswith("SmoothQuant") for notice in result.notices)
 
 
+def test_fp8_keeps_a_channel_whose_factor_is_tiny(tmp_path):
+    weights = rescaled(llama(1))
+    weights[NORM][5] *= 500
+    for module in FOLDS["input_layernorm"]:
+        weights[f"{LAYER}.{module}.weight"][:, 5] /= 500
+    assert verify(tmp_path, LAYOUTS["fbgemm_fp8"], weights).problems == []
+
+
 def test_rescaling_that_changes_no_norm_is_recognised(tmp_path):
     result = verify(tmp_path, LAYOUTS["packed-int4"], rescaled(llama(1), folds={"mlp.up_proj": ["mlp.down_proj"]}))
     assert result.problems == [] and any("by design" in notice for notice in result.notices)

@@ -11,6 +11,7 @@ LOG = "a log"
 TRAINING_STATE = "training state"
 OTHER_WEIGHTS = "another form of the weights"
 OLD_QUANTIZATION = "a description of the source's quantization"
+REWRITTEN = "the output has its own"
 UNSAFE_NAME = "a name that leads out of the folder on Windows"
 
 

@@ -63,7 +63,9 @@ def _replace_side_files(plan: Plan, model: Model, declared: dict[str, Any] | Non
     if plan.format and declared:
         described |= plan.format.side_files(declared, plan.source)
     plan.side_documents = {name: document for name, document in described.items() if document is not None}
-    plan.source.leave_behind({name: side_files.OLD_QUANTIZATION for name in described if name in plan.source.extras})
+    reasons = dict.fromkeys(described, side_files.OLD_QUANTIZATION)
+    reasons |= dict.fromkeys(plan.side_documents, side_files.REWRITTEN)
+    plan.source.leave_behind({name: reason for name, reason in reasons.items() if name in plan.source.extras})
 
 
 def _check_pieces(plan: Plan) -> None:

@@ -29,6 +29,7 @@ def test_the_output_has_mistrals_names_and_comes_back(tmp_path, scheme):
     result = quantize(consolidated(tmp_path / "model"), scheme=scheme, engine=["vllm"])
     assert (result.format, result.engines) == ("mistral", ["vLLM"])
     assert any("--format native" in notice for notice in result.notices)
+    assert result.left_behind == {"params.json": "the output has its own"}
     scales = {name for name in stored(result.output) if name not in WEIGHTS}
     assert scales == {f"{module}.qscale_weight" for module in MODULES if module not in OTHERS}
     assert fp8q.verify(result.output, device="cpu").problems == []

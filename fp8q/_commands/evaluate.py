@@ -22,6 +22,8 @@ from fp8q._text import counted, listed
 from fp8q._verification.comparison import Comparison
 from fp8q._verification.source import read_source
 
+_FEWEST_TO_GATE = 100  # tokens
+
 
 def evaluate(
     output: Location,
@@ -62,6 +64,9 @@ def evaluate(
             with progress_bar("Evaluating", evaluator.tokens, progress, " tokens") as advance:
                 divergence, served = evaluator.run(advance)
     notices += announce(serving.notices())
+    if max_kl is not None and served.tokens < _FEWEST_TO_GATE:
+        few = counted(served.tokens, "token")
+        notices += announce([f"Warning: --max-kl rests on only {few}. Pass a text of a few thousand words or more."])
     if manifest and not doubts and _is_as_written(folder, manifest, comparison):
         measurement = Measurement(
             model_digest=model_digest(folder, manifest),

@@ -175,21 +175,25 @@ class Mixes:
         )
 
     def _drop_unable_engines(self) -> None:
-        """Let go of the engines that load no mix at all, unless --engine names them."""
+        """Let go of the engines that load no mix at all, unless --engine names them or no other is left."""
         if not self._moves:
             return
         smallest = min(self._moves, key=lambda move: move.extra_bytes)
         able = set(self.plan(smallest.sets).engines)
         if unable := [engine for engine in self._choices.engines if engine not in able]:
-            narrow, wide = self._choices.scheme.name, self._choices.wider.name
-            raise UsageError(
-                f"--engine {unable[0].lower()}: {unable[0]} cannot load this model as a mix of {narrow} and {wide}. "
-                f"Leave --target-size out: -s {narrow} gives {format_size(self.narrowest.size)}, and -s {wide} gives "
-                f"{format_size(self.plan(self.extra_bytes).size)}."
-            )
+            raise self._no_mix(f"--engine {unable[0].lower()}: {unable[0]} cannot load this model")
+        if self._engines and not self._engines & able:
+            raise self._no_mix("No engine loads this model in this format")
         self._engines &= able
         self._moves = self._find_moves()
         self.all_fit = self._works(self.extra_bytes)
+
+    def _no_mix(self, cause: str) -> UsageError:
+        narrow, wide = self._choices.scheme.name, self._choices.wider.name
+        return UsageError(
+            f"{cause} as a mix of {narrow} and {wide}. Leave --target-size out: -s {narrow} gives "
+            f"{format_size(self.narrowest.size)}, and -s {wide} gives {format_size(self.plan(self.extra_bytes).size)}."
+        )
 
 
 def _fill(ranked: list[Move], room: int) -> list[Move]:

@@ -99,6 +99,7 @@ def test_a_large_size_gives_fp8_to_all_but_what_the_user_set(dense):
         ({"scheme": "fp8-row"}, "starts from a 4-bit scheme"),
         ({"format": "fp8"}, "one for a whole model"),
         ({"scheme": "nvfp4-w4a4", "engine": "tensorrt-llm"}, "cannot load this model as a mix"),
+        ({"format": "modelopt"}, "No engine loads"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(dense, options, message):

@@ -98,6 +98,12 @@ def test_a_comparison_with_itself_does_not_meet_max_kl(language_model, output, t
     assert "with itself" in problem
 
 
+def test_max_kl_on_a_few_tokens_gets_a_warning(output, text):
+    for tokens, warned in ((5, True), (100, False)):
+        notices = fp8q.evaluate(output, text=text, max_tokens=tokens, max_kl=10).notices
+        assert any("--max-kl rests on" in notice for notice in notices) == warned
+
+
 def test_another_tools_output_needs_only_its_source(tmp_path, language_model, output, text):
     theirs = shutil.copytree(output, tmp_path / "theirs", ignore=shutil.ignore_patterns("fp8q-*", "tokenizer*"))
     with pytest.raises(fp8q.UsageError, match="--source"):

@@ -11,6 +11,7 @@ from fp8q._load_commands import load_commands
 from fp8q._results import (
     DEQUANTIZED,
     Calibration,
+    CalibrationRun,
     Card,
     Conversion,
     Evaluation,
@@ -34,15 +35,7 @@ _NUMBER = re.compile(r"\.\d+(?![^.])")
 
 
 def summary(result: object) -> Iterator[str]:
-    by_type: dict[type, Callable[[Any], Iterator[str]]] = {
-        Calibration: calibration,
-        Card: card,
-        Conversion: conversion,
-        Evaluation: evaluation,
-        Inspection: inspection,
-        Verification: verification,
-    }
-    return by_type[type(result)](result)
+    return _SUMMARIES[type(result)](result)
 
 
 def conversion(result: Conversion) -> Iterator[str]:
@@ -60,24 +53,11 @@ def conversion(result: Conversion) -> Iterator[str]:
         yield _field("target", f"{filled:g}% of {format_size(mix.target_size)}{_RANKINGS[mix.ranked_by]}")
     if result.format:
         yield _field("serving", _serving(result))
-    if run := result.calibration:
-        text = "of the text" if run.text == "file" else "that the model writes itself"
-        yield _field("text", f"{counted(run.tokens, 'token')} {text}, in windows of {run.sequence_length:,}")
-        yield _field("memory", f"about {format_size(run.memory_bytes)} on {run.device}, to calibrate in {run.dtype}")
-        if run.smoothed_inputs:
-            yield _field("smoothed", f"{counted(run.smoothed_inputs, 'input')} of linears")
+    if result.calibration:
+        yield from _calibration_run(result.calibration)
     yield from _side_files(result)
-    if result.dry_run:
-        return
-    if result.format:
-        yield from _error(result)
-    if result.devices:
-        yield _field("device", _devices(result.devices))
-    if result.resumed_bytes:
-        yield _field("resumed", f"an earlier run had done {format_size(result.resumed_bytes)} of the source")
-    yield _field("time", f"{result.seconds:.1f} s, {format_size(result.input_bytes / result.seconds)}/s")
-    for number, command in enumerate(_load_commands(result)):
-        yield _field("" if number else "load", command)
+    if not result.dry_run:
+        yield from _after_writing(result)
 
 
 def verification(result: Verification) -> Iterator[str]:
@@ -145,6 +125,36 @@ def card(result: Card) -> Iterator[str]:
     measured = f"the figures of {counted(result.evaluations, 'run')}"
     yield _field("eval", measured if result.evaluations else "no figures; run fp8q eval, and then this command again")
     yield _field("made by", result.command)
+
+
+_SUMMARIES: dict[type, Callable[[Any], Iterator[str]]] = {
+    Calibration: calibration,
+    Card: card,
+    Conversion: conversion,
+    Evaluation: evaluation,
+    Inspection: inspection,
+    Verification: verification,
+}
+
+
+def _calibration_run(run: CalibrationRun) -> Iterator[str]:
+    text = "of the text" if run.text == "file" else "that the model writes itself"
+    yield _field("text", f"{counted(run.tokens, 'token')} {text}, in windows of {run.sequence_length:,}")
+    yield _field("memory", f"about {format_size(run.memory_bytes)} on {run.device}, to calibrate in {run.dtype}")
+    if run.smoothed_inputs:
+        yield _field("smoothed", f"{counted(run.smoothed_inputs, 'input')} of linears")
+
+
+def _after_writing(result: Conversion) -> Iterator[str]:
+    if result.format:
+        yield from _error(result)
+    if result.devices:
+        yield _field("device", _devices(result.devices))
+    if result.resumed_bytes:
+        yield _field("resumed", f"an earlier run had done {format_size(result.resumed_bytes)} of the source")
+    yield _field("time", f"{result.seconds:.1f} s, {format_size(result.input_bytes / result.seconds)}/s")
+    for number, command in enumerate(_load_commands(result)):
+        yield _field("" if number else "load", command)
 
 
 def _error(result: Conversion) -> Iterator[str]:

@@ -36,6 +36,7 @@ def choose_runner(options: WriteOptions, ray: str | None = None) -> "Runner | No
 
 
 def convert(request: Request, runner: "Runner | None") -> Conversion:
+    """Write the plan with this runner, or only report it if there is none."""
     plan = request.plan
     output = Path(os.path.realpath(absolute(request.output)))
     check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))

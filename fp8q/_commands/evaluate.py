@@ -1,6 +1,7 @@
 """`fp8q eval`."""
 
 import time
+from collections.abc import Iterator
 from math import inf
 
 from typing_extensions import Unpack
@@ -44,11 +45,14 @@ def evaluate(
         raise UsageError(f"--max-kl takes a number of nats, such as 0.02, not {max_kl}.")
     device, max_memory = device_and_memory(options)
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
+    progress = options.get("progress", False)
+
     folder = open_folder(output)
     model = read_model(read_checkpoint(folder))
     model.require_sound()
-    manifest, progress = _read_manifest(folder, needed=not source), options.get("progress", False)
+    manifest = _read_manifest(folder, needed=not source)
     original = read_source(folder, manifest, source)
+
     with quiet_transformers("eval"):
         from fp8q._inference.architecture import find_architecture
         from fp8q._inference.evaluation import Evaluator
@@ -67,6 +71,7 @@ def evaluate(
     if max_kl is not None and served.tokens < _FEWEST_TO_GATE:
         few = counted(served.tokens, "token")
         notices += announce([f"Warning: --max-kl rests on only {few}. Pass a text of a few thousand words or more."])
+
     if manifest and not doubts and _is_as_written(folder, manifest, comparison):
         measurement = Measurement(
             model_digest=model_digest(folder, manifest),
@@ -84,11 +89,7 @@ def evaluate(
             rounded=serving.rounded,
         )
         notices += announce(_leave_for_card(folder, measurement))
-    problems = []
-    if max_kl is not None and served.kl > max_kl:
-        problems.append(f"The served KL, {served.kl:.4g}, is above --max-kl {max_kl:g}.")
-    elif max_kl is not None and comparison.is_with_itself:
-        problems.append("--max-kl cannot be met by comparing a checkpoint with itself. Pass its source with --source.")
+    problems = list(_max_kl_problems(served.kl, max_kl, comparison))
     return Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,
@@ -109,6 +110,15 @@ def evaluate(
         ok=not problems,
         problems=problems,
     )
+
+
+def _max_kl_problems(served_kl: float, max_kl: float | None, comparison: Comparison) -> Iterator[str]:
+    if max_kl is None:
+        return
+    if served_kl > max_kl:
+        yield f"The served KL, {served_kl:.4g}, is above --max-kl {max_kl:g}."
+    elif comparison.is_with_itself:
+        yield "--max-kl cannot be met by comparing a checkpoint with itself. Pass its source with --source."
 
 
 def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
@@ -142,7 +152,7 @@ def _is_as_written(folder: Folder, manifest: Manifest, comparison: Comparison) -
 
 
 def _leave_for_card(folder: Folder, measurement: Measurement) -> list[str]:
-    """Returns a notice if the folder cannot take the figures."""
+    """Save the figures in the output for `fp8q card`. Returns a notice if that fails."""
     try:
         save_measurement(folder, measurement)
     except OutputError:

@@ -45,31 +45,32 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     choices = parse_choices(options)
     runner = choose_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
-    release = None if (like := options.get("like")) is None else open_release(like)
-    choices = (
-        choices_like(release, choices, bool(options.get("scales"))) if release else for_quantized_source(model, choices)
-    )
-    mix = _prepare_mix(model, choices, options) if choices.target_size else None
-    if release:
+
+    release = mix = None
+    if (like := options.get("like")) is not None:
+        release = open_release(like)
+        choices = choices_like(release, choices, scales_given=bool(options.get("scales")))
         plan = plan_like(model, release, choices, options.get("allow_missing_mtp", False))
-    elif mix:
+    elif choices.target_size:
+        mix = _prepare_mix(model, choices, options)
         plan = mix.plan
     else:
+        choices = for_quantized_source(model, choices)
         plan = plan_quantization(model, choices)
+
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
-    recorded = choices.as_json() | {
-        "importance": importance and importance.digest,
-        "source_format": model.format_name,
-    }
     suffix = f"{choices.scheme.name}-{mix.label}" if mix else choices.scheme.name
     path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(suffix)
+    plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
+    recorded = choices.as_json() | {"importance": importance and importance.digest, "source_format": model.format_name}
     if release:
         recorded["like"] = release.model.checkpoint.folder.origin(Path(os.path.realpath(path)))
-    plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
-    request = Request(plan, path, recorded, options, started, importance, arguments=public_arguments(options, recorded))
-    request.mix = mix
-    rounds = asks_for_calibration(options) if choices.kept_schemes else choices.calibrated
-    if not (rounds or plan.scales_to_measure):
+    arguments = public_arguments(options, recorded)
+    request = Request(plan, path, recorded, options, started, importance, arguments=arguments, mix=mix)
+
+    # Where only the format changes, a scheme with static inputs can take their scales from the source.
+    is_calibrated = asks_for_calibration(options) if choices.kept_schemes else choices.calibrated
+    if not (is_calibrated or plan.scales_to_measure):
         return convert(request, runner)
     with quiet_transformers("quantize --calibrate"):
         request.calibration = _prepare_calibration(model, plan, options)

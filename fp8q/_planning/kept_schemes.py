@@ -21,7 +21,7 @@ _GENERAL = [format for format in FORMATS.values() if not format.only_experts_of]
 
 def for_quantized_source(model: Model, choices: Choices) -> Choices:
     """The choices, with `kept_schemes` set where they can be met without rounding any weight again."""
-    if not model.quantized or choices.rules or choices.target_size or changes_to_pow2(model, choices):
+    if not model.quantized or choices.rules or changes_to_pow2(model, choices):
         return choices
     schemes = [scheme for scheme, _ in Counter(weight.encoding.scheme for weight in model.quantized).most_common()]
     format = choices.format or _find_format(model, schemes, choices)

@@ -13,12 +13,11 @@ from fp8q._weights import Quantized
 
 def add_input_scales(steps: list[Step], model: Model, format: Format, dtype: DType) -> list[Step]:
     """Give a scale to every module whose scheme has static inputs. `dtype` is the model's."""
-    return [
-        step._replace(scales=tuple(_input_scales(step, step.target, model, format, dtype)))
-        if isinstance(step.target, Quantized) and step.target.encoding.scheme.static_inputs
-        else step
-        for step in steps
-    ]
+    steps = list(steps)
+    for index, step in enumerate(steps):
+        if isinstance(step.target, Quantized) and step.target.encoding.scheme.static_inputs:
+            steps[index] = step._replace(scales=tuple(_input_scales(step, step.target, model, format, dtype)))
+    return steps
 
 
 def _input_scales(

@@ -55,7 +55,8 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
         bare = "the source has no config.json. If the model has one, pass the folder that holds it"
         why = "diffusers reads none of the other formats" if config.present else bare
         suits_comfyui = not any(COMFYUI in naming.engines for naming in namings(decisions))
-        yield f"Writing the native format, since {why}." + (" For ComfyUI, use --format comfyui." * suits_comfyui)
+        hint = " For ComfyUI, use --format comfyui." if suits_comfyui else ""
+        yield f"Writing the native format, since {why}.{hint}"
     if plan.format is MISTRAL:
         yield (
             "Writing Mistral's own layout, which follows vLLM's source but has not been run there. "
@@ -142,7 +143,9 @@ def _about_experts(plan: Plan, decisions: list[Decision], builds: list[Build]) -
 
 
 def _about_gpus(plan: Plan, choices: Choices) -> Iterator[str]:
-    for engine in choices.engines if plan.format is COMPRESSED_TENSORS else ():
+    if plan.format is not COMPRESSED_TENSORS:
+        return
+    for engine in choices.engines:
         floors = engine_table(engine).floors if engine in SWEPT else {}
         if floor := max(floors.get(scheme.name, 0) for scheme in _schemes_used(plan)):
             yield f"{engine} needs a GPU of compute capability {floor / 10} or later for this checkpoint."

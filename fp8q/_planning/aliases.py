@@ -28,7 +28,7 @@ ALIASES = {
 _MEANT_ELSEWHERE = {"NVFP4": NVFP4_W4A4, "FP8": FP8_STATIC}
 
 
-def typed_scheme(name: str, group_size: int | None = None) -> Scheme:
+def scheme_by_name(name: str, group_size: int | None = None) -> Scheme:
     """The scheme that a user means by this name, which may be an alias."""
     alias = ALIASES.get(canonical(name))
     return find_scheme(alias.name if alias else name, group_size)
@@ -38,7 +38,7 @@ def about_names(names: Iterable[str]) -> tuple[str, ...]:
     """A notice for each of these names that means another scheme in other tools."""
     typed = {name.strip() for name in names}
     return tuple(
-        f"{name} is read as {typed_scheme(name).name}. llm-compressor and ModelOpt mean {other.name} by that name, "
+        f"{name} is read as {scheme_by_name(name).name}. llm-compressor and ModelOpt mean {other.name} by that name, "
         f"which also stores a scale for the activations. For that scheme, write {other.name}."
         for name, other in _MEANT_ELSEWHERE.items()
         if name in typed

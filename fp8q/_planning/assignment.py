@@ -33,7 +33,7 @@ class Notice(NamedTuple):
 def assign(
     decisions: list[Decision], config: Config, choices: Choices, format: Format, builds: list[Build]
 ) -> list[str]:
-    """Settle every decision, and return the notices."""
+    """Set the scheme of every decision, and return the notices."""
     for decision in decisions:
         _apply_built_in(decision, choices, format)
     notices = list(_apply_options(decisions, choices, format))
@@ -78,7 +78,8 @@ def _apply_options(decisions: list[Decision], choices: Choices, format: Format) 
         return
     by_name = {decision.weight.name: decision for decision in decisions}
     for rank, (glob, scheme) in enumerate(choices.rules, Rank.FIRST_RULE):
-        chosen, notices = _reach(glob, [by_name[name] for name in matching("--rule", glob, by_name)], format)
+        matched = [by_name[name] for name in matching("--rule", glob, by_name)]
+        chosen, notices = _select_for_rule(glob, matched, format)
         yield from notices
         for decision in chosen:
             decision.settle(scheme, None, rank)
@@ -89,7 +90,7 @@ def _apply_options(decisions: list[Decision], choices: Choices, format: Format) 
             decision.rule = None
 
 
-def _reach(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[Notice]]:
+def _select_for_rule(glob: str, matched: list[Decision], format: Format) -> tuple[list[Decision], list[Notice]]:
     """The matches that a rule selects, and notices. Possible non-linears are selected only if nothing else matches."""
     barred = () if format.holds_stacks else (selection.CONV1D, selection.PARAMETER, selection.TIED)
     possible = [decision for decision in matched if decision.is_matrix and decision.keep not in barred]
@@ -134,7 +135,10 @@ def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:
 
 
 def _widen(sets: list[list[Decision]], choices: Choices) -> None:
-    for members in sets if choices.widened else ():
+    """Move to FP8 the sets that --target-size has chosen."""
+    if not choices.widened:
+        return
+    for members in sets:
         if members[0].set_name in choices.widened:
             for member in members:
                 member.settle(choices.wider, WIDENED, member.rank)
@@ -162,6 +166,7 @@ def _shrink_groups(sets: list[list[Decision]], format: Format) -> Iterator[Notic
 
 
 def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks, for_engines: bool) -> Iterator[Notice]:
+    """Give each set whose scheme the format or an engine cannot take its fallback."""
     moved: dict[Fallback, list[Decision]] = defaultdict(list)
     for members in sets:
         if (scheme := members[0].scheme) and (fallback := fallbacks.find(members, scheme)):

@@ -13,7 +13,7 @@ from fp8q._errors import UsageError
 from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
 from fp8q._kernels.config import KernelConfig
-from fp8q._planning.aliases import about_names, typed_scheme
+from fp8q._planning.aliases import about_names, scheme_by_name
 from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
@@ -101,7 +101,8 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     pairs = list(rules.items() if isinstance(rules, Mapping) else map(_split_rule, _several(rules)))
     target_size = _target_size(options.get("target_size"), format)
     scheme_name = options.get("scheme") or (NVFP4.name if target_size else _default_scheme(format))
-    scheme, ruled = typed_scheme(scheme_name, size), tuple((glob, typed_scheme(name, size)) for glob, name in pairs)
+    scheme = scheme_by_name(scheme_name, size)
+    ruled = tuple((glob, scheme_by_name(name, size)) for glob, name in pairs)
     static = [each.name for each in (scheme, *dict(ruled).values()) if each.static_inputs]
     calibrated = asks_for_calibration(options) or bool(static)
     choices = Choices(
@@ -119,14 +120,20 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         notices=about_names([scheme_name, *(name for _, name in pairs)]),
         target_size=target_size,
     )
-    if target_size and choices.scheme.codes.bits != 4:
+    _check_combination(choices, size, static)
+    return choices
+
+
+def _check_combination(choices: Choices, size: int | None, static: list[str]) -> None:
+    """Refuse options that do not go together. `size` is --group-size, and `static` the schemes with input scales."""
+    if choices.target_size and choices.scheme.codes.bits != 4:
         raise UsageError(
             f"--target-size starts from a 4-bit scheme and moves sets to FP8, but {choices.scheme.name} has 8 bits. "
             "Leave -s out, or use nvfp4, int4 or mxfp4."
         )
     if choices.scales not in SCALE_CHOICES:
         raise UsageError(f"--scales must be one of {', '.join(SCALE_CHOICES)}, not {choices.scales!r}.")
-    if calibrated and (choices.weighted or choices.scales != "search"):
+    if choices.calibrated and (choices.weighted or choices.scales != "search"):
         flag = "--importance" if choices.weighted else f"--scales {choices.scales}"
         implying = ["--kv-cache"] if choices.kv_cache else static
         who = f"{implying[0]} implies --calibrate, which" if implying else "--calibrate"
@@ -139,7 +146,6 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         raise UsageError(f"--group-size {size}: engines run int4 only in groups of 32, 64 or 128. Use one of those.")
     if choices.scales == "pow2" and any(scheme.has_global_scale for scheme in choices.schemes):
         raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
-    return choices
 
 
 def asks_for_calibration(options: Mapping[str, Any]) -> bool:

@@ -24,21 +24,22 @@ def place(
     declared: dict[str, Any] | None = None,
 ) -> Plan:
     """Lay the steps' targets out in shards that mirror the source's. `declared` is the output's quantization_config."""
-    source, single = model.checkpoint, format is not None and format.single_file
+    source = model.checkpoint
+    single = format is not None and format.single_file
     index = source.index or inventory.index_name(source.shards[0].name)
     renamed = {shard.name: shard.name for shard in source.shards}
     if single and len(renamed) > 1:
         renamed = dict.fromkeys(renamed, index.partition(".")[0] + ".safetensors")
-    carried: dict[str, dict[str, str]] = defaultdict(dict)
+    metadata: dict[str, dict[str, str]] = defaultdict(dict)
     for shard in source.shards:
-        carried[renamed[shard.name]] |= {k: v for k, v in shard.metadata.items() if k not in HEADER_KEYS}
+        metadata[renamed[shard.name]] |= {k: v for k, v in shard.metadata.items() if k not in HEADER_KEYS}
     targets: dict[str, list[Weight]] = defaultdict(list)
     for step in steps:
         targets[renamed[step.source.file]].append(step.target)
         for scale in step.scales:
             targets[renamed[step.source.file]].append(scale.tensor)
     shards = [
-        _lay_out(name, weights, carried[name] | (format.metadata(weights) if format else {}))
+        _lay_out(name, weights, metadata[name] | (format.metadata(weights) if format else {}))
         for name, weights in targets.items()
     ]
     names = [tensor.name for shard in shards for tensor in shard.tensors]
@@ -71,7 +72,8 @@ def _replace_side_files(plan: Plan, model: Model, declared: dict[str, Any] | Non
 def _check_pieces(plan: Plan) -> None:
     """Refuse a plan with more small checksum pieces than `verify` accepts. Each matrix of a stack is one piece."""
     pieces = 0
-    for source, target, *_ in (step for step in plan.steps if len(step.source.shape) == 3):
+    stacks = ((step.source, step.target) for step in plan.steps if len(step.source.shape) == 3)
+    for source, target in stacks:
         if isinstance(target, Quantized):
             pieces += (source.shape[0] - 1) * len(target.modules[0].tensors) if len(target.modules) == 1 else 0
         elif isinstance(source, Quantized):

@@ -41,7 +41,7 @@ def make_steps(
         elif decision.stack or decision.inputs_first or not weight.name.endswith(".weight"):
             yield maker.step(decision, scheme)
         elif example := examples.get(kind := (scheme, kind_of(weight), decision.reason)):
-            yield _like(example, decision)
+            yield _renamed(example, decision)
         else:
             yield examples.setdefault(kind, maker.step(decision, scheme))
 
@@ -52,19 +52,19 @@ def _renames_linears(decisions: list[Decision], config: Config) -> bool:
     return any(len(names(module_name(d.weight.name))) > 1 for d in decisions if d.scheme and not d.routed)
 
 
-def _like(example: Step, decision: Decision) -> Step:
+def _renamed(example: Step, decision: Decision) -> Step:
     """The same step under another module's name."""
     weight = decision.weight
-    model, name = example.target, module_name(weight.name)
-    assert isinstance(model, Quantized)
-    [(old_name, old_tensors)] = model.modules
+    template, name = example.target, module_name(weight.name)
+    assert isinstance(template, Quantized)
+    [(old_name, old_tensors)] = template.modules
     tensors = {}
     for role, old in old_tensors.items():
         # Codes that have the weight's name share its string, which saves memory.
-        new_name = weight.name if old.name == model.name else name + old.name[len(old_name) :]
+        new_name = weight.name if old.name == template.name else name + old.name[len(old_name) :]
         tensors[role] = Tensor(new_name, old.dtype, old.shape)
     modules = [Module(name, tensors)]
-    target = Quantized(weight.name, weight.dtype, weight.shape, model.encoding, modules, model.transposed)
+    target = Quantized(weight.name, weight.dtype, weight.shape, template.encoding, modules, template.transposed)
     return Step(weight, target, example.method, example.reason, decision.joined)
 
 
@@ -98,10 +98,9 @@ class _StepMaker:
         else:
             target.modules = [format.module(weight.name, target.encoding, (*weight.shape[:-2], rows, columns))]
         if scheme.scales == F32:
+            stored_as = self._scale_types(scheme, weight).stored_as
             for module in target.modules:
-                module.tensors["scales"] = replace(
-                    module.scales, dtype=self._scale_types(scheme, weight).stored_as.name
-                )
+                module.tensors["scales"] = replace(module.scales, dtype=stored_as.name)
         return target
 
     def _splits(self, scheme: Scheme) -> bool:

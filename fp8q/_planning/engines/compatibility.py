@@ -46,12 +46,14 @@ Found = Iterator[tuple[str, Obstacle]]
 
 
 def readers(format: Format, obstacles: dict[str, Obstacle]) -> list[str]:
+    """The engines that load a model in this format, given its `obstacles`."""
     if not engines_of(format):
         return [format.sole_reader] if format.sole_reader else []
     return [engine for engine in ENGINES if engine not in obstacles]
 
 
 def require(required: Iterable[str], obstacles: dict[str, Obstacle]) -> None:
+    """Refuse a plan that an engine named by --engine would not load."""
     for engine in required:
         if obstacle := obstacles.get(engine):
             raise UsageError(f"--engine {engine.lower()}: {obstacle.sentence(engine)}")
@@ -105,7 +107,9 @@ def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tupl
         in_format = not limit.formats or format.name in limit.formats
         of_type = not limit.model_types or not config.model_types.isdisjoint(limit.model_types)
         of_class = not limit.architectures or config.architecture in limit.architectures
-        for engine in limit.engines if in_format and of_type and of_class else ():
+        if not (in_format and of_type and of_class):
+            continue
+        for engine in limit.engines:
             own = traits.get(engine, [])
             if (not limit.trait or limit.trait in own) and limit.unless_trait not in own:
                 yield engine, limit

@@ -1,6 +1,7 @@
 """The tensor-parallel sizes at which an engine can cut a quantized model."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.format import Format
@@ -9,6 +10,16 @@ from fp8q._planning.model import families
 from fp8q._weights import Quantized, module_name
 
 SIZES = (1, 2, 4, 8)
+
+
+class _Cut(NamedTuple):
+    side: int  # the length of the side that is cut
+    block: int  # a block's length along that side
+    most: int  # slices; further ranks get copies
+
+    def keeps_blocks_whole(self, size: int) -> bool:
+        slices = min(size, self.most)
+        return self.block <= 1 or slices == 1 or self.side % (slices * self.block) == 0
 
 
 def unquantized_sizes(config: Config) -> list[int]:
@@ -28,26 +39,23 @@ def sizes(weights: Iterable[Quantized], config: Config, format: Format | None) -
         return unquantized_sizes(config)
     cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in weights}
     cuts = [cut for (leaf, *_), weight in cases.items() for cut in _cuts(leaf, weight, config)]
-    return [
-        n
-        for n in unquantized_sizes(config)
-        if all(min(n, most) == 1 or side % (min(n, most) * block) == 0 for side, block, most in cuts if block > 1)
-    ]
+    return [size for size in unquantized_sizes(config) if all(cut.keeps_blocks_whole(size) for cut in cuts)]
 
 
-def _cuts(leaf: str, weight: Quantized, config: Config) -> list[tuple[int, int, int]]:
-    """For each projection in a weight: the side that is cut, a block's length along it, and the most slices."""
+def _cuts(leaf: str, weight: Quantized, config: Config) -> list[_Cut]:
+    """One for each projection in a weight."""
     scheme, most = weight.encoding.scheme, max(SIZES)
-    outputs, inputs = weight.shape[:-3:-1] if weight.transposed != scheme.transposed else weight.shape[-2:]
+    rows, columns = weight.shape[-2:]
+    outputs, inputs = (columns, rows) if weight.transposed != scheme.transposed else (rows, columns)
     block_rows, block_cols = scheme.block[::-1] if scheme.transposed else scheme.block
     heads, shared = config.number("num_attention_heads"), config.number("num_key_value_heads")
     if leaf in families.REPLICATED:
         return []
     if leaf in families.CUT_ALONG_INPUTS:
-        return [(inputs, block_cols, most)]
+        return [_Cut(inputs, block_cols, most)]
     if leaf == "qkv_proj" and heads and shared:
         head = outputs // (heads + 2 * shared)
-        return [(head * heads, block_rows, most), (head * shared, block_rows, shared)]
+        return [_Cut(head * heads, block_rows, most), _Cut(head * shared, block_rows, shared)]
     if leaf in ("k_proj", "v_proj"):
-        return [(outputs, block_rows, shared or most)]
-    return [(outputs // families.JOINED.get(leaf, 1), block_rows, most)]
+        return [_Cut(outputs, block_rows, shared or most)]
+    return [_Cut(outputs // families.JOINED.get(leaf, 1), block_rows, most)]

@@ -37,19 +37,22 @@ def find_stacks(weights: Iterable[Weight]) -> dict[str, bool]:
     """
     shapes = {weight.name: weight.shape for weight in weights if len(weight.shape) == 3}
     stacks = {}
-    for name, (_, a, b) in shapes.items():
+    for name, shape in shapes.items():
         for up, down in STACK_PAIRS.items():
             if name.endswith(up) and (partner := name.removesuffix(up) + down) in shapes:
-                _, c, d = shapes[partner]
-                if (transposed := _orientation(a, b, c, d)) is not None:
-                    stacks[name] = stacks[partner] = transposed
+                inputs_first = _is_inputs_first(shape, shapes[partner])
+                if inputs_first is not None:
+                    stacks[name] = stacks[partner] = inputs_first
     return stacks
 
 
-def _orientation(a: int, b: int, c: int, d: int) -> bool | None:
-    if b == c and a in (d, 2 * d):
+def _is_inputs_first(up: tuple[int, ...], down: tuple[int, ...]) -> bool | None:
+    """The orientation in which these shapes are an up projection, alone or with its gate, and a down projection."""
+    _, hidden, inner = down
+    if up[1:] in ((inner, hidden), (2 * inner, hidden)):
         return False
-    return True if a == d and b == 2 * c else None
+    _, inner, hidden = down
+    return True if up[1:] == (hidden, 2 * inner) else None
 
 
 def find_split(config: Config) -> Split | None:

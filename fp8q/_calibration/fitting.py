@@ -33,7 +33,7 @@ class Room(NamedTuple):
         return "Free some memory or use another --device"
 
 
-class Rounding(NamedTuple):
+class RoundingFit(NamedTuple):
     """How the text goes through the model, layer by layer."""
 
     model: StreamedModel
@@ -41,7 +41,7 @@ class Rounding(NamedTuple):
     budget: Budget
 
 
-class Writing(NamedTuple):
+class GenerationFit(NamedTuple):
     """How the whole model writes its own text."""
 
     dtype: torch.dtype
@@ -51,14 +51,14 @@ class Writing(NamedTuple):
 
 def fit_rounding(
     models: list[StreamedModel], candidates: Candidates, windows: int, length: int, room: Room, may_shorten: bool
-) -> Rounding:
+) -> RoundingFit:
     """Take the first of `models`, which differ in dtype, that fits. With `may_shorten`, halve the text if none does."""
     fewest = min(windows, max(1, _FEWEST_DEFAULT_TOKENS // length)) if may_shorten else windows
     while True:
         for model in models:
             budget = share_memory(model, candidates, windows, length, room.bytes)
             if budget.least <= room.bytes:
-                return Rounding(model, windows, budget)
+                return RoundingFit(model, windows, budget)
         if windows == fewest:
             break
         windows = max(fewest, windows // 2)
@@ -70,7 +70,7 @@ def fit_rounding(
     )
 
 
-def fit_writing(models: list[StreamedModel], windows: int, length: int, room: Room) -> Writing:
+def fit_generation(models: list[StreamedModel], windows: int, length: int, room: Room) -> GenerationFit:
     """Take the first of `models` that leaves half of the room free, or else the last.
 
     A small cache holds few windows at once, which slows the writing far more than a narrower dtype does.
@@ -87,7 +87,7 @@ def fit_writing(models: list[StreamedModel], windows: int, length: int, room: Ro
     handed_on = token_bytes(model.module.config, length, model.dtype).waiting
     useful = windows * length * len(model.plan.layers) * handed_on
     cache_bytes = min((room.bytes - size) // 2, _MOST_CACHE_BYTES[model.device.type], useful)
-    return Writing(model.dtype, cache_bytes, size + cache_bytes)
+    return GenerationFit(model.dtype, cache_bytes, size + cache_bytes)
 
 
 def _whole_bytes(model: StreamedModel) -> int:

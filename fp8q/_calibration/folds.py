@@ -158,7 +158,7 @@ class FoldFinder:
         return axes
 
     def _is_rescalable(self, name: str) -> bool:
-        """A weight that keeps the source's codes is not."""
+        """Whether the writer can multiply this weight by factors. It cannot if the source's codes are kept."""
         step = self._steps.get(name)
         return step is not None and isinstance(step.method, Copy | Round) and step.source.dtype in FLOATS
 

@@ -13,7 +13,7 @@ from fp8q._inference.matmuls import MatmulHook
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
 
-_EXPERT_TOKENS = 2**14  # are gathered for an expert at once
+_EXPERT_TOKENS = 2**14  # the most that are gathered for an expert at once
 
 
 class Inputs(Protocol):

@@ -45,6 +45,7 @@ class LayerByLayer:
         self._executor = Executor("cpu")
 
     def run(self, batches: list[Tensor], observer: AmaxObserver) -> None:
+        """Round every layer that the store lacks, and store its codes and the observer's amaxes."""
         candidates = self._candidates
         self._batch_tokens = [batch.numel() for batch in batches]
         with closing(self._model.run(batches, candidates.stops, with_source=True)) as events:
@@ -111,9 +112,8 @@ class LayerByLayer:
     def _round_experts(self, pause: Pause, names: list[str]) -> None:
         """Round one stacked parameter after another, so that the last is fitted to the rounded first one's outputs."""
         model = self._model
-        inputs = (
-            RoutedInputs(pause, self._residual, model) if RoutedInputs.fits(pause) else ObservedInputs(pause, model)
-        )
+        is_routed = RoutedInputs.fits(pause)
+        inputs = RoutedInputs(pause, self._residual, model) if is_routed else ObservedInputs(pause, model)
         for leaf in pause.module._parameters:
             parameter = f"{pause.name}.{leaf}"
             members = [name for name in names if model.places[name].parameters[0] == parameter]

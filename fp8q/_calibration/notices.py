@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from fp8q._calibration.candidates import Candidates
-from fp8q._calibration.store import Outcomes
+from fp8q._calibration.store import WeightSummary
 from fp8q._planning.model.names import listed_patterns
 from fp8q._planning.plan import Round, Step
 from fp8q._text import counted, listed
 
 
-def about_outcomes(steps: list[Step], candidates: Candidates, outcomes: dict[str, Outcomes]) -> Iterator[str]:
+def about_outcomes(steps: list[Step], candidates: Candidates, outcomes: dict[str, WeightSummary]) -> Iterator[str]:
     """`outcomes` has the calibrated weights. A step that still rounds its weight gets the plain search."""
     plain = [step.target.name for step in steps if isinstance(step.method, Round)]
     experts = set(filter(candidates.is_expert, candidates.targets))

@@ -32,9 +32,8 @@ class ResidualStream:
         """Follow the stream through a layer. `modules` names those in it that have a weight matrix."""
         self.leave()
         hidden = layer.calls[0].inputs[0] if layer.calls and layer.calls[0].inputs else None
-        if not (isinstance(hidden, Tensor) and hidden.is_floating_point()) or len(layer.calls) != len(
-            layer.source_calls
-        ):
+        has_both_models = len(layer.calls) == len(layer.source_calls)
+        if not (isinstance(hidden, Tensor) and hidden.is_floating_point() and has_both_models):
             return
         paths = tuple(name.removeprefix(f"{layer.name}.") for name in modules if name != layer.name)
         self._multipliers = {f"{layer.name}.{path}": value for path, value in self._fits.get(paths, {}).items()}
@@ -44,9 +43,8 @@ class ResidualStream:
         for path in paths:
             hook = partial(self._after_module, f"{layer.name}.{path}", path, hidden.shape)
             self._hooks.enter_context(layer.module.get_submodule(path).register_forward_hook(hook))
-        self._hooks.enter_context(
-            layer.module.register_forward_hook(partial(self._after_layer, paths, _sample(hidden)))
-        )
+        hook = partial(self._after_layer, paths, _sample(hidden))
+        self._hooks.enter_context(layer.module.register_forward_hook(hook))
 
     def leave(self) -> None:
         self._hooks.close()

@@ -76,10 +76,7 @@ class FusedBatch:
             for member, rows, blocks in self._spans(members):
                 member.rounded.copy_(values[index, rows])
                 unpacked = Unpacked(code_bytes[index, None, rows], scale_bytes[index, None, blocks], global_scale)
-                outcome = outcomes[index]
-                store.put(
-                    member.target.name, member.expert, unpacked, outcome is Outcome.PLAIN, outcome is Outcome.DAMPED
-                )
+                store.put(member.target.name, member.expert, unpacked, outcomes[index])
         self._record_output_errors(errors, hessian, store)
 
     def _near_the_source(self, solve: Callable[[], Rounded], hessian: Tensor) -> Rounded:

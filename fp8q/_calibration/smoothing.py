@@ -73,7 +73,7 @@ class Smoother:
         return folds
 
     def notices(self) -> Iterator[str]:
-        """Ask after `folds`. An input whose columns are all alike needs no fold, and is not named."""
+        """After `folds`, name the linears whose inputs could not be smoothed. One that needs no fold is not named."""
         linears = (name for name in self._candidates.targets if not self._candidates.is_expert(name))
         wanted = (name for name in linears if name in self._wanted)
         left = [name for name in wanted if name not in self._by_weight or name in self._undone]
@@ -115,7 +115,10 @@ class Smoother:
             self._by_weight |= {name: squares for name in site.fold.multiplied if name in self._wanted}
 
     def _add(self, pause: Pause) -> None:
-        """Experts that are loaded in parts count their inputs once for each, which changes no column's share."""
+        """Add a module's weights and inputs to the sums of squares.
+
+        Experts that are loaded in parts count their inputs once for each part, which changes no column's share.
+        """
         names = [name for name in pause.weights if name in self._by_weight]
         for name in names:
             squares, weight = self._by_weight[name], self._model.weight(name)

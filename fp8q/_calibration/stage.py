@@ -12,7 +12,7 @@ import xxhash
 from fp8q._calibration.amax import AmaxObserver, share_amaxes
 from fp8q._calibration.candidates import Candidates
 from fp8q._calibration.effects import measure_effects
-from fp8q._calibration.fitting import Room, Rounding, Writing, fit_rounding, fit_writing
+from fp8q._calibration.fitting import GenerationFit, Room, RoundingFit, fit_generation, fit_rounding
 from fp8q._calibration.layers import LayerByLayer
 from fp8q._calibration.notices import about_outcomes
 from fp8q._calibration.smoothing import Smoother, smoothed_steps
@@ -56,20 +56,8 @@ class CalibrationStage:
         self.output_error: dict[str, float] = {}  # by weight, once it has run
         self._architecture = find_architecture(model.checkpoint)
         self._device, self.notices = _usable_device(request.device)
-        limit = request.max_tokens or DEFAULT_TOKENS[self._device.type]
-        self._tokens: torch.Tensor | None = None
-        if request.text:
-            self._tokens = calibration_windows(request.text, self._architecture, limit, request.sequence_length)
-            self.notices += request.text.notices
-            windows, length = self._tokens.shape
-        else:
-            config, start = self._architecture.config.get_text_config(), start_tokens(self._architecture.tokenizer)
-            windows, length = written_shape(config, start, limit, request.sequence_length)
-            if limit < FEWEST_FOR_HESSIANS:
-                self.notices.append(
-                    f"--max-tokens {limit} is too few: the result may be worse than with no calibration. "
-                    f"Use {FEWEST_FOR_HESSIANS:,} or more."
-                )
+        self._tokens: torch.Tensor | None = None  # of --text
+        windows, length = self._prepare_text()
         self._fit(windows, length)
         if self._rounding.windows < windows:
             windows = self._rounding.windows
@@ -85,7 +73,7 @@ class CalibrationStage:
             sequence_length=length,
             device=str(self._device),
             dtype=str(self._rounding.model.dtype).removeprefix("torch."),
-            memory_bytes=max(self._rounding.budget.most, self._writing.bytes if self._writing else 0),
+            memory_bytes=max(self._rounding.budget.most, self._generation.bytes if self._generation else 0),
         )
 
     def run(self, staging: Staging, progress: Progress) -> tuple[GivenCodes, list[str]]:
@@ -112,9 +100,9 @@ class CalibrationStage:
         )
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
         self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
-        steps = self._plan.steps
-        steps[:] = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in steps]
-        steps[:], self._plan.folds = smoothed_steps(steps, folds), folds
+        steps = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in self._plan.steps]
+        steps = smoothed_steps(steps, folds)
+        self._plan.steps, self._plan.folds = steps, folds
         amaxes, borrowed = share_amaxes(steps, store.amaxes)
         given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
         return given, [*unsmoothed, *about_outcomes(steps, self._candidates, outcomes), *borrowed]
@@ -143,6 +131,22 @@ class CalibrationStage:
                 f"{self._device} ran out of memory. Pass a lower --max-memory or --max-tokens, or --device cpu."
             ) from None
 
+    def _prepare_text(self) -> tuple[int, int]:
+        """Read --text if it is given. Returns the count and the length of the windows, whoever writes the text."""
+        request, architecture = self._request, self._architecture
+        limit = request.max_tokens or DEFAULT_TOKENS[self._device.type]
+        if request.text:
+            self._tokens = calibration_windows(request.text, architecture, limit, request.sequence_length)
+            self.notices += request.text.notices
+            return self._tokens.shape[0], self._tokens.shape[1]
+        if limit < FEWEST_FOR_HESSIANS:
+            self.notices.append(
+                f"--max-tokens {limit} is too few: the result may be worse than with no calibration. "
+                f"Use {FEWEST_FOR_HESSIANS:,} or more."
+            )
+        config, start = architecture.config.get_text_config(), start_tokens(architecture.tokenizer)
+        return written_shape(config, start, limit, request.sequence_length)
+
     def _fit(self, windows: int, length: int) -> None:
         """Find the weights to round, and how to run the model in the memory that there is."""
         request = self._request
@@ -156,10 +160,10 @@ class CalibrationStage:
         usable = usable_memory(self._device, request.max_memory)
         room = Room(usable, str(self._device), is_flag=usable == request.max_memory)
         may_shorten = request.max_tokens is None
-        self._rounding: Rounding = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
-        self._writing: Writing | None = (
-            None if request.text else fit_writing(models, self._rounding.windows, length, room)
-        )
+        self._rounding: RoundingFit = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
+        self._generation: GenerationFit | None = None
+        if not request.text:
+            self._generation = fit_generation(models, self._rounding.windows, length, room)
 
     def _dtypes(self) -> list[torch.dtype]:
         """The dtypes to run the model in, fastest first. fp16 is left out, since ordinary activations overflow it."""
@@ -172,20 +176,20 @@ class CalibrationStage:
         return StreamedModel(self._source, self._architecture, self._device, dtype, experts_implementation=experts)
 
     def _text(self, store: LayerStore, progress: Progress) -> torch.Tensor:
-        if self._writing is None:
+        if self._generation is None:
             assert self._tokens is not None
             return self._tokens
         tokens, length = self.summary.tokens, self.summary.sequence_length
         if (stored := store.read_tokens()) is not None:
             return torch.from_numpy(stored).view(-1, length)
         with (
-            self._streamed(self._writing.dtype) as streamed,
+            self._streamed(self._generation.dtype) as streamed,
             streamed.resident() as model,
             progress("Writing calibration text", tokens, " tokens") as advance,
         ):
             tokenizer = self._architecture.tokenizer
             written = self_written_windows(
-                model, tokenizer, tokens, length, SEED, cache_bytes=self._writing.cache_bytes, advance=advance
+                model, tokenizer, tokens, length, SEED, cache_bytes=self._generation.cache_bytes, advance=advance
             )
         store.put_tokens(written.numpy())
         return written

@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fp8q._calibration.cholesky import Outcome
 from fp8q._checkpoint.disk import sync
 from fp8q._checkpoint.header import lay_out
 from fp8q._executor.packing import Unpacked
@@ -31,7 +32,7 @@ from fp8q._weights import Encoding, Quantized, stored_tensors
 _TOKENS, _FOLDS = "tokens", "folds"
 
 
-class Outcomes(msgspec.Struct):
+class WeightSummary(msgspec.Struct):
     """How many of a weight's matrices are stored, and how many of those had a Hessian that could not be used as is."""
 
     matrices: int = 0
@@ -43,7 +44,7 @@ class Outcomes(msgspec.Struct):
 class _Record(msgspec.Struct):
     file: str
     checksum: str
-    weights: dict[str, Outcomes]
+    weights: dict[str, WeightSummary]
     is_last: bool
     amaxes: dict[str, float] = {}  # only in the last
 
@@ -68,14 +69,14 @@ class LayerStore:
         self._file_of = {layer: f"layer-{number}" for number, layer in enumerate(layers)}
         self._sizes: dict[str, int] = {}
         for layer, targets in layers.items():
-            weights = [kernel_form(target) for target in targets]
+            weights = [_kernel_form(target) for target in targets]
             tensors = [tensor for weight in weights for tensor in stored_tensors(weight)]
             self._sizes[self._file_of[layer]] = lay_out(self._file_of[layer], tensors, {}).size
             self.weights |= {weight.name: weight for weight in weights}
         # Of the activations. They are kept with the last layer, since a run that resumes before it measures all again.
         self.amaxes: dict[str, float] = {}
         self._records: list[_Record] = []
-        self._unfinished: dict[str, Outcomes] = {}
+        self._unfinished: dict[str, WeightSummary] = {}
         self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
         self._writes: list[Future[None]] = []
         staging.layers.mkdir(exist_ok=True)
@@ -91,15 +92,15 @@ class LayerStore:
         return [layer for layer, file in self._file_of.items() if file in files]
 
     @property
-    def outcomes(self) -> dict[str, Outcomes]:
+    def outcomes(self) -> dict[str, WeightSummary]:
         """The counts for every weight of the finished layers, by name."""
-        return {name: outcomes for record in self._records for name, outcomes in record.weights.items()}
+        return {name: summary for record in self._records for name, summary in record.weights.items()}
 
     @property
     def missing_bytes(self) -> int:
         return sum(self._sizes.values()) - sum(self._sizes.get(record.file, 0) for record in self._records)
 
-    def finished_weights(self, layer: str) -> dict[str, Outcomes] | None:
+    def finished_weights(self, layer: str) -> dict[str, WeightSummary] | None:
         """The weights that can be read back, or None if the layer is still to do."""
         record = next((record for record in self._records if record.file == self._file_of[layer]), None)
         if record:
@@ -124,12 +125,12 @@ class LayerStore:
         self.files.path(_FOLDS).write_bytes(msgspec.json.encode(folds))
         self._finish(_FOLDS, is_last=False)
 
-    def put(self, name: str, expert: int, unpacked: Unpacked, plain: bool, damped: bool) -> None:
+    def put(self, name: str, expert: int, unpacked: Unpacked, outcome: Outcome) -> None:
         """Store one matrix of a weight. The arrays must not change afterwards."""
-        outcomes = self._unfinished.setdefault(name, Outcomes())
-        outcomes.matrices += 1
-        outcomes.plain += plain
-        outcomes.damped += damped
+        summary = self._unfinished.setdefault(name, WeightSummary())
+        summary.matrices += 1
+        summary.plain += outcome is Outcome.PLAIN
+        summary.damped += outcome is Outcome.DAMPED
         self._writes.append(self._thread.submit(self._write, self.weights[name], expert, unpacked))
 
     def add_output_noise(self, name: str, noise: float) -> None:
@@ -196,7 +197,7 @@ class LayerStore:
         return self.files.path(f"finished-{number}.json")
 
 
-def kernel_form(target: Quantized) -> Quantized:
+def _kernel_form(target: Quantized) -> Quantized:
     """A weight like the target that is stored in one module, unpacked, with its scales as the kernels write them."""
     scheme = target.encoding.scheme._replace(swizzled=False)
     encoding = Encoding(scheme, global_scale_divides=target.encoding.global_scale_divides)

@@ -27,7 +27,7 @@ ACTIVATIONS, KV_CACHE = "activations", "KV cache"
 
 
 class Serving:
-    """Making one reads only the config. `attach` reads the stored scales, and has a running model round with them."""
+    """The constructor reads only the config. `attach` reads the stored scales, and has a model round with them."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -49,7 +49,7 @@ class Serving:
         return [kind for kind in (ACTIVATIONS, KV_CACHE) if kind in self._rounded]
 
     def notices(self) -> Iterator[str]:
-        """Ask after the model has run."""
+        """What the served figures leave out or assume. Call this after the model has run."""
         yield from self._notices
         if (reader := self._model.reader) and reader.declares_cache_scales and KV_CACHE not in self._rounded:
             yield (
@@ -76,7 +76,7 @@ class Serving:
         intercept_cache(streamed, self._key_weights, self._round_cache)
 
     def _find_inputs(self) -> Iterator[str]:
-        """Yields notices."""
+        """Note how each weight's inputs are rounded, and yield notices."""
         reader, unknown, unscaled = self._model.reader, [], []
         for weight in restack(self._model.weights, self._model.checkpoint.config):
             if not (reader and isinstance(weight, Quantized)):
@@ -100,7 +100,7 @@ class Serving:
             )
 
     def _find_cache(self) -> Iterator[str]:
-        """Yields notices."""
+        """Note which attention modules have an FP8 cache, and with which scales. Yields notices."""
         checkpoint, reader = self._model.checkpoint, self._model.reader
         if not (reader and reader.declares_fp8_cache):
             return

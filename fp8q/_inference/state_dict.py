@@ -120,18 +120,20 @@ def read_weights(
     folder: Paths, weights: list[Weight], dtype: DType | None, executor: Executor
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The weights as tensors on the CPU. With `dtype`, every float tensor is given as that."""
-    steps = [Pair(weight, dense_target(weight, dtype)) for weight in weights]
-    buffers = {step.target.name: torch.empty(step.target.size, dtype=torch.uint8) for step in steps}
+    pairs = [Pair(weight, dense_target(weight, dtype)) for weight in weights]
+    buffers = {pair.target.name: torch.empty(pair.target.size, dtype=torch.uint8) for pair in pairs}
 
-    def specs(step: Pair) -> Iterator[JobSpec]:
-        for spec in plain_specs(folder, step.source, folder, dense_target(step.source, dtype), CopyRows()):
+    def specs(pair: Pair) -> Iterator[JobSpec]:
+        for spec in plain_specs(folder, pair.source, folder, dense_target(pair.source, dtype), CopyRows()):
             yield replace(spec, action=_Load(buffers, spec.stored[0].start), stored=[])
 
-    executor.run([make_jobs(steps, specs)])
+    executor.run([make_jobs(pairs, specs)])
     for weight in weights:
         target = dense_target(weight, dtype)
         tensor = _typed(buffers.pop(target.name), target)
-        yield target.name, tensor.to(getattr(torch, dtype.torch_name)) if dtype and target.dtype in FLOATS else tensor
+        if dtype and target.dtype in FLOATS:
+            tensor = tensor.to(getattr(torch, dtype.torch_name))
+        yield target.name, tensor
 
 
 @dataclass(frozen=True)

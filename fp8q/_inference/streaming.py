@@ -30,7 +30,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -69,6 +69,14 @@ class Finished:
     batch: int
     replaced: bool  # False for the second pass that `with_source` adds
     logits: torch.Tensor  # [windows, tokens, vocabulary]
+
+
+class _Turn(NamedTuple):
+    """Orders the modules at which passes wait."""
+
+    is_always_called: bool
+    position: int  # in the model
+    module: str
 
 
 class StreamedModel:
@@ -155,7 +163,8 @@ class StreamedModel:
                 cleanup.callback(one.abandon)
             yield from self._advance(passes)
             while waiting := [(one.layers_entered, turns[one.waiting.module]) for one in passes if one.waiting]:
-                _, (_, _, name) = min(waiting)
+                _, turn = min(waiting)  # the passes that are furthest behind go first
+                name = turn.module
                 for one in passes:
                     if replaced_at and one.waiting and one.waiting.module == name:
                         one.replaced = replaced_at(one.batch, name)
@@ -213,7 +222,7 @@ class StreamedModel:
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return find_text_model(self.module)(input_ids=tokens.to(self.device), use_cache=False).logits
 
-    def _add_hooks(self, names: set[str], cleanup: ExitStack) -> dict[str, tuple[bool, int, str]]:
+    def _add_hooks(self, names: set[str], cleanup: ExitStack) -> dict[str, _Turn]:
         """Have passes wait before these modules. Returns each one's turn, for when passes wait at different ones."""
         turns = {}
         for index, (name, module) in enumerate(self.module.named_modules()):
@@ -223,7 +232,7 @@ class StreamedModel:
                     cleanup.enter_context(module.register_forward_hook(self._leave_layer))
                 # Batches part ways where each calls its own choice from a list of experts, so those go first.
                 optional = len(re.findall(r"\.\d+(?=\.|$)", name)) > 1
-                turns[name] = (not optional, index, name)
+                turns[name] = _Turn(not optional, index, name)
         return turns
 
     def _enter(self, name: str, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -136,9 +136,8 @@ def _sample(logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
 
 def _first_words(tokenizer: Any, vocabulary: int) -> torch.Tensor:
     common = range(_COMMON_WORDS.start, min(_COMMON_WORDS.stop, vocabulary))
-    candidates = (
-        common if len(common) > _COMMON_WORDS.start else range(vocabulary)
-    )  # a vocabulary of bytes has no words
+    has_words = len(common) > _COMMON_WORDS.start  # a vocabulary of bytes has none
+    candidates = common if has_words else range(vocabulary)
     added = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
     return torch.tensor([token for token in candidates if token not in added], device="cpu")
 

@@ -75,7 +75,7 @@ def _step_norms(coded: Coded, values: Dense, sample: Rows, influence: Floats) ->
     """For each column, the weighted norm over the sampled rows of the distance between its least codes."""
     scales = coded.scales[0, sample // (coded.block[0] or values.rows)]
     least_code = 2.0 ** (1 - coded.dtype.bias - coded.dtype.mantissa_bits) if coded.dtype.exponent_bits else 1
-    by_group = least_code * np.sqrt(_sum_rows(influence, scales**2))
+    by_group: Floats = np.sqrt(_sum_rows(influence, scales**2)) * np.float32(least_code)
     group_size = coded.block[1] or values.columns
     norms = by_group[np.arange(values.columns) // group_size if coded.g_idx is None else coded.g_idx[0]]
     return norms if coded.column_scales is None else norms * np.abs(coded.column_scales[0])

@@ -53,36 +53,23 @@ def start_runner(options: WriteOptions, ray: str | None) -> Runner:
 
 def produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
     """Write and publish the output. Returns what was written, each tensor's report, and the notices."""
-    plan, options = request.plan, request.options
-    stamps = {name: plan.source.folder.stamp(name) for name in plan.source.extras}
+    source, options = request.plan.source, request.options
+    stamps = {name: source.folder.stamp(name) for name in source.extras}
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True), stamps)
-    writer = Writer(plan, staging.staged, request.importance)
+    writer = Writer(request.plan, staging.staged, request.importance)
     runner.prepare(writer)
-
-    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:
-        return progress_bar(label, total, options.get("progress", False), unit)
-
     with staging.locked():
-        earlier = staging.begin(_fingerprint(request), plan.sizes)
-        label = "Quantizing" if plan.format else "Dequantizing"
         try:
-            if request.mix:
-                plan = request.plan = request.mix.run(staging, request.calibration, progress)
-                writer = Writer(plan, staging.staged, request.importance)
-            notices = announce([*plan.notices, *earlier, *about_losses(output)])
-            if request.calibration:
-                given, findings = request.calibration.run(staging, progress)
-                notices += announce(findings)
-                writer = Writer(plan, staging.staged, given=given)
-            with progress(label, writer.progress_bytes(writer.files), "B") as advance:
-                written = runner.run(writer, writer.files, advance)
+            written, notices = _write_tensors(request, staging, writer, runner)
         except NotFiniteError:
             staging.discard()
             raise
         if changed := next(_changed_inputs(request), None):
             staging.discard()
             raise CheckpointError(f"{changed}: it changed during the run. Run fp8q again.")
-        notices += announce(_drop_changed_side_files(plan.source))
+        notices += announce(_drop_changed_side_files(source))
+
+        plan = request.plan  # --target-size may have replaced it
         reports = _reports(plan, written.weights)
         if stage := request.calibration:
             reports = [replace(each, output_error=stage.output_error.get(each.name)) for each in reports]
@@ -91,6 +78,29 @@ def produce(request: Request, output: Path, runner: Runner) -> tuple[Written, li
         staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
         staging.publish([*plan.sizes, MANIFEST])
     return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
+
+
+def _write_tensors(request: Request, staging: Staging, writer: Writer, runner: Runner) -> tuple[Written, list[str]]:
+    """Choose the mix and calibrate, where that is asked for, and then fill the shards. Also returns the notices.
+
+    Either stage changes the plan, and so needs a new writer.
+    """
+
+    def progress(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:
+        return progress_bar(label, total, request.options.get("progress", False), unit)
+
+    earlier = staging.begin(_fingerprint(request), request.plan.sizes)
+    if request.mix:
+        request.plan = request.mix.run(staging, request.calibration, progress)
+        writer = Writer(request.plan, staging.staged, request.importance)
+    notices = announce([*request.plan.notices, *earlier, *about_losses(staging.output)])
+    if request.calibration:
+        given, findings = request.calibration.run(staging, progress)
+        notices += announce(findings)
+        writer = Writer(request.plan, staging.staged, given=given)
+    label = "Quantizing" if request.plan.format else "Dequantizing"
+    with progress(label, writer.progress_bytes(writer.files), "B") as advance:
+        return runner.run(writer, writer.files, advance), notices
 
 
 def total_sqnr_db(written: Written) -> float | None:

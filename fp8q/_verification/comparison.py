@@ -8,7 +8,7 @@ from math import inf
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._executor.actions import CompareBytes
-from fp8q._executor.executor import Advance, Executor, waves
+from fp8q._executor.executor import Executor, waves
 from fp8q._executor.job import JobSpec, WeightResult, take_results
 from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
@@ -18,6 +18,7 @@ from fp8q._kernels.interface import ErrorStats
 from fp8q._output.manifest import Entry, Extent, Manifest
 from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._planning.plan import Gptq, Repack
+from fp8q._progress import Advance
 from fp8q._results import TensorReport
 from fp8q._text import counted, listed
 from fp8q._verification.conversion import changed_weights, has_same_values

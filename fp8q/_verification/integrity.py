@@ -7,10 +7,11 @@ from operator import attrgetter
 
 from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import Tensor
-from fp8q._executor.executor import Advance, Executor, waves
+from fp8q._executor.executor import Executor, waves
 from fp8q._executor.job import Job, take_results
 from fp8q._executor.specs import checksum_specs
 from fp8q._output.manifest import Extent, Manifest
+from fp8q._progress import Advance
 
 # No loader reads the model card, and people are expected to write their own.
 MODEL_CARDS = ("readme.md", "model_card.md", "modelcard.md")

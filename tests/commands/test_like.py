@@ -11,7 +11,8 @@ from fp8q._output.staging import Staging
 from tests.checkpoint.mock_hub import MODEL, point_at, serving
 from tests.language_models import build
 from tests.language_models import publish as publish_model
-from tests.like.releases import (
+from tests.models import CONFIG, contents, llama, noise, raw, save, stored
+from tests.planning.releases import (
     BLOCKS,
     DEEPSEEK,
     FP8,
@@ -26,7 +27,6 @@ from tests.like.releases import (
     publish,
     quantize,
 )
-from tests.models import CONFIG, contents, llama, noise, raw, save, stored
 from tests.verification.editing import edit_tensors
 from tests.writing.test_survival import Killed, failing
 

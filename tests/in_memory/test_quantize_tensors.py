@@ -10,7 +10,9 @@ import torch
 import fp8q
 from fp8q._in_memory import layout
 from tests.formats.tiny import save_tiny
-from tests.like.releases import (
+from tests.models import CONFIG, llama, noise, save, stored
+from tests.ops.conftest import device  # noqa: F401
+from tests.planning.releases import (
     DEEPSEEK,
     OWN,
     assert_same_tensors,
@@ -19,8 +21,6 @@ from tests.like.releases import (
     own_release,
     quantize,
 )
-from tests.models import CONFIG, llama, noise, save, stored
-from tests.ops.conftest import device  # noqa: F401
 
 ATTENTION = "model.layers.0.self_attn"
 Q, K, V = (f"{ATTENTION}.{letter}_proj.weight" for letter in "qkv")

@@ -19,8 +19,6 @@ from fp8q._inference.transformers_extra import quiet_transformers
 from fp8q._planning.choices import Choices, asks_for_calibration, parse_choices
 from fp8q._planning.kept_schemes import for_quantized_source
 from fp8q._planning.kept_stacks import about_kept_stacks
-from fp8q._planning.like.plan import choices_like, plan_like, refuse_conflicts
-from fp8q._planning.like.release import open_release
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._results import Conversion
@@ -41,13 +39,15 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     dry_run, exclude, overwrite, fsync, max_memory, revision, ray, device and progress.
     """
     started = time.monotonic()
-    refuse_conflicts(options)
     choices = parse_choices(options)
     runner = choose_runner(options, options.get("ray"))
     model = read_model(open_source(source, options.get("revision"), options.get("exclude", ())))
 
     release = mix = None
     if (like := options.get("like")) is not None:
+        from fp8q._planning.like.plan import choices_like, plan_like
+        from fp8q._planning.like.release import open_release
+
         release = open_release(like)
         choices = choices_like(release, choices, scales_given=bool(options.get("scales")))
         plan = plan_like(model, release, choices, options.get("allow_missing_mtp", False))

@@ -33,6 +33,16 @@ SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
 
 _CALIBRATION_OPTIONS = ("text", "max_tokens", "sequence_length", "kv_cache")
+# The options that the release named by --like decides, with their flags.
+_DECIDED_BY_LIKE = {
+    "scheme": "-s",
+    "group_size": "--group-size",
+    "format": "--format",
+    "skip": "--skip",
+    "rules": "--rule",
+    "kv_cache": "--kv-cache",
+    "target_size": "--target-size",
+}
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,7 @@ class Choices:
 
 
 def parse_choices(options: Mapping[str, Any]) -> Choices:
+    _check_like(options)
     size = options.get("group_size")
     engines = tuple(dict.fromkeys(map(_find_engine, _several(options.get("engine") or ()))))
     format = _given_format(options.get("format") or "auto", engines)
@@ -122,6 +133,18 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     )
     _check_combination(choices, size, static)
     return choices
+
+
+def _check_like(options: Mapping[str, Any]) -> None:
+    if options.get("like") is None:
+        if options.get("allow_missing_mtp"):
+            raise UsageError("--allow-missing-mtp applies only with --like. Leave it out.")
+        return
+    for name, flag in _DECIDED_BY_LIKE.items():
+        if options.get(name) not in (None, "auto", [], {}):
+            raise UsageError(
+                f"--like takes the whole layout from the release, so it cannot go with {flag}. Leave one out."
+            )
 
 
 def _check_combination(choices: Choices, size: int | None, static: list[str]) -> None:

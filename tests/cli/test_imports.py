@@ -25,7 +25,7 @@ def test_help_imports_no_command():
 def test_a_dry_run_imports_only_what_planning_needs(tmp_path):
     modules = imported_by("quantize", hollow(tmp_path, layer()), "--dry-run")
     assert "fp8q._planning.plan" in modules
-    assert not modules & {*ONLY_FOR_WRITING, "fp8q._commands.target_size", "huggingface_hub"}
+    assert not modules & {*ONLY_FOR_WRITING, "fp8q._commands.target_size", "fp8q._planning.like", "huggingface_hub"}
 
 
 def test_a_run_whose_kernels_are_cached_imports_no_compiler(source, tmp_path):

@@ -1,6 +1,6 @@
 """The plan that writes a model in a release's layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -25,33 +25,11 @@ from fp8q._planning.sharding import place
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized, Weight
 
-# The options that the release decides, with their flags.
-_DECIDED = {
-    "scheme": "-s",
-    "group_size": "--group-size",
-    "format": "--format",
-    "skip": "--skip",
-    "rules": "--rule",
-    "kv_cache": "--kv-cache",
-    "target_size": "--target-size",
-}
 # Fields of config.json that can differ between models whose tensors have the same shapes.
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 # Fields beside `quantization_config` that describe the stored tensors too.
 _LAYOUT_FIELDS = ("expert_dtype",)
 _TIED = "tie_word_embeddings"
-
-
-def refuse_conflicts(options: Mapping[str, Any]) -> None:
-    if options.get("like") is None:
-        if options.get("allow_missing_mtp"):
-            raise UsageError("--allow-missing-mtp applies only with --like. Leave it out.")
-        return
-    for name, flag in _DECIDED.items():
-        if options.get(name) not in (None, "auto", [], {}):
-            raise UsageError(
-                f"--like takes the whole layout from the release, so it cannot go with {flag}. Leave one out."
-            )
 
 
 def choices_like(release: Release, choices: Choices, scales_given: bool) -> Choices:

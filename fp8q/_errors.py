@@ -39,6 +39,14 @@ class UnreachableError(CheckpointError):
     """The Hub gave no answer, which says nothing about the checkpoint."""
 
 
+class LayoutError(CheckpointError):
+    """A quantized checkpoint that fp8q cannot decode. `finding` lacks the remedy, which suits only a source."""
+
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        super().__init__(f"{finding} {remedy}".rstrip())
+        self.finding = finding
+
+
 class OutputError(Error):
     """The output cannot be written: it is taken or in use, or the disk failed or is full."""
 

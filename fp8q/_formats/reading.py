@@ -13,7 +13,7 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.inventory import CONFIG
 from fp8q._checkpoint.json_text import MAX_CONFIG_BYTES
 from fp8q._dtypes import FLOATS
-from fp8q._errors import CheckpointError
+from fp8q._errors import CheckpointError, LayoutError
 from fp8q._formats.assembly import is_fp8
 from fp8q._formats.auxiliary import find_auxiliary
 from fp8q._formats.format import Fault, Format, Reader, Unsupported
@@ -57,9 +57,9 @@ class Model:
         if self.faults:
             more = f" ({len(self.faults) - 1:,} more faults follow)" if len(self.faults) > 1 else ""
             found = f"quantized as {self.format.name}" if self.format else "already quantized, at least in part"
-            raise CheckpointError(
-                f"{self.checkpoint.folder.label}: {found}, but {next(iter(self.faults.values()))}{more}. "
-                "Start from the unquantized model, or fetch this one again."
+            raise LayoutError(
+                f"{self.checkpoint.folder.label}: {found}, but {next(iter(self.faults.values()))}{more}.",
+                "Start from the unquantized model, or fetch this one again.",
             )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
-from fp8q._errors import CheckpointError
+from fp8q._errors import LayoutError
 from fp8q._formats.format import Format
 from fp8q._weights import Weight
 
@@ -24,10 +24,10 @@ _BY_TENSOR = {
 _SCALE_LEAVES = ("scale", "scales", "scale_weight", "qscale_weight")
 
 
-def unread(checkpoint: Checkpoint, layout: str) -> CheckpointError:
-    return CheckpointError(
-        f"{checkpoint.folder.label}: already quantized as {layout}, which fp8q does not read. "
-        "Start from the unquantized model."
+def unread(checkpoint: Checkpoint, layout: str) -> LayoutError:
+    return LayoutError(
+        f"{checkpoint.folder.label}: already quantized as {layout}, which fp8q does not read.",
+        "Start from the unquantized model.",
     )
 
 

@@ -10,7 +10,7 @@ from fp8q._activations import ActivationScale, key_weights, stored_cache_scales
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32, FLOATS
-from fp8q._errors import CheckpointError, UnreachableError, UsageError
+from fp8q._errors import CheckpointError, LayoutError, UsageError
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model, read_model
 from fp8q._formats.registry import COMFYUI, FORMATS
@@ -33,10 +33,8 @@ def open_release(location: Location) -> "Release":
     try:
         model = read_model(checkpoint)
         model.require_sound()
-    except UnreachableError:
-        raise
-    except CheckpointError as error:  # its remedy is meant for a source
-        raise CheckpointError(f"{str(error).partition(' Start from')[0]} {_ANOTHER}") from None
+    except LayoutError as error:
+        raise LayoutError(error.finding, _ANOTHER) from None
     return Release(model)
 
 

@@ -13,13 +13,10 @@ from fp8q._dtypes import E4M3, E8M0, DType
 from fp8q._executor import words
 from fp8q._executor.views import Locator, TensorView, WorkerBuffer
 from fp8q._kernels.config import TILE_ROWS, swizzled_shape
-from fp8q._kernels.interface import Bytes, Coded, Context, Floats
+from fp8q._kernels.interface import MAX_GLOBAL_SCALE, Bytes, Coded, Context, Floats
 from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._schemes import WHOLE
 from fp8q._weights import CUTS, Cut, Encoding, Part, Role
-
-# With a larger global scale, the least E4M3 scale would have no finite reciprocal.
-MAX_GLOBAL_SCALE = np.float32(2.0**118)
 
 Stored = dict[Role, Bytes]  # some rows of a part, with one matrix for each weight in every array
 
@@ -185,7 +182,7 @@ def shared_context(encoding: Encoding, amax: float) -> Context:
     if not encoding.scheme.has_global_scale:
         return Context(amax)
     largest_product = np.float32(E4M3.qmax * encoding.scheme.codes.qmax)
-    floored = max(np.float32(amax), largest_product / MAX_GLOBAL_SCALE) if amax else largest_product
+    floored = max(np.float32(amax), largest_product / np.float32(MAX_GLOBAL_SCALE)) if amax else largest_product
     if encoding.global_scale_divides:
         return Context(amax, divisor=float(largest_product / floored))
     return Context(amax, multiplier=float(floored / largest_product))

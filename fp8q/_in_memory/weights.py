@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8q._dtypes import E4M3, F32
-from fp8q._executor.packing import MAX_GLOBAL_SCALE
+from fp8q._dtypes import F32
 from fp8q._formats.format import Format
 from fp8q._inference.state_dict import torch_dtype
 from fp8q._kernels.config import KernelConfig
 from fp8q._ops import library
+from fp8q._ops.global_scale import global_scales
 from fp8q._weights import CUTS, Cut, Encoding, Quantized, Role
 
 Pair = tuple[str, Tensor]
@@ -81,14 +81,9 @@ def shared_contexts(encoding: Encoding, amaxes: Tensor) -> Tensor:
     """[matrices, 4]: amax, multiplier, divisor and padding, as `packing.shared_context` finds them on the host."""
     multiplier = divisor = ones = torch.ones_like(amaxes)
     if encoding.scheme.has_global_scale:
-        largest = E4M3.qmax * encoding.scheme.codes.qmax
-        # A GPU divides exactly only by a tensor. For a Python number it multiplies by the reciprocal.
-        largest_product = torch.full_like(amaxes, largest)
-        floored = torch.where(amaxes == 0, largest_product, amaxes.clamp_min(largest / float(MAX_GLOBAL_SCALE)))
-        if encoding.global_scale_divides:
-            divisor = largest_product / floored
-        else:
-            multiplier = floored / largest_product
+        divides = encoding.global_scale_divides
+        found = global_scales(amaxes, encoding.scheme.codes, divides)
+        multiplier, divisor = (ones, found) if divides else (found, ones)
     return torch.stack([amaxes, multiplier, divisor, ones], dim=1)
 
 

@@ -20,6 +20,8 @@ Floats = NDArray[np.float32]
 
 # The least fp32 value whose reciprocal is finite, and so the only floor under a scale.
 SCALE_FLOOR = 2.0**-128 + 2.0**-149
+# With a larger global scale, the least E4M3 scale would have no finite reciprocal.
+MAX_GLOBAL_SCALE = 2.0**118
 # A searched scale must beat the absmax one by more than the rounding of the sums that compare them.
 SEARCH_MARGIN = 1 - 2.0**-12
 # Rounding leaves a code close to its value, so one that is not shows a wrong scale or code, however few it touches.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8q._errors import UsageError
+from fp8q._ops.options import VALUE_TYPES
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
@@ -38,6 +39,11 @@ def check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
         if tensor.dim() == len(shape) and tuple(tensor.shape) == tuple(shape):
             return
     raise UsageError(f"{name} must have the shape {list(shapes[0])}, not {list(tensor.shape)}.")
+
+
+def check_global_scale(global_scale: Tensor, beside: Tensor) -> None:
+    check_companion("global_scale", global_scale, VALUE_TYPES, beside)
+    check_shape("global_scale", global_scale, (), (1,), (1, 1))
 
 
 def check_buffer(name: str, tensor: Tensor, dtypes: Collection[torch.dtype], beside: Tensor) -> None:

@@ -17,10 +17,10 @@ _KERNELS = CpuKernels()
 _E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).astype(np.float32)
 
 
-def _matrices(tensor: Tensor, options: Options) -> Bytes:
+def _matrices(tensor: Tensor, options: Options | None = None) -> Bytes:
     """The tensor's bytes as [batches, rows, row bytes]. Leading dimensions count as rows unless blocks span rows."""
     shape: tuple[int, ...] = tensor.shape or (1,)
-    rows = shape[-2] if options.block_rows > 1 else count_rows(shape)
+    rows = shape[-2] if options and options.block_rows > 1 else count_rows(shape)
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().reshape(-1, rows, shape[-1] * tensor.element_size())
 
@@ -71,6 +71,16 @@ def quantize_weight(
         raise FloatingPointError
 
 
+def find_amax(x: Tensor) -> Tensor:
+    [amax] = _KERNELS.amax(Dense(_matrices(x), VALUE_TYPES[x.dtype]))
+    return x.new_tensor(amax, dtype=torch.float32)
+
+
+def quantize_fp4(x: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, context: Tensor | None) -> None:
+    given = Context() if context is None else Context(*context.tolist())
+    _KERNELS.quantize(Dense(_matrices(x), VALUE_TYPES[x.dtype]), config, [given], _matrices(codes), _matrices(scales))
+
+
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
 
@@ -86,6 +96,13 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
     _KERNELS.dequantize(Coded(coded, factors, config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype]))
     if transposed:
         values.copy_(restored.mT)
+
+
+def dequantize_fp4(codes: Tensor, scales: Tensor, values: Tensor, config: KernelConfig) -> None:
+    grid = _matrices(scales)
+    factors = _E8M0_VALUES[grid] if config.scales == E8M0 else grid.view(np.float32)
+    coded = Coded(_matrices(codes), factors, config.codes, config.block)
+    _KERNELS.dequantize(coded, Dense(_matrices(values), VALUE_TYPES[values.dtype]))
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

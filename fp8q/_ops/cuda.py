@@ -95,6 +95,14 @@ def quantize_weight(
         run(_weight_plan(weight.shape[-2:], weight.dtype, _aligned(*tensors[:2]), config, True), *tensors)
 
 
+def find_amax(x: Tensor) -> Tensor:
+    return find_amaxes(x.view(1, -1)).view(())
+
+
+def quantize_fp4(x: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, context: Tensor | None) -> None:
+    quantize_weight(x.view(-1, x.shape[-1]), codes, scales, config, None if context is None else context[None])
+
+
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     if x.mT.is_contiguous() or max(x.shape) >= 2**31:  # laid out as the codes are, or beyond the kernel's strides
         quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
@@ -119,6 +127,12 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         aligned=_aligned(codes),
     )
     run(plans.dequantize(matrices, options.config), values, codes, scales)
+
+
+def dequantize_fp4(codes: Tensor, scales: Tensor, values: Tensor, config: KernelConfig) -> None:
+    codes, scales = codes.contiguous(), scales.contiguous()
+    matrices = plans.Matrices(VALUE_TYPES[values.dtype], *_split(values.shape, batched=False), aligned=_aligned(codes))
+    run(plans.dequantize(matrices, config), values, codes, scales)
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

@@ -1,12 +1,40 @@
-"""The public inverses. Each returns codes * scale, computed in fp32 and rounded to `dtype` without overflow."""
+"""The public inverses. Each returns codes * scale, computed in fp32 and rounded to `dtype` without overflow.
+
+Scales that a quantizer gives as fp32 may also be bf16, fp16 or E8M0, as checkpoints hold them. uint8 stands for E8M0.
+"""
 
 import torch
 from torch import Tensor
 
 from fp8q._ops import library
-from fp8q._ops.checks import check_block, check_companion, check_dtype, check_shape, check_size, check_tensor
-from fp8q._ops.options import CODE_TYPES, SCALE_BYTES, VALUE_TYPES, Options, count_rows, mxfp8_options, scale_shape
-from fp8q._schemes import WHOLE
+from fp8q._ops.checks import (
+    check_block,
+    check_companion,
+    check_dtype,
+    check_global_scale,
+    check_shape,
+    check_size,
+    check_tensor,
+)
+from fp8q._ops.options import (
+    CODE_TYPES,
+    E8M0_LAYOUTS,
+    FP4_PAIRS,
+    SCALE_BYTES,
+    SCALE_TYPES,
+    VALUE_TYPES,
+    Options,
+    count_rows,
+    fp4_scale_shape,
+    mxfp8_options,
+    scale_shape,
+)
+from fp8q._schemes import MXFP4, NVFP4, WHOLE
+
+
+def _check_flat_or_shaped(scales: Tensor, shape: tuple[int, ...]) -> None:
+    """Matmul libraries pass one-byte scales flat."""
+    check_shape("scales", scales, shape, (count_rows(shape) * shape[-1],))
 
 
 def _dequantize(
@@ -18,18 +46,21 @@ def _dequantize(
         check_shape("scales", scales, shape, (1,), (1, 1))
     elif options.block_cols == WHOLE:
         check_shape("scales", scales, shape[:-1], shape)
-    elif scales.dtype == torch.uint8:  # matmul libraries pass these flat
-        check_shape("scales", scales, shape, (count_rows(shape) * shape[-1],))
+    elif options.layout in E8M0_LAYOUTS:
+        _check_flat_or_shaped(scales, shape)
     else:
         check_shape("scales", scales, shape)
+    layout = options.layout
+    if scales.dtype in SCALE_BYTES:
+        scales, layout = scales.view(torch.uint8), "mx_swizzled" if options.swizzled else "mx"
     return library.dequantize(
-        codes, scales.reshape(shape), dtype, transposed, options.block_rows, options.block_cols, options.layout
+        codes, scales.reshape(shape), dtype, transposed, options.block_rows, options.block_cols, layout
     )
 
 
 def _check(codes: Tensor, scales: Tensor, dimensions: int) -> None:
     check_tensor("codes", codes, CODE_TYPES, dimensions)
-    check_companion("scales", scales, (torch.float32,), codes)
+    check_companion("scales", scales, SCALE_TYPES, codes)
 
 
 def dequantize_rows(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -72,7 +103,42 @@ def dequantize_mxfp8(
     """
     check_tensor("codes", codes, (torch.float8_e4m3fn,), 1)
     check_companion("scales", scales, SCALE_BYTES, codes)
-    return _dequantize(codes, scales.view(torch.uint8), dtype, mxfp8_options(swizzled))
+    return _dequantize(codes, scales, dtype, mxfp8_options(swizzled))
+
+
+def dequantize_mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inverse of `quantize_mxfp4`: codes [..., C] give [..., 2 * C]. Scales may be flat."""
+    check_tensor("codes", codes, FP4_PAIRS, 1)
+    check_companion("scales", scales, SCALE_BYTES, codes)
+    shape = fp4_scale_shape(codes.shape, MXFP4)
+    _check_flat_or_shaped(scales, shape)
+    check_dtype("dtype", dtype, VALUE_TYPES)
+    return library.dequantize_mxfp4(codes.view(torch.uint8), scales.view(torch.uint8).reshape(shape), dtype)
+
+
+def dequantize_nvfp4(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    *,
+    swizzled: bool = True,
+    global_scale_divides: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """The inverse of `quantize_nvfp4`: codes [..., C] give [..., 2 * C]. Scales may be flat, or E4M3 as uint8.
+
+    Pass swizzled=False for the scales of an `nvfp4` checkpoint, and global_scale_divides=False too if it is ModelOpt's.
+    Both layouts can have the same shape, and then the wrong choice gives wrong values and no error.
+    """
+    check_tensor("codes", codes, FP4_PAIRS, 1)
+    check_companion("scales", scales, (torch.float8_e4m3fn, torch.uint8), codes)
+    shape = fp4_scale_shape(codes.shape, NVFP4, swizzled)
+    _check_flat_or_shaped(scales, shape)
+    check_global_scale(global_scale, codes)
+    check_dtype("dtype", dtype, VALUE_TYPES)
+    return library.dequantize_nvfp4(
+        codes.view(torch.uint8), scales.reshape(shape), dtype, global_scale, bool(global_scale_divides), bool(swizzled)
+    )
 
 
 def dequantize_columns_transposed(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:

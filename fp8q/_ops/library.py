@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fp8q._kernels.config import TILE_COLUMNS, TILE_ROWS, KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
-from fp8q._ops.options import Options, empty_results
-from fp8q._schemes import WHOLE
+from fp8q._ops.global_scale import as_context, folded_scales, global_scales, nan_if_unusable
+from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config, fp4_scale_shape
+from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 # Not torch.library.custom_op, whose wrappers cost more than a small kernel and import the compiler on first use.
 _LIBRARY = torch.library.Library("fp8q", "DEF")
@@ -97,8 +98,70 @@ def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool
 )
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
     values = _empty_values(codes, scales, dtype, transposed)
+    if scales.dtype in (torch.bfloat16, torch.float16):
+        scales = scales.detach().float()
     if codes.numel():
         _backend(codes.is_cuda).dequantize(codes, scales, values, Options(codes.dtype, *block), transposed)
+    return values
+
+
+@_define("(Tensor x) -> (Tensor, Tensor)", lambda x: empty_fp4_results(x, MXFP4))
+def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = empty_fp4_results(x, MXFP4)
+    if x.numel():
+        _backend(x.is_cuda).quantize_fp4(x.detach().contiguous(), codes, scales, fp4_config(MXFP4, x.dtype), None)
+    return codes, scales
+
+
+def _empty_nvfp4(x: Tensor, _: Tensor | None, divides: bool, swizzled: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return *empty_fp4_results(x, NVFP4, swizzled), x.new_empty((), dtype=torch.float32)
+
+
+@_define("(Tensor x, Tensor? global_scale, bool divides, bool swizzled) -> (Tensor, Tensor, Tensor)", _empty_nvfp4)
+def quantize_nvfp4(
+    x: Tensor, global_scale: Tensor | None, divides: bool, swizzled: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, backend = x.detach().contiguous(), _backend(x.is_cuda)
+    if global_scale is None:
+        amax = backend.find_amax(x) if x.numel() else x.new_zeros((), dtype=torch.float32)
+        global_scale = global_scales(amax, NVFP4.codes, divides)
+    global_scale = nan_if_unusable(global_scale.detach().float().view(()))
+    codes, scales = empty_fp4_results(x, NVFP4)
+    if x.numel():
+        backend.quantize_fp4(x, codes, scales, fp4_config(NVFP4, x.dtype), as_context(global_scale, divides))
+    if swizzled:  # the kernel would give the padding the least E4M3 scale, where matmuls want zero
+        grid = scales.view(torch.uint8).view(count_rows(scales.shape), scales.shape[-1])
+        scales = swizzle(grid).view(scales.dtype)
+    return codes, scales, global_scale
+
+
+def _empty_fp4_values(codes: Tensor, _: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:
+    return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
+
+
+@_define("(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor", _empty_fp4_values)
+def dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    values = _empty_fp4_values(codes, scales, dtype)
+    if codes.numel():
+        config = KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)
+        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, config)
+    return values
+
+
+@_define(
+    "(Tensor codes, Tensor scales, ScalarType dtype, Tensor global_scale, bool divides, bool swizzled) -> Tensor",
+    _empty_fp4_values,
+)
+def dequantize_nvfp4(
+    codes: Tensor, scales: Tensor, dtype: torch.dtype, global_scale: Tensor, divides: bool, swizzled: bool
+) -> Tensor:
+    values = _empty_fp4_values(codes, scales, dtype)
+    if codes.numel():
+        scales = scales.detach().view(torch.uint8)
+        if swizzled:
+            scales = unswizzle(scales, count_rows(codes.shape), fp4_scale_shape(codes.shape, NVFP4)[-1])
+        scales = folded_scales(scales, global_scale.detach().float().view(()), divides)
+        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, KernelConfig(NVFP4.codes, NVFP4.block))
     return values
 
 

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS, INT8
 from fp8q._kernels.config import KernelConfig, swizzled_shape
-from fp8q._schemes import MXFP8, WHOLE
+from fp8q._schemes import MXFP8, WHOLE, Scheme
 
 VALUE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in FLOATS.values()}
 CODE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in BYTE_CODES.values()}
 SCALE_BYTES = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_TYPES = (*VALUE_TYPES, *SCALE_BYTES)  # in which checkpoints hold the scales of 8-bit codes
+FP4_PAIRS = (torch.uint8, torch.float4_e2m1fn_x2)
 
 COLUMN_ALIGNMENTS = {"column": 1, "column_tma": 4}  # TMA wants each column of scales to start at a multiple of 16 bytes
 E8M0_LAYOUTS = ("mx", "mx_swizzled")
@@ -71,3 +73,20 @@ def empty_results(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     step = COLUMN_ALIGNMENTS[options.layout]
     stored = x.new_empty((*leading, across, (rows + step - 1) // step * step), dtype=torch.float32)
     return codes, stored.mT.narrow(-2, 0, rows)
+
+
+def fp4_config(scheme: Scheme, values: torch.dtype) -> KernelConfig:
+    """As in a checkpoint: FP4 is coarse enough to round a value beyond its dtype's range, so codes have a ceiling."""
+    return KernelConfig(scheme.codes, scheme.block, scheme.scales, ceiling=VALUE_TYPES[values].ceiling)
+
+
+def fp4_scale_shape(codes: tuple[int, ...], scheme: Scheme, swizzled: bool = False) -> tuple[int, ...]:
+    pairs = scheme.block[1] // 2
+    across = (codes[-1] + pairs - 1) // pairs
+    return swizzled_shape(count_rows(codes), across) if swizzled else (*codes[:-1], across)
+
+
+def empty_fp4_results(x: Tensor, scheme: Scheme, swizzled: bool = False) -> tuple[Tensor, Tensor]:
+    codes = x.new_empty((*x.shape[:-1], (x.shape[-1] + 1) // 2), dtype=torch.uint8)
+    scale_type = torch.uint8 if scheme.scales == E8M0 else torch.float8_e4m3fn
+    return codes, x.new_empty(fp4_scale_shape(codes.shape, scheme, swizzled), dtype=scale_type)

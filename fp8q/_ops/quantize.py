@@ -12,7 +12,15 @@ from torch import Tensor
 from fp8q._dtypes import F32
 from fp8q._errors import UsageError
 from fp8q._ops import library
-from fp8q._ops.checks import check_block, check_buffer, check_dtype, check_shape, check_size, check_tensor
+from fp8q._ops.checks import (
+    check_block,
+    check_buffer,
+    check_dtype,
+    check_global_scale,
+    check_shape,
+    check_size,
+    check_tensor,
+)
 from fp8q._ops.options import CODE_TYPES, COLUMN_ALIGNMENTS, VALUE_TYPES, Options, mxfp8_options
 from fp8q._schemes import WHOLE
 
@@ -90,6 +98,32 @@ def quantize_mxfp8(x: Tensor, *, swizzled: bool = True, alignment: int = 32, pdl
     """
     check_size("alignment", alignment)
     return _quantize(x, 1, mxfp8_options(swizzled, alignment, bool(pdl)))
+
+
+def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    """E2M1 codes, two to a uint8, and an E8M0 scale, as uint8, for each 32 of them.
+
+    x [..., K] gives codes [..., ceil(K / 2)], the even column in the low nibble, and scales [..., ceil(K / 32)].
+    """
+    check_tensor("x", x, VALUE_TYPES, 1)
+    return library.quantize_mxfp4(x)
+
+
+def quantize_nvfp4(
+    x: Tensor, global_scale: Tensor | None = None, *, swizzled: bool = True, global_scale_divides: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes as `quantize_mxfp4` packs them, an E4M3 scale for each 16, and one fp32 global scale for all of x.
+
+    global_scale: one number on x's device, to use in place of 2688 / amax. If x holds NaN or Inf and none is given,
+        or if it is not between 2**-118 and 2**118, the one that is returned is NaN.
+    swizzled: scales are as `swizzle_scales` returns them, leading dimensions as rows; else [..., ceil(K / 16)].
+        The command line's `nvfp4` is swizzled=False.
+    global_scale_divides: x ≈ codes * scale / global_scale, as in compressed-tensors. ModelOpt's multiplies.
+    """
+    check_tensor("x", x, VALUE_TYPES, 1)
+    if global_scale is not None:
+        check_global_scale(global_scale, x)
+    return library.quantize_nvfp4(x, global_scale, bool(global_scale_divides), bool(swizzled))
 
 
 def quantize_columns_transposed(x: Tensor) -> tuple[Tensor, Tensor]:

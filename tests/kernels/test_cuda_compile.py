@@ -1,15 +1,18 @@
 """Compiling the GPU kernels, and refusing a GPU that cannot run them. None of it needs a GPU."""
 
 import sys
+from itertools import product
 
 import pytest
+import torch
 
 from fp8q._dtypes import BF16, E4M3, E5M2, F16, F32, INT8
 from fp8q._errors import DeviceError
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import cache, gpu, plans
 from fp8q._kernels.cuda.launch import Factors, Pages
-from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4_GROUP, MXFP8, NVFP4, SCHEMES, WHOLE
+from fp8q._ops.options import fp4_config
+from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4_GROUP, MXFP4, MXFP8, NVFP4, SCHEMES, WHOLE
 
 pytest.importorskip("triton")
 
@@ -44,12 +47,19 @@ LAUNCHES = {
     "feedback": plans.feedback(for_checkpoints(NVFP4).variant.spec.config, 16, 1, 4096, 4096, range(8)),
     "page-table": plans.page_table(1, Pages(1, 1), (32, 32, 64)),
 }
+# Other settings of the same programs, which one architecture is enough for.
+ON_HOPPER = {
+    "mxfp4": plans.quantize(MATRIX, fp4_config(MXFP4, torch.bfloat16), Factors(), pdl=True),
+    "nvfp4": plans.quantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), None, pdl=True),
+    "dequantize-mxfp4": plans.dequantize(MATRIX, KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)),
+    "dequantize-nvfp4": plans.dequantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block)),
+    "dequantize-e8m0-blocks": plans.dequantize(MATRIX, KernelConfig(E4M3, FP8_BLOCK.block, MXFP8.scales)),
+}
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90, 100])
-@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize(("name", "arch"), [*product(LAUNCHES, [80, 89, 90, 100]), *product(ON_HOPPER, [90])])
 def test_compiles_to_exact_arithmetic_and_wide_loads(name, arch):
-    variant = LAUNCHES[name].variant
+    variant = (LAUNCHES | ON_HOPPER)[name].variant
     ptx = compile_variant(variant, arch).asm["ptx"]
     for inexact in (".ftz", ".approx", "div.full", "cvt.rn.satfinite.e4m3x2.f16"):
         assert inexact not in ptx

@@ -19,6 +19,11 @@ def everything(x):
     for case in MAIN.values():
         codes, scales = case.quantize(x)
         results += [codes, scales, case.dequantize(codes, scales)]
+    mxfp4, nvfp4 = ops.quantize_mxfp4(x), ops.quantize_nvfp4(x)
+    results += [*mxfp4, ops.dequantize_mxfp4(*mxfp4), *nvfp4, ops.dequantize_nvfp4(*nvfp4)]
+    results += ops.quantize_nvfp4(x, x[0, 0].abs(), swizzled=False, global_scale_divides=False)
+    codes, scales = ops.quantize_groups(x, 32)
+    results += [ops.dequantize_groups(codes, held, 32) for held in (scales.bfloat16(), mxfp4[1])]
     linear = ops.quantize_mxfp8(x, swizzled=False)[1]
     results.append(ops.unswizzle_scales(ops.swizzle_scales(linear), *linear.shape))
     buffers = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[0], dtype=torch.float32)
@@ -43,7 +48,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(where):
     with Recorder() as recorder:
         everything(random((5, 160)).to(where))
-    assert len({function for function, _ in recorder.calls}) == 7
+    assert len({function for function, _ in recorder.calls}) == 11
     for function, args in recorder.calls:
         # opcheck compares its inputs with allclose, which torch lacks for FP8.
         fp8 = torch.float8_e4m3fn

@@ -89,6 +89,23 @@ def test_a_non_finite_block_becomes_nan_and_spares_the_others(device, name, pois
     assert torch.equal(values.isnan(), hit) and torch.equal(values[~hit], clean[~hit])
 
 
+@pytest.mark.parametrize("name", ["rows", "groups-tma", "blocks", "tensor", "columns"])
+def test_scales_as_checkpoints_hold_them(device, name):
+    case = MAIN[name]
+    codes, scales = case.quantize(random((5, 160)).to(device))
+    for held_as in (torch.bfloat16, torch.float16, torch.float8_e8m0fnu):
+        held = scales.to(held_as)
+        expected = case.dequantize(codes, held.float())
+        assert_same([case.dequantize(codes, held)], [expected])
+    assert_same([case.dequantize(codes, held.view(torch.uint8))], [expected])
+
+
+def test_the_least_and_the_last_e8m0_scales(device):
+    codes = torch.ones(3, 1).to(device, torch.float8_e4m3fn)
+    least, most, last = ops.dequantize_rows(codes, torch.tensor([0, 254, 255], dtype=torch.uint8, device=device))
+    assert (least.item(), most.item()) == (2.0**-127, 2.0**127) and last.isnan()
+
+
 def test_dequantize_saturates(device):
     x = torch.tensor([[1e6, -1e6, 0.0]], device=device)
     assert ops.dequantize_rows(*ops.quantize_rows(x), dtype=torch.float16).tolist() == [[65504, -65504, 0]]
@@ -126,6 +143,7 @@ def test_swizzle(device, shape):
 
 X = torch.zeros(4, 256)
 CODES = X.to(torch.float8_e4m3fn)
+PAIRS, ONE = torch.zeros(4, 128, dtype=torch.uint8), torch.ones(())
 MISTAKES = {
     "must be a torch.Tensor": lambda: ops.quantize_rows(X.numpy()),
     "must be a dense tensor": lambda: ops.quantize_rows(X.to_sparse()),
@@ -148,6 +166,16 @@ MISTAKES = {
     "is on meta": lambda: ops.dequantize_rows(CODES, torch.empty(4, device="meta")),
     r"shape \[4, 2\], not \[4, 4\]": lambda: ops.dequantize_groups(CODES, torch.empty(4, 4)),
     r"shape \[128, 8\]": lambda: ops.dequantize_mxfp8(CODES, torch.empty(4, 8, dtype=torch.uint8)),
+    "dtype of scales must be": lambda: ops.dequantize_rows(CODES, torch.empty(4).double()),
+    r"shape \[4, 2\], not \[8\]": lambda: ops.dequantize_groups(CODES, torch.empty(8, dtype=torch.uint8)),
+    "1 or more dimensions": lambda: ops.quantize_mxfp4(X[0, 0]),
+    "global_scale must be a torch.Tensor": lambda: ops.quantize_nvfp4(X, 1.0),
+    "global_scale is on meta": lambda: ops.quantize_nvfp4(X, ONE.to("meta")),
+    "global_scale must have the shape": lambda: ops.dequantize_nvfp4(PAIRS, CODES[:, :16], X[0], swizzled=False),
+    "dtype of codes must be torch.uint8": lambda: ops.dequantize_mxfp4(CODES, PAIRS[:, :8]),
+    r"shape \[4, 8\], not \[4, 16\]": lambda: ops.dequantize_mxfp4(PAIRS, PAIRS[:, :16]),
+    r"shape \[128, 16\], not \[4, 16\]": lambda: ops.dequantize_nvfp4(PAIRS, CODES[:, :16], ONE),
+    "dtype must be torch.bfloat16": lambda: ops.dequantize_mxfp4(PAIRS, PAIRS[:, :8], dtype=torch.int8),
     "swizzled must have the shape": lambda: ops.unswizzle_scales(torch.empty(128, 4, dtype=torch.uint8), 129, 4),
 }
 

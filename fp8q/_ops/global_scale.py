@@ -1,0 +1,36 @@
+"""NVFP4's global scale, worked out on the tensor's own device so that nothing waits for a GPU."""
+
+from math import nan
+
+import torch
+from torch import Tensor
+
+from fp8q._dtypes import E4M3, DType
+from fp8q._kernels.interface import MAX_GLOBAL_SCALE
+
+
+def global_scales(amaxes: Tensor, codes: DType, divides: bool) -> Tensor:
+    """For each amax, the global scale under which it takes the largest code and the largest E4M3 scale."""
+    largest = E4M3.qmax * codes.qmax
+    # A GPU divides exactly only by a tensor. For a Python number it multiplies by the reciprocal.
+    largest_product = torch.full_like(amaxes, largest)
+    floored = torch.where(amaxes == 0, largest_product, amaxes.clamp_min(largest / MAX_GLOBAL_SCALE))
+    return largest_product / floored if divides else floored / largest_product
+
+
+def nan_if_unusable(global_scale: Tensor) -> Tensor:
+    """A copy, which is NaN if the kernels cannot work with the value. To raise an error would mean to wait."""
+    within_range = global_scale.clamp(1 / MAX_GLOBAL_SCALE, MAX_GLOBAL_SCALE)
+    return global_scale.masked_fill(global_scale != within_range, nan)
+
+
+def as_context(global_scale: Tensor, divides: bool) -> Tensor:
+    """[3]: an unused amax, the multiplier and the divisor. NaN becomes 1, so that all devices make the same codes."""
+    factor, one = global_scale.nan_to_num(1.0), torch.ones_like(global_scale)
+    return torch.stack([one, one, factor] if divides else [one, factor, one])
+
+
+def folded_scales(scales: Tensor, global_scale: Tensor, divides: bool) -> Tensor:
+    """The fp32 numbers that multiply the codes, from E4M3 scales."""
+    values = scales.view(torch.float8_e4m3fn).float()
+    return values.div_(global_scale) if divides else values.mul_(global_scale)

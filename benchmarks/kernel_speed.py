@@ -1,10 +1,11 @@
 """Time fp8q.ops on one GPU beside a device copy and torch.compile, and print the tables in Markdown."""
 
+import argparse
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,13 @@ class Kernel(NamedTuple):
     quantize: Callable[[Tensor], Any]
     dequantize: Callable[..., Tensor]
     formula: Callable[[Tensor], Any] | None = None
+    bytes_each: float = 3  # read and written for an element, leaving out the scales
+
+
+@cache
+def fixed_global_scale() -> Tensor:
+    """About what the inputs' amax would give. The first call comes before any graph is captured."""
+    return torch.tensor(2e4, device="cuda")
 
 
 KERNELS = {
@@ -55,6 +63,14 @@ KERNELS = {
         ops.quantize_columns_transposed, ops.dequantize_columns_transposed, columns_in_torch
     ),
     "FP8 per tensor": Kernel(ops.quantize_tensor, ops.dequantize_tensor, lambda x: in_torch(x, None, None)),
+    "MXFP4": Kernel(ops.quantize_mxfp4, ops.dequantize_mxfp4, bytes_each=2.5),
+    "NVFP4, linear scales": Kernel(
+        partial(ops.quantize_nvfp4, swizzled=False), partial(ops.dequantize_nvfp4, swizzled=False), bytes_each=2.5
+    ),
+    "NVFP4, swizzled scales": Kernel(ops.quantize_nvfp4, ops.dequantize_nvfp4, bytes_each=2.5),
+    "NVFP4, swizzled scales, given global scale": Kernel(
+        lambda x: ops.quantize_nvfp4(x, fixed_global_scale()), ops.dequantize_nvfp4, bytes_each=2.5
+    ),
 }
 
 
@@ -99,11 +115,12 @@ def print_header(title: str, *cells: str) -> None:
     print_row("---", *["---:"] * len(cells))
 
 
-def report_bandwidth() -> None:
+def report_bandwidth(kernels: dict[str, Kernel]) -> None:
     inputs = [make_inputs(shape, VALUES // (shape[0] * shape[1])) for shape in SHAPES]
 
-    def rates(function: Callable[..., Any], sets: Sequence[Any] = inputs, bytes_each: int = 3) -> list[float]:
-        return [bytes_each * calls[0][0].numel() / graph_seconds(function, calls) / 1e9 for calls in sets]
+    def rates(function: Callable[..., Any], bytes_each: float, sets: Sequence[Any] = inputs) -> list[float]:
+        seconds = (graph_seconds(function, calls) for calls in sets)
+        return [bytes_each * rows * columns / each / 1e9 for (rows, columns), each in zip(SHAPES, seconds, strict=True)]
 
     copy = rates(torch.clone, bytes_each=4)
 
@@ -113,31 +130,43 @@ def report_bandwidth() -> None:
     shapes = (f"{rows}×{columns}" for rows, columns in SHAPES)
     print_header("GB/s, and shares of the copy's rate", *shapes, "share", "torch.compile", "dequantize")
     print_row("copy", *(f"{figure:.0f}" for figure in copy), share(copy), "", "")
-    for name, kernel in KERNELS.items():
+    for name, kernel in kernels.items():
         torch.compiler.reset()
-        ours = rates(kernel.quantize)
-        compiled = share(rates(torch.compile(kernel.formula, dynamic=False))) if kernel.formula else ""
+        ours = rates(kernel.quantize, kernel.bytes_each)
+        formula = torch.compile(kernel.formula, dynamic=False) if kernel.formula else None
+        compiled = share(rates(formula, kernel.bytes_each)) if formula else ""
         coded = [[kernel.quantize(x) for (x,) in calls] for calls in inputs]
-        inverse = rates(partial(kernel.dequantize, dtype=torch.bfloat16), coded)
+        inverse = rates(partial(kernel.dequantize, dtype=torch.bfloat16), kernel.bytes_each, coded)
         print_row(name, *(f"{figure:.0f}" for figure in ours), share(ours), compiled, share(inverse))
 
 
-def report_latency() -> None:
+def report_latency(kernels: dict[str, Kernel]) -> None:
     inputs = [make_inputs(shape, 50) for shape in DECODE_SHAPES]
     print_header("Microseconds a call", *(f"{rows}×{columns}" for rows, columns in DECODE_SHAPES), "eager, on the host")
-    for name, kernel in KERNELS.items():
+    for name, kernel in kernels.items():
         times = [graph_seconds(kernel.quantize, calls) for calls in inputs]
         times.append(host_seconds(kernel.quantize, *inputs[1][0]))
         print_row(name, *(f"{seconds * 1e6:.1f}" for seconds in times))
 
 
+def chosen_kernels() -> dict[str, Kernel]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="TEXT", help="time only the rows whose names contain one of these")
+    texts = parser.parse_args().rows or [""]
+    for text in texts:
+        if not any(text.lower() in name.lower() for name in KERNELS):
+            parser.error(f"No row's name contains {text!r}. The rows are: {'; '.join(KERNELS)}.")
+    return {name: kernel for name, kernel in KERNELS.items() if any(text.lower() in name.lower() for text in texts)}
+
+
 def main() -> None:
+    kernels = chosen_kernels()
     if not torch.cuda.is_available():
         print("The kernel benchmark needs a CUDA GPU, and there is none.", file=sys.stderr)
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    report_bandwidth()
-    report_latency()
+    report_bandwidth(kernels)
+    report_latency(kernels)
 
 
 if __name__ == "__main__":

@@ -136,3 +136,13 @@ def test_a_script_that_cannot_run_here_still_imports(path, monkeypatch):
 @pytest.mark.parametrize("path", files("**/*.sh"))
 def test_a_shell_script_parses(path):
     assert subprocess.run(["bash", "-n", ROOT / path]).returncode == 0
+
+
+def test_the_kernel_benchmark_times_only_the_chosen_rows(monkeypatch, capsys):
+    chosen = runpy.run_path(str(ROOT / "benchmarks/kernel_speed.py"))["chosen_kernels"]
+    monkeypatch.setattr(sys, "argv", ["kernel_speed.py", "mxfp4", "FP8 rows"])
+    assert list(chosen()) == ["FP8 rows", "MXFP4"]
+    sys.argv.append("fp5")
+    with pytest.raises(SystemExit):
+        chosen()
+    assert "No row's name contains 'fp5'" in capsys.readouterr().err

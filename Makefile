@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-wheel: $(VENV)/.installed
+wheel:
 	PYTHON="$(PYTHON)" scripts/check_wheel.sh
 
 bench: $(VENV)/.installed

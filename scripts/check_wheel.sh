@@ -6,8 +6,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "$checkout/scripts/make_venv.sh" "$scratch/venv"
 PATH="$scratch/venv/bin:$PATH"
-rm -rf "$checkout/build" "$checkout/dist"
-pip wheel -q --no-deps -w "$checkout/dist" "$checkout"
+rm -rf "$checkout/dist"
+# Build from a copy, so that no stale build folder is packed and an editable install can run meanwhile.
+mkdir "$scratch/source"
+(cd "$checkout" && cp -R fp8q pyproject.toml README.md LICENSE "$scratch/source")
+pip wheel -q --no-deps -w "$checkout/dist" "$scratch/source"
 pip install -q "$checkout"/dist/fp8q-*.whl
 cd "$scratch"
 fp8q --version

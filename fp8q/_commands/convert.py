@@ -43,13 +43,13 @@ def convert(request: Request, runner: "Runner | None") -> Conversion:
     if runner is None:
         reports = [report(step.source, step.target, step.reason) for step in plan.steps]
         return _as_planned(request, reports, announce(plan.notices))
-    from fp8q._commands.production import produce, total_sqnr_db
+    from fp8q._commands.production import produce
 
-    written, reports, notices = produce(request, output, runner)
+    written, reports, sqnr_db, notices = produce(request, output, runner)
     return replace(
         _as_planned(request, reports, notices),
         dry_run=False,
-        sqnr_db=total_sqnr_db(written),
+        sqnr_db=sqnr_db,
         devices=dict(written.devices),
         resumed_bytes=written.resumed,
     )

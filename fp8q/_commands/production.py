@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -41,6 +41,13 @@ from fp8q._writing.writer import Writer, Written, constant_extent
 _CALIBRATION_FIELDS = ("method", "seed", "text", "text_digest", "tokens", "sequence_length")
 
 
+class Produced(NamedTuple):
+    written: Written
+    reports: list[TensorReport]
+    sqnr_db: float | None  # of all the quantized weights
+    notices: list[str]
+
+
 def start_runner(options: WriteOptions, ray: str | None) -> Runner:
     if ray is None:
         return LocalRunner(start_executor(options))
@@ -51,8 +58,8 @@ def start_runner(options: WriteOptions, ray: str | None) -> Runner:
     return Cluster(ray, *device_and_memory(options))
 
 
-def produce(request: Request, output: Path, runner: Runner) -> tuple[Written, list[TensorReport], list[str]]:
-    """Write and publish the output. Returns what was written, each tensor's report, and the notices."""
+def produce(request: Request, output: Path, runner: Runner) -> Produced:
+    """Write and publish the output."""
     source, options = request.plan.source, request.options
     stamps = {name: source.folder.stamp(name) for name in source.extras}
     staging = Staging(output, options.get("overwrite", False), options.get("fsync", True), stamps)
@@ -73,11 +80,13 @@ def produce(request: Request, output: Path, runner: Runner) -> tuple[Written, li
         reports = _reports(plan, written.weights)
         if stage := request.calibration:
             reports = [replace(each, output_error=stage.output_error.get(each.name)) for each in reports]
+        sqnr_db, _ = figures(ErrorStats.total(result.stats for result in written.weights.values()))
         for name, content in plan.documents.items():
             staging.write(name, content)
-        staging.write_lines(MANIFEST, _manifest(request, written, reports, output).render())
+        staging.write_lines(MANIFEST, _manifest(request, written, reports, sqnr_db, output).render())
         staging.publish([*plan.sizes, MANIFEST])
-    return written, reports, notices + announce([*written.notices, *_about_poor_results(plan, reports)])
+    notices += announce([*written.notices, *_about_poor_results(plan, reports)])
+    return Produced(written, reports, sqnr_db, notices)
 
 
 def _write_tensors(request: Request, staging: Staging, writer: Writer, runner: Runner) -> tuple[Written, list[str]]:
@@ -101,10 +110,6 @@ def _write_tensors(request: Request, staging: Staging, writer: Writer, runner: R
     label = "Quantizing" if request.plan.format else "Dequantizing"
     with progress(label, writer.progress_bytes(writer.files), "B") as advance:
         return runner.run(writer, writer.files, advance), notices
-
-
-def total_sqnr_db(written: Written) -> float | None:
-    return figures(ErrorStats.total(result.stats for result in written.weights.values()))[0]
 
 
 def _reports(plan: Plan, results: dict[str, WeightResult]) -> list[TensorReport]:
@@ -164,10 +169,11 @@ def _fingerprint(request: Request) -> str:
     return digest.hexdigest()
 
 
-def _manifest(request: Request, written: Written, reports: list[TensorReport], output: Path) -> Manifest:
+def _manifest(
+    request: Request, written: Written, reports: list[TensorReport], sqnr_db: float | None, output: Path
+) -> Manifest:
     plan = request.plan
     files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
-    sqnr_db = total_sqnr_db(written)
     return Manifest(
         format=plan.format.name if plan.format else None,
         options=request.recorded,

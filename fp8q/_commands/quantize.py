@@ -16,7 +16,7 @@ from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_
 from fp8q._commands.request import Request
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._planning.choices import Choices, asks_for_calibration, parse_choices
+from fp8q._planning.choices import asks_for_calibration, parse_choices
 from fp8q._planning.kept_schemes import for_quantized_source
 from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.plan import Plan
@@ -28,7 +28,6 @@ from fp8q._weights import Quantized
 if TYPE_CHECKING:  # each is imported only by a run that uses it
     from fp8q._calibration.stage import CalibrationStage
     from fp8q._checkpoint.importance import Importance
-    from fp8q._commands.target_size import MixStage
 
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
@@ -52,7 +51,9 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         choices = choices_like(release, choices, scales_given=bool(options.get("scales")))
         plan = plan_like(model, release, choices, options.get("allow_missing_mtp", False))
     elif choices.target_size:
-        mix = _prepare_mix(model, choices, options)
+        from fp8q._commands.target_size import MixStage
+
+        mix = MixStage(model, choices, options)
         plan = mix.plan
     else:
         choices = for_quantized_source(model, choices)
@@ -75,12 +76,6 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
     with quiet_transformers("quantize --calibrate"):
         request.calibration = _prepare_calibration(model, plan, options)
         return convert(request, runner)
-
-
-def _prepare_mix(model: Model, choices: Choices, options: QuantizeOptions) -> "MixStage":
-    from fp8q._commands.target_size import MixStage
-
-    return MixStage(model, choices, options)
 
 
 def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> "CalibrationStage":

@@ -82,9 +82,7 @@ class QuantizeRows(Action):
         codes = chunk.stored["codes"]
         scales = packing.scales_buffer(chunk.stored, self.part, self.encoding)
         errors = kernels.quantize(chunk.values, self.config, contexts, codes, scales)
-        for name, error in zip(chunk.names, errors, strict=True):
-            if not error.finite:
-                raise NotFiniteError.in_tensor(name)
+        _require_finite(chunk.names, errors)
         unpacked = Unpacked(codes, scales, packing.global_scales(contexts, self.encoding))
         packing.pack(unpacked, self.part, self.encoding, chunk.stored)
         return errors
@@ -123,9 +121,7 @@ class RepackRows(Action):
                 given = given._replace(global_scale=np.reciprocal(given.global_scale))
         packing.pack(given, self.part, self.encoding, chunk.stored)
         errors = MeasureError(self.encoding, self.part)(kernels, chunk)
-        for name, error in zip(chunk.names, errors, strict=True):
-            if not error.finite:
-                raise NotFiniteError.in_tensor(name)
+        _require_finite(chunk.names, errors)
         return errors
 
     def _for_each_group(self, scales: Floats) -> Floats:
@@ -175,3 +171,9 @@ class CompareBytes(Action):
         word = np.uint8 if source.shape[1] % 8 else np.uint64
         differing = (source.view(word) != target.view(word)).any(axis=1)
         return [ErrorStats(mismatches=differs) for differs in differing.tolist()]
+
+
+def _require_finite(names: list[str], errors: list[ErrorStats]) -> None:
+    for name, error in zip(names, errors, strict=True):
+        if not error.finite:
+            raise NotFiniteError.in_tensor(name)

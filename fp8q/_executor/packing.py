@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8q._checkpoint.folder import Paths
-from fp8q._checkpoint.header import DTYPE_BITS
+from fp8q._checkpoint.folder import Folder, Paths
+from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._dtypes import E4M3, E8M0, DType
 from fp8q._executor import words
 from fp8q._executor.views import Locator, TensorView, WorkerBuffer
@@ -211,6 +211,11 @@ def as_floats(raw: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return raw.view(np.float16).astype(np.float32) if dtype == "F16" else raw.view(np.float32)
+
+
+def read_tensor(folder: Folder, tensor: Tensor) -> Floats:
+    """All of a small float tensor's values."""
+    return as_floats(np.frombuffer(folder.read(tensor.file, tensor.offset, tensor.size), np.uint8), tensor.dtype)
 
 
 def from_floats(raw: Bytes, dtype: str) -> Bytes:

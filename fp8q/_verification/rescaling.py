@@ -11,10 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import FLOATS
-from fp8q._executor.packing import as_floats
+from fp8q._executor.packing import read_tensor
 from fp8q._executor.specs import Pair
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ChannelFactors, Coded, Dense, Floats, Kernels
@@ -150,7 +149,7 @@ class Rescaling:
 
     def _read(self, original: Tensor, tensor: Tensor) -> tuple[Floats, Floats]:
         source, output = self._folders
-        return _read_floats(source, original), _read_floats(output, tensor)
+        return read_tensor(source, original), read_tensor(output, tensor)
 
 
 def may_be_rescaled(tensor: Tensor) -> bool:
@@ -195,10 +194,6 @@ def _gain(fit: ColumnFit, expected: Floats) -> float:
 def _misfit(fit: ColumnFit, expected: Floats) -> float:
     """The mean squared distance between the fitted factors and the expected ones, apart from a constant."""
     return float(np.nanmean(np.square(fit.factors - expected / _gain(fit, expected))))
-
-
-def _read_floats(folder: Folder, tensor: Tensor) -> Floats:
-    return as_floats(np.frombuffer(folder.read(tensor.file, tensor.offset, tensor.size), np.uint8), tensor.dtype)
 
 
 def _leaf(name: str) -> str:

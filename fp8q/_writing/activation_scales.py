@@ -7,7 +7,7 @@ import numpy as np
 from fp8q._activations import ActivationScale
 from fp8q._checkpoint.folder import Folder, locate
 from fp8q._errors import CheckpointError
-from fp8q._executor.packing import as_floats, from_floats
+from fp8q._executor.packing import from_floats, read_tensor
 
 # Loaders hold a multiplying scale in the model's dtype. Both 16-bit types hold any bf16 value in this range exactly.
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-14, 2.0**15
@@ -35,7 +35,7 @@ def _from_amax(scale: ActivationScale, amax: float) -> float:
 
 def _read(scale: ActivationScale, source: Folder) -> float:
     tensor = scale.tensor
-    values = as_floats(np.frombuffer(source.read(tensor.file, tensor.offset, tensor.size), np.uint8), tensor.dtype)
+    values = read_tensor(source, tensor)
     if values.size != 1 or not 0 < values[0] < np.inf:
         raise CheckpointError(
             f"{locate(source, tensor.file)}: {tensor.name} is not one finite, positive scale. "

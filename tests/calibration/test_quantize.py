@@ -11,7 +11,7 @@ import transformers
 import fp8q
 from fp8q._calibration import rounding, statistics
 from fp8q._calibration.residual import fit_multipliers
-from fp8q._calibration.store import LayerStore
+from tests.calibration.interrupting import interrupted_at_the_last_layer
 from tests.language_models import build, load_fp32, publish, write_text
 from tests.models import contents, raw, save, stored
 
@@ -98,15 +98,7 @@ def test_a_run_resumes_after_the_last_finished_layer(tmp_path, monkeypatch, dama
     source = publish(tmp_path / "model", build(num_hidden_layers=3))
     options = {"max_tokens": 256, "sequence_length": 16, "device": device}
     whole = quantize(source, tmp_path / "whole", **options)
-    finish = LayerStore.finish_layer
-
-    def finish_or_stop(store, layer, is_last=False):
-        if is_last:
-            raise KeyboardInterrupt
-        finish(store, layer)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LayerStore, "finish_layer", finish_or_stop)
+    with interrupted_at_the_last_layer():
         quantize(source, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
     if damaged:

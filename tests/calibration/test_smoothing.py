@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 import fp8q
 from fp8q._calibration import smoothing
 from fp8q._calibration.folds import FoldFinder
-from fp8q._calibration.store import LayerStore
 from fp8q._checkpoint.checkpoint import open_folder, read_checkpoint
 from fp8q._executor.executor import Executor
 from fp8q._executor.smoothing import _rectangles
 from fp8q._formats.reading import read_model
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._verification.comparison import Comparison
+from tests.calibration.interrupting import interrupted_at_the_last_layer
 from tests.language_models import FAMILIES, build, load_fp32, publish, write_text
 from tests.models import contents
 
@@ -187,15 +187,8 @@ def test_idle_experts_and_experts_in_parts_are_rescaled_too(tmp_path):
 
 
 def test_a_resumed_run_keeps_its_folds(source, smoothed, monkeypatch):
-    finish, output = LayerStore.finish_layer, source.with_name("resumed")
-
-    def finish_or_stop(store, layer, is_last=False):
-        if is_last:
-            raise KeyboardInterrupt
-        finish(store, layer)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LayerStore, "finish_layer", finish_or_stop)
+    output = source.with_name("resumed")
+    with interrupted_at_the_last_layer():
         quantize(source, output)
     monkeypatch.delattr(smoothing.Smoother, "folds")
     assert quantize(source, output).calibration.resumed_layers == 1

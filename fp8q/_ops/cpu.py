@@ -10,6 +10,7 @@ from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
+from fp8q._ops.global_scale import folded_scales
 from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
 from fp8q._schemes import WHOLE
 
@@ -89,6 +90,8 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
     if options.swizzled:
         across = _unswizzled_shape(codes, options)[-1]
         scales = torch.from_numpy(unswizzle(scales.numpy()[None], count_rows(codes.shape), across))
+    elif scales.is_floating_point():
+        scales = scales.detach().float()
     restored = values.new_empty(codes.shape) if transposed else values
     config = options.config
     coded, grid, out = (_matrices(tensor, options) for tensor in (codes, scales, restored))
@@ -98,9 +101,22 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         values.copy_(restored.mT)
 
 
-def dequantize_fp4(codes: Tensor, scales: Tensor, values: Tensor, config: KernelConfig) -> None:
+def dequantize_fp4(
+    codes: Tensor,
+    scales: Tensor,
+    values: Tensor,
+    config: KernelConfig,
+    global_scale: Tensor | None = None,
+    divides: bool = False,
+    swizzled: bool = False,
+) -> None:
     grid = _matrices(scales)
-    factors = _E8M0_VALUES[grid] if config.scales == E8M0 else grid.view(np.float32)
+    if swizzled:
+        grid = unswizzle(grid, count_rows(codes.shape), -(-values.shape[-1] // config.block[1]))
+    if global_scale is None:
+        factors = _E8M0_VALUES[grid]
+    else:
+        factors = folded_scales(torch.from_numpy(grid), global_scale.view(()), divides).contiguous().numpy()
     coded = Coded(_matrices(codes), factors, config.codes, config.block)
     _KERNELS.dequantize(coded, Dense(_matrices(values), VALUE_TYPES[values.dtype]))
 

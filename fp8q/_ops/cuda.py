@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
@@ -114,25 +115,40 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
-    codes, scales = codes.contiguous(), scales.contiguous()
-    rows, columns, batches = _split(codes.shape, batched=transposed or options.block_rows > 1)
+    codes, scales = codes.contiguous(), scales.contiguous() if options.swizzled else scales
+    strided = not scales.is_contiguous()
+    rows, columns, batches = _split(codes.shape, batched=transposed or strided or options.block_rows > 1)
+    if strided:
+        scales = scales.reshape(batches, -1, scales.shape[-1])
     matrices = plans.Matrices(
         VALUE_TYPES[values.dtype],
         rows,
         columns,
         batches,
         row_stride=rows if transposed else None,
+        scale_strides=(scales.stride(0), scales.stride(1), scales.stride(2)) if strided else None,
         swizzled=options.swizzled,
         transposed=transposed,
         aligned=_aligned(codes),
     )
-    run(plans.dequantize(matrices, options.config), values, codes, scales)
+    config = options.config._replace(scales=VALUE_TYPES.get(scales.dtype, E8M0))
+    run(plans.dequantize(matrices, config, pdl=True), values, codes, scales)
 
 
-def dequantize_fp4(codes: Tensor, scales: Tensor, values: Tensor, config: KernelConfig) -> None:
+def dequantize_fp4(
+    codes: Tensor,
+    scales: Tensor,
+    values: Tensor,
+    config: KernelConfig,
+    global_scale: Tensor | None = None,
+    divides: bool = False,
+    swizzled: bool = False,
+) -> None:
     codes, scales = codes.contiguous(), scales.contiguous()
-    matrices = plans.Matrices(VALUE_TYPES[values.dtype], *_split(values.shape, batched=False), aligned=_aligned(codes))
-    run(plans.dequantize(matrices, config), values, codes, scales)
+    sizes = _split(values.shape, batched=False)
+    matrices = plans.Matrices(VALUE_TYPES[values.dtype], *sizes, swizzled=swizzled, aligned=_aligned(codes))
+    launch = plans.dequantize(matrices, config, divides=divides, pdl=True)
+    run(launch, values, codes, scales, *([] if global_scale is None else [global_scale]))
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fp8q._kernels.config import TILE_COLUMNS, TILE_ROWS, KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
-from fp8q._ops.global_scale import as_context, folded_scales, global_scales, nan_if_unusable
-from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config, fp4_scale_shape
+from fp8q._ops.global_scale import as_context, global_scales, nan_if_unusable
+from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 # Not torch.library.custom_op, whose wrappers cost more than a small kernel and import the compiler on first use.
@@ -98,8 +98,6 @@ def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool
 )
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
     values = _empty_values(codes, scales, dtype, transposed)
-    if scales.dtype in (torch.bfloat16, torch.float16):
-        scales = scales.detach().float()
     if codes.numel():
         _backend(codes.is_cuda).dequantize(codes, scales, values, Options(codes.dtype, *block), transposed)
     return values
@@ -157,11 +155,8 @@ def dequantize_nvfp4(
 ) -> Tensor:
     values = _empty_fp4_values(codes, scales, dtype)
     if codes.numel():
-        scales = scales.detach().view(torch.uint8)
-        if swizzled:
-            scales = unswizzle(scales, count_rows(codes.shape), fp4_scale_shape(codes.shape, NVFP4)[-1])
-        scales = folded_scales(scales, global_scale.detach().float().view(()), divides)
-        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, KernelConfig(NVFP4.codes, NVFP4.block))
+        config, global_scale = KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), global_scale.detach().float()
+        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, config, global_scale, divides, swizzled)
     return values
 
 

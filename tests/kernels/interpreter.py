@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from fp8q._kernels.cuda.compiler import find_kernel
-from fp8q._kernels.cuda.launch import ALIGNMENT
+from fp8q._kernels.cuda.launch import ALIGNMENT, UNALIGNED_POINTERS
 from fp8q._kernels.cuda.programs import codec, scales
 
 # This arch takes the bit-level encoder. The interpreter's own FP8 cast is wrong for one value in thirty.
@@ -67,7 +67,7 @@ def interpret(launch, pointers):
     variant = launch.variant
     kernel = find_kernel(variant)
     for name, address in zip(kernel.arg_names, pointers, strict=False):
-        assert not variant.aligned or name == "scales" or address % ALIGNMENT == 0
+        assert not variant.aligned or name in UNALIGNED_POINTERS or address % ALIGNMENT == 0
     arguments = [scalar(address, f"*{to}", np.uint64) for address, to in zip(pointers, variant.pointers, strict=True)]
     arguments += [type(group)(*map(number, group, type(group).__annotations__.values())) for group in launch.scalars]
     with interpreting():

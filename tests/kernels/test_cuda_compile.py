@@ -52,7 +52,7 @@ ON_HOPPER = {
     "mxfp4": plans.quantize(MATRIX, fp4_config(MXFP4, torch.bfloat16), Factors(), pdl=True),
     "nvfp4": plans.quantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), None, pdl=True),
     "dequantize-mxfp4": plans.dequantize(MATRIX, KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)),
-    "dequantize-nvfp4": plans.dequantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block)),
+    "dequantize-nvfp4": plans.dequantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), divides=True, pdl=True),
     "dequantize-e8m0-blocks": plans.dequantize(MATRIX, KernelConfig(E4M3, FP8_BLOCK.block, MXFP8.scales)),
 }
 

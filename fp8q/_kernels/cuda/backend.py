@@ -68,9 +68,7 @@ class CudaKernels:
             irregular.dequantize(coded, values)
         elif values.data.size:
             launches = [plans.dequantize(_matrix(values), _kernel_config(coded))] * len(values.data)
-            self._run(
-                launches, _Buffer(values.data, written=True), _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED
-            )
+            self._run(launches, _Buffer(values.data, written=True), *_inputs(coded), _UNUSED)
 
     def compare(self, values: Dense, coded: Coded) -> list[ErrorStats]:
         if coded.irregular:
@@ -80,7 +78,7 @@ class CudaKernels:
         if not values.data.size:
             return [ErrorStats()] * len(values.data)
         launches = [plans.dequantize(_matrix(values), _kernel_config(coded), measure=True)] * len(values.data)
-        return self._measure(launches, _Buffer(values.data), _Buffer(coded.codes), _Buffer(coded.scales))
+        return self._measure(launches, _Buffer(values.data), *_inputs(coded))
 
     def _borrow_results(self, matrices: int, each: int, dtype: type[np.floating[Any]]) -> NDArray[Any]:
         """Pinned memory for the programs' results. A copy to pageable memory would spin until the kernel ends."""
@@ -113,6 +111,11 @@ class CudaKernels:
 
 def _matrix(values: Dense) -> plans.Matrices:
     return plans.Matrices(values.dtype, values.rows, values.columns)
+
+
+def _inputs(coded: Coded) -> tuple[_Buffer, ...]:
+    """The codes, the scales, and no global scale, which is folded into them."""
+    return _Buffer(coded.codes), _Buffer(coded.scales), _UNUSED
 
 
 def _kernel_config(coded: Coded) -> KernelConfig:

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8q._kernels.cuda.launch import ALIGNMENT, Aligned, Variant, field_types
+from fp8q._kernels.cuda.launch import ALIGNMENT, UNALIGNED_POINTERS, Aligned, Variant, field_types
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def compile_variant(variant: Variant, arch: int) -> Any:
     """Triton's compiled kernel. This needs no GPU."""
     kernel = find_kernel(variant)
     types: list[Any] = [f"*{pointee}" for pointee in variant.pointers]
-    multiples: list[tuple[int, ...]] = [(place,) for place in range(len(types)) if kernel.arg_names[place] != "scales"]
+    names = kernel.arg_names[: len(types)]
+    multiples: list[tuple[int, ...]] = [(place,) for place, name in enumerate(names) if name not in UNALIGNED_POINTERS]
     for group in variant.scalars:
         kinds = field_types(group)
         multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Aligned]

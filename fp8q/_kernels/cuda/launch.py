@@ -8,6 +8,7 @@ from fp8q._schemes import WHOLE
 
 ALIGNMENT = 16
 Aligned = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
+UNALIGNED_POINTERS = ("scales", "global_scale")
 
 
 class Tile(NamedTuple):
@@ -31,6 +32,7 @@ class Spec(NamedTuple):
     measure: bool = False  # sum the error
     amaxes: int = 0  # every block's amax is the largest of this many numbers in memory
     loads_factors: bool = False  # the multiplier and the divisor are in memory, after one amax, and are not scalars
+    divides: bool = False  # the global scale divides the E4M3 scales, and does not multiply them
     swizzled: bool = False
     transposed: bool = False  # of the values, against the codes
     batched: bool = False
@@ -106,7 +108,7 @@ class Variant(NamedTuple):
     pointers: tuple[str, ...]  # what each points to, as Triton spells it
     scalars: tuple[type, ...]
     spec: Spec
-    aligned: bool  # every `Aligned` field, and every pointer but `scales`, is a multiple of ALIGNMENT
+    aligned: bool  # every `Aligned` field, and every pointer but UNALIGNED_POINTERS, is a multiple of ALIGNMENT
 
 
 class Launch(NamedTuple):

@@ -1,6 +1,7 @@
 """From a problem's sizes to a launch. Tiles come from sweeps on an H100 and an H200, never from run-time tuning."""
 
 from functools import lru_cache
+from math import gcd
 from typing import Any, NamedTuple
 
 from fp8q._dtypes import F32, DType
@@ -114,7 +115,7 @@ def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, a
 def _cover(matrices: Matrices, config: KernelConfig, tile: Tile, **options: Any) -> tuple[Spec, int, Shape]:
     """Lay tiles over every block, padding included. Returns the spec, the number of programs and the shape."""
     rows, padded = matrices.rows, matrices.columns + matrices.padding
-    block_rows, block_cols = config.block[0], config.block[1] or padded
+    block_rows, block_cols = config.block[0] or rows, config.block[1] or padded
     grid = ceil_div(rows, block_rows), ceil_div(padded, block_cols)
     if matrices.swizzled:
         grid = swizzled_shape(*grid)
@@ -164,19 +165,32 @@ def quantize(
     return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors or Factors())
 
 
+def _runs_for(matrices: Matrices, config: KernelConfig, measure: bool) -> Tile:
+    """A tile of runs: neighbours in a row that share a scale, and are at most what a thread stores at once."""
+    if matrices.transposed:
+        return _TRANSPOSING
+    widest = ALIGNMENT * 8 // matrices.dtype.bits
+    width = gcd(config.block[1], widest)
+    if measure:  # one variant for all of a model's shapes
+        return Tile(8, 256 // width, 1, width, 8)
+    size, warps = min((_warps_for(matrices, 1, ALIGNMENT) if width == widest else _LEAN).items())
+    columns = size
+    while columns > width and -matrices.columns % columns > matrices.columns // 8:  # too much would hang over
+        columns //= 2
+    return Tile(size // columns, columns // width, 1, width, warps)
+
+
 @_cached
-def dequantize(matrices: Matrices, config: KernelConfig, measure: bool = False) -> Launch:
-    """Pointers: values, codes, contiguous scales and, if it is only to `measure`, [programs, 4] sums."""
-    block_rows, block_cols = config.block
-    across = ceil_div(matrices.columns, block_cols) if block_cols else 1
-    down = ceil_div(matrices.rows, block_rows) if block_rows else 1
-    # A whole side becomes many short blocks that read the same scale.
-    matrices = matrices._replace(scale_strides=(down * across, across if block_rows else 0, 1 if block_cols else 0))
-    block = block_rows or 1, block_cols or (_TRANSPOSING.width if matrices.transposed else _RUN)
-    tile = _TRANSPOSING if matrices.transposed else _tile_for(matrices, *block, measure)
-    spec, programs, shape = _cover(matrices, config._replace(block=block), tile, measure=measure)
-    pointers = (_POINTEES[matrices.dtype.name], "u8", "fp32" if config.scales == F32 else "u8", "fp64")
-    return _launch("dequantize", pointers, spec, programs, matrices.aligned, shape)
+def dequantize(
+    matrices: Matrices, config: KernelConfig, measure: bool = False, divides: bool = False, pdl: bool = False
+) -> Launch:
+    """Pointers: values, codes, scales, the global scale of E4M3 scales, and, to `measure`, [programs, 4] sums."""
+    tile = _runs_for(matrices, config, measure)
+    spec, _, shape = _cover(matrices, config, tile, measure=measure, divides=divides, pdl=pdl)
+    down, across = ceil_div(matrices.rows, tile.down), ceil_div(matrices.columns, tile.across * tile.width)
+    shape = shape._replace(tiles_down=down, tiles_across=across)  # of runs, not of blocks
+    pointers = (_POINTEES[matrices.dtype.name], "u8", _POINTEES.get(config.scales.name, "u8"), "fp32", "fp64")
+    return _launch("dequantize", pointers, spec, matrices.batches * down * across, matrices.aligned, shape)
 
 
 @_cached

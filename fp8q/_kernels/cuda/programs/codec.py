@@ -94,18 +94,20 @@ def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
 
 
 @triton.jit
-def decode(codes: tl.tensor, dtype: DType) -> tl.tensor:
-    sign: tl.constexpr = 1 << (dtype.bits - 1)
-    if dtype.name == "I8":
-        x = codes.to(tl.int8, bitcast=True).to(tl.float32)
+def decode(codes: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
+    """The value of each code, which lies in the low bits of a uint8."""
+    word = codes.to(tl.int32) << (32 - dtype.bits)  # the sign is where fp32 has it
+    if arch >= 89 and dtype.name == "F8_E4M3":
+        x = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif dtype.name == "F8_E5M2":  # the upper half of an fp16
+        x = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     elif dtype.exponent_bits == 0:
-        x = ((codes.to(tl.int32) ^ sign) - sign).to(tl.float32)
+        x = (word >> (32 - dtype.bits)).to(tl.float32)
     else:
-        word = codes.to(tl.int32)
-        size = as_floats((word & (sign - 1)) << (23 - dtype.mantissa_bits)) * 2.0 ** (127 - dtype.bias)
-        if dtype.negative_zero:  # codes above qmax are Inf where the mantissa is zero, and otherwise NaN
-            bits = tl.where(size > dtype.qmax, as_bits(size) | EXPONENT, as_bits(size))
-        else:
-            bits = tl.where(word == sign, NAN, as_bits(size))
-        x = as_floats(bits | (word & sign) << (32 - dtype.bits))
+        # Widened to fp32's fields, a code is its value but for the bias, subnormals included.
+        sign_copies: tl.constexpr = (1 << 31) - (1 << (23 + dtype.exponent_bits))
+        x = as_floats(word >> (8 - dtype.exponent_bits) & ~sign_copies) * 2.0 ** (127 - dtype.bias)
+        if dtype.bits == 8:  # FP4 has no NaN
+            is_nan = tl.abs(x) > dtype.qmax if dtype.negative_zero else codes == 0x80
+            x = as_floats(tl.where(is_nan, NAN, as_bits(x)))
     return x

@@ -1,18 +1,23 @@
-"""Codes and scales back to values, which are either written or only measured against the originals."""
+"""Codes and scales back to values, which are either written or only measured against the originals.
+
+A tile has one run in each row. A run is as many neighbouring values as a thread stores at once, 16 bytes of them, or
+fewer if no more share a scale. Each thread loads its runs' codes and scales itself, so threads exchange nothing unless
+the values are transposed.
+"""
 
 import triton
 import triton.language as tl
 
+from fp8q._dtypes import DType
 from fp8q._kernels.cuda.launch import Shape, Spec
-from fp8q._kernels.cuda.programs.codec import decode, is_finite
+from fp8q._kernels.cuda.programs.codec import decode
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import loaded_scale
 from fp8q._kernels.cuda.programs.tiles import (
-    code_offsets,
-    count_steps,
-    find_blocks,
-    find_cells,
-    have_scales,
+    Blocks,
+    Cells,
+    await_inputs,
+    divide,
     load_values,
     scale_offsets,
     value_offsets,
@@ -23,8 +28,9 @@ _MISMATCH_FROM, _MISMATCH_BY = tl.constexpr(MISMATCH_FROM), tl.constexpr(MISMATC
 
 
 @triton.jit
-def _count_mismatches(original: tl.tensor, code: tl.tensor, scale: tl.tensor, qmax: float) -> tl.tensor:
-    restored = code * scale
+def _count_mismatches(
+    original: tl.tensor, restored: tl.tensor, code: tl.tensor, scale: tl.tensor, qmax: float
+) -> tl.tensor:
     size, held, error = tl.abs(original), tl.abs(restored), tl.abs(original - restored)
     far = (error > tl.maximum(size, held) * _MISMATCH_BY) & (error > tl.abs(scale) * _MISMATCH_FROM)
     clipped = (tl.abs(code) >= qmax) & (size >= held) & (held != 0)
@@ -32,27 +38,75 @@ def _count_mismatches(original: tl.tensor, code: tl.tensor, scale: tl.tensor, qm
 
 
 @triton.jit
-def dequantize(
-    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor, shape: Shape, spec: Spec
-) -> None:
+def _saturate(x: tl.tensor, dtype: DType) -> tl.tensor:
+    """Finite values are clamped to the type's range. The added term brings back Inf and NaN, and moves nothing else."""
+    return x if dtype.bits == 32 else tl.fma(x, 2.0**-126, tl.clamp(x, -dtype.qmax, dtype.qmax))
+
+
+@triton.jit
+def _find_runs(shape: Shape, spec: Spec) -> Cells:
+    """The first cell of each of this program's runs."""
+    tile: tl.constexpr = spec.tile
+    down, across = divide(tl.program_id(0).to(tl.uint32), shape.tiles_across)
+    batch = tl.zeros_like(down)
+    if spec.batched:
+        batch, down = divide(down, shape.tiles_down)
+    run = tl.arange(0, tile.down * tile.across)[:, None]
+    row = down.to(tl.int64) * tile.down + run // tile.across
+    column = (across.to(tl.int64) * tile.across + run % tile.across) * tile.width
+    # Transposed values are contiguous, and the compiler knows the stride's alignment but not the count's.
+    return Cells(batch.to(tl.int64), row, column, row < (shape.value_stride if spec.transposed else shape.rows))
+
+
+@triton.jit
+def _load_codes(codes: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+    """The value of each code."""
+    dtype: tl.constexpr = spec.config.codes
+    in_a_byte: tl.constexpr = 8 // dtype.bits
+    byte = runs.column // in_a_byte + tl.arange(0, spec.tile.width // in_a_byte)[None, :]
+    inside = runs.owned & (byte < shape.code_stride)
+    coded = tl.load(codes + (runs.batch * shape.rows + runs.row) * shape.code_stride + byte, inside, 0)
+    if in_a_byte == 2:
+        coded = tl.interleave(coded, coded >> 4)
+    return decode(coded, dtype, spec.arch)
+
+
+@triton.jit
+def _load_scales(scales: tl.tensor, global_scale: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+    """The fp32 number that multiplies each run's codes."""
     config: tl.constexpr = spec.config
-    blocks = find_blocks(shape, spec)
-    scale = loaded_scale(tl.load(scales + scale_offsets(blocks, shape, spec), have_scales(blocks, shape), 0), config)
-    errors, mismatches = zero_sums(scale), tl.zeros((), tl.int64)
-    for step in range(count_steps(shape, spec)):
-        cells = find_cells(blocks, step, shape, spec)
-        inside = cells.owned & (cells.column < shape.columns)
-        coded = tl.load(codes + code_offsets(cells, shape, spec), inside, 0)
-        if config.codes.bits == 4:
-            coded = tl.where((cells.column & 1) != 0, coded >> 4, coded & 15)
-        code = decode(coded, config.codes)
-        restored = code * scale
-        if spec.measure:
-            original = load_values(values, cells, shape, spec).to(tl.float32)
-            errors = add_errors(errors, original, tl.where(inside, restored, 0.0))
-            mismatches += _count_mismatches(original, code, scale, config.codes.qmax)
-        else:
-            restored = tl.where(is_finite(restored), tl.clamp(restored, -spec.values.qmax, spec.values.qmax), restored)
-            tl.store(values + value_offsets(cells, shape, spec), restored, inside)
+    row = runs.row // config.block[0] if config.block[0] else tl.zeros_like(runs.row)
+    column = runs.column // config.block[1] if config.block[1] else 0
+    offsets = scale_offsets(Blocks(runs.batch, row, column), shape, spec)
+    scale = tl.load(scales + offsets, runs.owned & (runs.column < shape.columns), 0)
+    if config.scales.name == "F8_E4M3":
+        scale = decode(scale, config.scales, spec.arch)
+        scale = tl.div_rn(scale, tl.load(global_scale)) if spec.divides else scale * tl.load(global_scale)
+    return loaded_scale(scale, config).to(tl.float32)
+
+
+@triton.jit
+def dequantize(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    global_scale: tl.tensor,
+    sums: tl.tensor,
+    shape: Shape,
+    spec: Spec,
+) -> None:
+    runs = _find_runs(shape, spec)
+    await_inputs(spec)
+    code = _load_codes(codes, runs, shape, spec)
+    scale = _load_scales(scales, global_scale, runs, shape, spec)
+    restored = code * scale
+
+    cells = Cells(runs.batch, runs.row, runs.column + tl.arange(0, spec.tile.width)[None, :], runs.owned)
+    inside = cells.owned & (cells.column < shape.columns)
     if spec.measure:
-        store_sums(sums, errors, mismatches)
+        original = load_values(values, cells, shape, spec).to(tl.float32)
+        restored = tl.where(inside, restored, 0.0)
+        mismatches = _count_mismatches(original, restored, code, scale, spec.config.codes.qmax)
+        store_sums(sums, add_errors(zero_sums(scale), original, restored), mismatches)
+    else:
+        tl.store(values + value_offsets(cells, shape, spec), _saturate(restored, spec.values), inside)

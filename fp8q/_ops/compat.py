@@ -10,6 +10,7 @@ from fp8q._errors import UsageError
 from fp8q._ops import library
 from fp8q._ops.checks import check_buffer, check_companion, check_size, check_tensor
 from fp8q._ops.dequantize import dequantize_mxfp8
+from fp8q._ops.eager import replayed
 from fp8q._ops.options import CODE_TYPES, VALUE_TYPES
 from fp8q._ops.quantize import quantize_columns_transposed, quantize_groups, quantize_mxfp8, quantize_rows
 
@@ -21,12 +22,14 @@ def _as_codes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
 
 
+@replayed
 def act_quant(x: Tensor, block_size: int = 128, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
     """SGLang: E4M3 groups, whose amax is at least 1e-4. Any `scale_fmt` makes the scales powers of two."""
     check_size("block_size", block_size)
     return quantize_groups(x, block_size, pow2=scale_fmt is not None, eps=_ACT_QUANT_FLOOR)
 
 
+@replayed
 def get_valid_kv_indices(page_table_1: Tensor, kv_indptr: Tensor, kv_indices: Tensor, bs: int) -> None:
     """SGLang: for each row b < bs, copy its entries other than -1 to `kv_indices`, from `kv_indptr[b]` on.
 
@@ -44,6 +47,7 @@ def get_valid_kv_indices(page_table_1: Tensor, kv_indptr: Tensor, kv_indices: Te
     library.compact_page_table(page_table_1[:bs], kv_indptr, kv_indices)
 
 
+@replayed
 def mxfp8_quantize(
     input: Tensor, is_sf_swizzled_layout: bool = True, alignment: int = 32, enable_pdl: bool | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -60,12 +64,14 @@ def mxfp8_quantize(
     return codes.view(torch.uint8) if input.is_cpu else codes, scales.flatten()
 
 
+@replayed
 def mxfp8_dequantize_host(input: Tensor, scale_tensor: Tensor, is_sf_swizzled_layout: bool = True) -> Tensor:
     """FlashInfer: the inverse of `mxfp8_quantize`, in fp32. It also takes CUDA tensors."""
     check_tensor("input", input, (torch.float8_e4m3fn, torch.uint8), 1)
     return dequantize_mxfp8(_as_codes(input), scale_tensor, swizzled=is_sf_swizzled_layout)
 
 
+@replayed
 def fp8_per_token_group_quant_triton(
     x: Tensor,
     group_size: int,
@@ -79,6 +85,7 @@ def fp8_per_token_group_quant_triton(
     return quantize_groups(x, group_size, dtype=dtype, scale_layout=columns if column_major_scales else "row", eps=eps)
 
 
+@replayed
 def sgl_per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -> None:
     """SGLang: one scale for each row, into the caller's buffers, which may have rows to spare.
 

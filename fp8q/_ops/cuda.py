@@ -10,21 +10,19 @@ from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
+from fp8q._ops import internals
 from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options
+from fp8q._ops.recording import empty, thread, zeros
 from fp8q._schemes import WHOLE
-
-
-def _pointers(launch: Launch, tensors: tuple[Tensor, ...]) -> list[int]:
-    """The tensors' addresses, followed by nulls for the pointers that this variant does not use."""
-    return [tensor.data_ptr() for tensor in tensors] + [0] * (len(launch.variant.pointers) - len(tensors))
 
 
 def run(launch: Launch, *tensors: Tensor) -> None:
     """Queue the launch on torch's current stream, with the tensors as its first pointers."""
     index = tensors[0].get_device()
-    gpu = find_gpu(index)
-    with gpu:
-        gpu.launch(launch, torch._C._cuda_getCurrentRawStream(index), _pointers(launch, tensors))
+    start = find_gpu(index).prepare(launch, len(tensors))
+    start(internals.current_stream(index), [tensor.data_ptr() for tensor in tensors])
+    if thread.recording:
+        thread.recording.add_launch(start, tensors)
 
 
 def _aligned(*tensors: Tensor) -> bool:
@@ -63,7 +61,7 @@ def _plan(shape: torch.Size, dtype: torch.dtype, row_stride: int | None, aligned
 def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
     amaxes = []
     if options.block_rows == WHOLE:
-        x, amaxes = x.contiguous(), [x.new_empty(plans.AMAX_PROGRAMS, dtype=torch.float32)]
+        x, amaxes = x.contiguous(), [empty(x, (plans.AMAX_PROGRAMS,), torch.float32)]
         run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
     rows, row_stride = _as_rows(x)
     run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
@@ -111,7 +109,7 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     x = x.contiguous()
     matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
     launch, words = plans.columns(matrices, COLUMNS, pdl=True)
-    run(launch, x, codes, scales, x.new_zeros(words, dtype=torch.int32))
+    run(launch, x, codes, scales, zeros(x, (words,), torch.int32))
 
 
 def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:

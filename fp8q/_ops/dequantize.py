@@ -16,6 +16,7 @@ from fp8q._ops.checks import (
     check_size,
     check_tensor,
 )
+from fp8q._ops.eager import replayed
 from fp8q._ops.options import (
     CODE_TYPES,
     E8M0_LAYOUTS,
@@ -63,12 +64,14 @@ def _check(codes: Tensor, scales: Tensor, dimensions: int) -> None:
     check_companion("scales", scales, SCALE_TYPES, codes)
 
 
+@replayed
 def dequantize_rows(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """The inverse of `quantize_rows`. Scales are [..., 1] or [...]."""
     _check(codes, scales, 1)
     return _dequantize(codes, scales, dtype, Options(codes.dtype, 1, WHOLE))
 
 
+@replayed
 def dequantize_groups(
     codes: Tensor, scales: Tensor, group_size: int = 128, *, dtype: torch.dtype = torch.float32
 ) -> Tensor:
@@ -78,6 +81,7 @@ def dequantize_groups(
     return _dequantize(codes, scales, dtype, Options(codes.dtype, 1, group_size))
 
 
+@replayed
 def dequantize_blocks(
     codes: Tensor, scales: Tensor, block: tuple[int, int] = (128, 128), *, dtype: torch.dtype = torch.float32
 ) -> Tensor:
@@ -87,12 +91,14 @@ def dequantize_blocks(
     return _dequantize(codes, scales, dtype, Options(codes.dtype, block[0], block[1]))
 
 
+@replayed
 def dequantize_tensor(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """The inverse of `quantize_tensor`."""
     _check(codes, scales, 0)
     return _dequantize(codes, scales, dtype, Options(codes.dtype, WHOLE, WHOLE))
 
 
+@replayed
 def dequantize_mxfp8(
     codes: Tensor, scales: Tensor, *, swizzled: bool = True, dtype: torch.dtype = torch.float32
 ) -> Tensor:
@@ -106,6 +112,7 @@ def dequantize_mxfp8(
     return _dequantize(codes, scales, dtype, mxfp8_options(swizzled))
 
 
+@replayed
 def dequantize_mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """The inverse of `quantize_mxfp4`: codes [..., C] give [..., 2 * C]. Scales may be flat."""
     check_tensor("codes", codes, FP4_PAIRS, 1)
@@ -116,6 +123,7 @@ def dequantize_mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torc
     return library.dequantize_mxfp4(codes.view(torch.uint8), scales.view(torch.uint8).reshape(shape), dtype)
 
 
+@replayed
 def dequantize_nvfp4(
     codes: Tensor,
     scales: Tensor,
@@ -141,6 +149,7 @@ def dequantize_nvfp4(
     )
 
 
+@replayed
 def dequantize_columns_transposed(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """The inverse of `quantize_columns_transposed`: codes [..., N, M] and scales [..., N] give [..., M, N]."""
     _check(codes, scales, 2)

@@ -13,6 +13,7 @@ from fp8q._kernels.config import TILE_COLUMNS, TILE_ROWS, KernelConfig, swizzled
 from fp8q._kernels.interface import SCALE_FLOOR
 from fp8q._ops.global_scale import as_context, global_scales, nan_if_unusable
 from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config
+from fp8q._ops.recording import empty, mark_written, thread
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 # Not torch.library.custom_op, whose wrappers cost more than a small kernel and import the compiler on first use.
@@ -29,7 +30,13 @@ def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., An
             _LIBRARY.impl(name, real, device)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
         torch.library.register_fake(f"fp8q::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.fp8q, name).default
+        op = getattr(torch.ops.fp8q, name).default
+
+        def call(*arguments: Any) -> Any:
+            """A call is recorded only if nothing needs the dispatcher."""
+            return op(*arguments) if torch.compiler.is_compiling() or not thread.recording else real(*arguments)
+
+        return call
 
     return register
 
@@ -68,13 +75,13 @@ def quantize(x: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
 @_define("(Tensor x, Tensor(a!) codes, Tensor(b!) scales) -> ()", lambda *_: None)
 def quantize_rows_into(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     _fill(x, codes, scales, Options(codes.dtype, 1, WHOLE))
-    torch.autograd.graph.increment_version((codes, scales))
+    mark_written(codes, scales)
 
 
 def _empty_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     *leading, rows, columns = x.shape
-    codes = x.new_empty((*leading, columns, rows), dtype=torch.int8)
-    return codes, x.new_empty((*leading, columns), dtype=torch.float32)
+    codes = empty(x, (*leading, columns, rows), torch.int8)
+    return codes, empty(x, (*leading, columns), torch.float32)
 
 
 @_define("(Tensor x) -> (Tensor, Tensor)", _empty_columns)
@@ -88,7 +95,7 @@ def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
-    return codes.new_empty(codes.mT.shape if transposed else codes.shape, dtype=dtype)
+    return empty(codes, codes.mT.shape if transposed else codes.shape, dtype)
 
 
 @_define(
@@ -112,7 +119,7 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _empty_nvfp4(x: Tensor, _: Tensor | None, divides: bool, swizzled: bool) -> tuple[Tensor, Tensor, Tensor]:
-    return *empty_fp4_results(x, NVFP4, swizzled), x.new_empty((), dtype=torch.float32)
+    return *empty_fp4_results(x, NVFP4, swizzled), empty(x, (), torch.float32)
 
 
 @_define("(Tensor x, Tensor? global_scale, bool divides, bool swizzled) -> (Tensor, Tensor, Tensor)", _empty_nvfp4)
@@ -134,7 +141,7 @@ def quantize_nvfp4(
 
 
 def _empty_fp4_values(codes: Tensor, _: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:
-    return codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
+    return empty(codes, (*codes.shape[:-1], 2 * codes.shape[-1]), dtype)
 
 
 @_define("(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor", _empty_fp4_values)
@@ -164,7 +171,7 @@ def dequantize_nvfp4(
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     if table.numel():
         _backend(table.is_cuda).compact_page_table(table.contiguous(), starts.contiguous(), indices)
-    torch.autograd.graph.increment_version(indices)
+    mark_written(indices)
 
 
 @_define("(Tensor scales) -> Tensor", lambda scales: scales.new_empty(swizzled_shape(*scales.shape)))

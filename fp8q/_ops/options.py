@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fp8q._dtypes import BYTE_CODES, E8M0, F32, FLOATS, INT8
 from fp8q._kernels.config import KernelConfig, swizzled_shape
+from fp8q._ops.recording import empty
 from fp8q._schemes import MXFP8, WHOLE, Scheme
 
 VALUE_TYPES = {getattr(torch, number_type.torch_name): number_type for number_type in FLOATS.values()}
@@ -66,12 +67,12 @@ def empty_results(x: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     shape: tuple[int, ...] = x.shape
     if options.alignment > 1:
         shape = (*shape[:-1], (shape[-1] + options.alignment - 1) // options.alignment * options.alignment)
-    codes, grid = x.new_empty(shape, dtype=options.dtype), scale_shape(shape, options)
+    codes, grid = empty(x, shape, options.dtype), scale_shape(shape, options)
     if options.layout not in COLUMN_ALIGNMENTS or len(grid) == 1:
-        return codes, x.new_empty(grid, dtype=torch.uint8 if options.layout in E8M0_LAYOUTS else torch.float32)
+        return codes, empty(x, grid, torch.uint8 if options.layout in E8M0_LAYOUTS else torch.float32)
     *leading, rows, across = grid
     step = COLUMN_ALIGNMENTS[options.layout]
-    stored = x.new_empty((*leading, across, (rows + step - 1) // step * step), dtype=torch.float32)
+    stored = empty(x, (*leading, across, (rows + step - 1) // step * step), torch.float32)
     return codes, stored.mT.narrow(-2, 0, rows)
 
 
@@ -87,6 +88,6 @@ def fp4_scale_shape(codes: tuple[int, ...], scheme: Scheme, swizzled: bool = Fal
 
 
 def empty_fp4_results(x: Tensor, scheme: Scheme, swizzled: bool = False) -> tuple[Tensor, Tensor]:
-    codes = x.new_empty((*x.shape[:-1], (x.shape[-1] + 1) // 2), dtype=torch.uint8)
+    codes = empty(x, (*x.shape[:-1], (x.shape[-1] + 1) // 2), torch.uint8)
     scale_type = torch.uint8 if scheme.scales == E8M0 else torch.float8_e4m3fn
-    return codes, x.new_empty(fp4_scale_shape(codes.shape, scheme, swizzled), dtype=scale_type)
+    return codes, empty(x, fp4_scale_shape(codes.shape, scheme, swizzled), scale_type)

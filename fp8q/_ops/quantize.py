@@ -21,6 +21,7 @@ from fp8q._ops.checks import (
     check_size,
     check_tensor,
 )
+from fp8q._ops.eager import replayed
 from fp8q._ops.options import CODE_TYPES, COLUMN_ALIGNMENTS, VALUE_TYPES, Options, mxfp8_options
 from fp8q._schemes import WHOLE
 
@@ -31,6 +32,7 @@ def _quantize(x: Tensor, dimensions: int, options: Options) -> tuple[Tensor, Ten
     return library.quantize(x, *options)
 
 
+@replayed
 def quantize_rows(
     x: Tensor, *, dtype: torch.dtype = torch.float8_e4m3fn, out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -53,6 +55,7 @@ def quantize_rows(
     return codes, scales
 
 
+@replayed
 def quantize_groups(
     x: Tensor,
     group_size: int = 128,
@@ -76,6 +79,7 @@ def quantize_groups(
     return _quantize(x, 1, Options(dtype, 1, group_size, scale_layout, bool(pow2), float(eps)))
 
 
+@replayed
 def quantize_blocks(
     x: Tensor, block: tuple[int, int] = (128, 128), *, dtype: torch.dtype = torch.float8_e4m3fn, pow2: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -84,11 +88,13 @@ def quantize_blocks(
     return _quantize(x, 2, Options(dtype, block[0], block[1], pow2=bool(pow2)))
 
 
+@replayed
 def quantize_tensor(x: Tensor, *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
     """One scale for all of x, as an fp32 tensor with no dimensions."""
     return _quantize(x, 0, Options(dtype, WHOLE, WHOLE))
 
 
+@replayed
 def quantize_mxfp8(x: Tensor, *, swizzled: bool = True, alignment: int = 32, pdl: bool = True) -> tuple[Tensor, Tensor]:
     """E4M3 codes [..., P] and an E8M0 scale, as uint8, for each 32 of them. P is K padded with zeros to `alignment`.
 
@@ -100,6 +106,7 @@ def quantize_mxfp8(x: Tensor, *, swizzled: bool = True, alignment: int = 32, pdl
     return _quantize(x, 1, mxfp8_options(swizzled, alignment, bool(pdl)))
 
 
+@replayed
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """E2M1 codes, two to a uint8, and an E8M0 scale, as uint8, for each 32 of them.
 
@@ -109,6 +116,7 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     return library.quantize_mxfp4(x)
 
 
+@replayed
 def quantize_nvfp4(
     x: Tensor, global_scale: Tensor | None = None, *, swizzled: bool = True, global_scale_divides: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,6 +134,7 @@ def quantize_nvfp4(
     return library.quantize_nvfp4(x, global_scale, bool(global_scale_divides), bool(swizzled))
 
 
+@replayed
 def quantize_columns_transposed(x: Tensor) -> tuple[Tensor, Tensor]:
     """One scale for each column: x [..., M, N] gives int8 codes [..., N, M] and fp32 scales [..., N]."""
     check_tensor("x", x, VALUE_TYPES, 2)

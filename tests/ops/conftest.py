@@ -1,6 +1,24 @@
+from functools import lru_cache
+
 import pytest
 
-from fp8q._ops import library
+from fp8q._ops import eager, internals, library
+
+
+def pretend_gpu(monkeypatch, launch):
+    """Send CPU tensors through the GPU's code, with `launch(plan, pointers)` in place of the driver."""
+    from fp8q._ops import cuda
+
+    class Gpu:
+        def prepare(self, plan, pointers):
+            nulls = [0] * (len(plan.variant.pointers) - pointers)
+            return lambda stream, addresses: launch(plan, [*addresses, *nulls])
+
+    monkeypatch.setattr(cuda, "find_gpu", lambda index: Gpu())
+    monkeypatch.setattr(internals, "current_device", lambda: 0)
+    monkeypatch.setattr(internals, "current_stream", lambda index: 0)
+    monkeypatch.setattr(library, "_backend", lambda is_cuda: cuda)
+    monkeypatch.setattr(eager, "_entry", lru_cache(eager._entry.__wrapped__))
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -9,12 +27,7 @@ def device(request, monkeypatch):
     if request.param != "interpreter":
         return request.param
     pytest.importorskip("triton")
-    from fp8q._ops import cuda
     from tests.kernels.interpreter import interpret
 
-    def run(launch, *tensors):
-        interpret(launch, cuda._pointers(launch, tensors))
-
-    monkeypatch.setattr(cuda, "run", run)
-    monkeypatch.setattr(library, "_backend", lambda is_cuda: cuda)
+    pretend_gpu(monkeypatch, interpret)
     return "cpu"

@@ -22,6 +22,7 @@ _PARAMETERS = {
     "cuDeviceGet": (_P, c_int),
     "cuDeviceGetAttribute": (_P, c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxGetCurrent": (_P,),
     "cuCtxPushCurrent_v2": (_P,),
     "cuCtxPopCurrent_v2": (_P,),
     "cuModuleLoadData": (_P, c_char_p),
@@ -54,15 +55,22 @@ def _functions(prototype: Callable[..., Any]) -> dict[str, Any]:
         raise DeviceError("The NVIDIA driver is older than CUDA 12. Update it, or use the CPU.") from error
 
 
-def call(name: str, *arguments: Any, brief: bool = False) -> None:
+def find_function(name: str, brief: bool = False) -> Callable[..., int]:
     """A `brief` call keeps the GIL, because handing it to another thread and back would take longer than the call."""
-    functions = _functions(ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE)
-    if status := functions[name](*arguments):
-        text = c_char_p()
-        functions["cuGetErrorString"](status, ctypes.byref(text))
-        cause = text.value.decode() if text.value else f"error {status}"
-        remedy = _REMEDIES.get(status, "Check the GPU and its driver with nvidia-smi, or use the CPU.")
-        raise DeviceError(f"CUDA failed in {name}: {cause}. {remedy}")
+    return _functions(ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE)[name]
+
+
+def failure(name: str, status: int) -> DeviceError:
+    text = c_char_p()
+    find_function("cuGetErrorString")(status, ctypes.byref(text))
+    cause = text.value.decode() if text.value else f"error {status}"
+    remedy = _REMEDIES.get(status, "Check the GPU and its driver with nvidia-smi, or use the CPU.")
+    return DeviceError(f"CUDA failed in {name}: {cause}. {remedy}")
+
+
+def call(name: str, *arguments: Any, brief: bool = False) -> None:
+    if status := find_function(name, brief)(*arguments):
+        raise failure(name, status)
 
 
 def fetch(name: str, *arguments: Any) -> int:

@@ -4,14 +4,15 @@ import ctypes
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from fp8q._dtypes import BF16
 from fp8q._errors import DeviceError
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.cache import Binary, compiler_version, find_binary, toolchain
-from fp8q._kernels.cuda.driver import call, fetch
+from fp8q._kernels.cuda.driver import call, failure, fetch, find_function
 from fp8q._kernels.cuda.launch import Launch, Variant, field_types
 
 _LEAST_ARCH, _PDL_ARCH = 80, 90
@@ -19,7 +20,7 @@ _PDL_DRIVER = 12030  # the first that can capture such a launch in a graph
 _MAJOR, _MINOR = 75, 76  # CUdevice_attribute
 _DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # CUlaunchAttribute
-_CONFIG = "7I4xQQI4x"  # CUlaunchConfig
+_CONFIG = "32sQ16s"  # CUlaunchConfig: the dimensions, the stream and the attributes
 _SLOTS = 32
 
 # Triton's compiler is not safe to enter from two threads.
@@ -32,16 +33,18 @@ class _Function(NamedTuple):
     threads: int
     shared_bytes: int
     attributes: int
-    packing: struct.Struct
+    scalars: struct.Struct
 
 
 class _Request(threading.local):
-    """A launch's configuration, then its parameters in slots of eight bytes, and a pointer to each slot."""
+    """A launch's configuration, then its parameters in slots of eight bytes, a pointer to each slot, and a context."""
 
     def __init__(self) -> None:
         start = struct.calcsize(_CONFIG)
-        self.buffer = ctypes.create_string_buffer(start + 8 * _SLOTS)
-        self.slots = (ctypes.c_void_p * _SLOTS)(*(ctypes.addressof(self.buffer) + start + 8 * i for i in range(_SLOTS)))
+        buffer = ctypes.create_string_buffer(start + 8 * _SLOTS)
+        slots = (ctypes.c_void_p * _SLOTS)(*(ctypes.addressof(buffer) + start + 8 * i for i in range(_SLOTS)))
+        context = ctypes.c_void_p()
+        self.parts = buffer, slots, context, ctypes.byref(context)
 
 
 _request = _Request()
@@ -66,6 +69,7 @@ class Gpu:
         self._functions: dict[Variant, _Function] = {}
         self._failure: DeviceError | None = None  # of the last compilation that failed
         self._failed_at = 0.0
+        self.prepare = lru_cache(maxsize=1024)(self._prepare)
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self._context, brief=True)
@@ -91,12 +95,36 @@ class Gpu:
             )
 
     def launch(self, launch: Launch, stream: int, pointers: Sequence[int], brief: bool = False) -> None:
-        """`brief` promises that the stream's queue is not full, so that this cannot block."""
-        handle, threads, shared_bytes, attributes, packing = self._functions.get(launch.variant) or self._load(launch)
-        buffer = _request.buffer
-        config = (launch.programs, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(_PDL_ATTRIBUTE))
-        packing.pack_into(buffer, 0, *config, attributes, *pointers, *sum(launch.scalars, ()))
-        call("cuLaunchKernelEx", buffer, handle, _request.slots, None, brief=brief)
+        self.prepare(launch, len(pointers), brief)(stream, pointers)
+
+    def _prepare(self, launch: Launch, pointers: int, brief: bool = False) -> Callable[[int, Sequence[int]], None]:
+        """A function that queues the launch, given a stream and the first `pointers` addresses. The others are null.
+
+        `brief` promises that the stream's queue is not full, so that the function cannot block.
+        """
+        with self:
+            function = self._functions.get(launch.variant) or self._load(launch)
+        handle, threads, shared_bytes, attributes, scalars = function
+        dimensions = struct.pack("7I4x", launch.programs, 1, 1, threads, 1, 1, shared_bytes)
+        options = struct.pack("QI4x", ctypes.addressof(_PDL_ATTRIBUTE), attributes)
+        rest = bytes(8 * (len(launch.variant.pointers) - pointers)) + scalars.pack(*sum(launch.scalars, ()))
+        # Triton appends pointers to scratch memory that these kernels do not use; the padding makes them null.
+        pack = struct.Struct(f"{_CONFIG}{pointers}Q{8 * (_SLOTS - pointers)}s").pack_into
+        get_context, launch_kernel = find_function("cuCtxGetCurrent", True), find_function("cuLaunchKernelEx", brief)
+
+        def start(stream: int, addresses: Sequence[int]) -> None:
+            buffer, slots, context, context_pointer = _request.parts
+            pack(buffer, 0, dimensions, stream, options, *addresses, rest)
+            get_context(context_pointer)
+            if context.value == self._context:
+                status = launch_kernel(buffer, handle, slots, None)
+            else:
+                with self:
+                    status = launch_kernel(buffer, handle, slots, None)
+            if status:
+                raise failure("cuLaunchKernelEx", status)
+
+        return start
 
     def _load(self, launch: Launch) -> _Function:
         variant, asked_at = launch.variant, time.monotonic()
@@ -106,12 +134,10 @@ class Gpu:
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
                 call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)
                 kinds = [kind for group in variant.scalars for kind in field_types(group)]
-                slots = "Q" * len(variant.pointers) + "".join("f4x" if kind is float else "q" for kind in kinds)
-                # Triton appends pointers to scratch memory that these kernels do not use; the padding makes them null.
-                packing = struct.Struct(f"{_CONFIG}{slots}{8 * (_SLOTS - len(variant.pointers) - len(kinds))}x")
+                scalars = struct.Struct("".join("f4x" if kind is float else "q" for kind in kinds))
                 attributes = int(variant.spec.pdl and self._has_pdl)
                 threads = 32 * variant.spec.tile.warps
-                self._functions[variant] = _Function(handle, threads, shared_bytes, attributes, packing)
+                self._functions[variant] = _Function(handle, threads, shared_bytes, attributes, scalars)
             return self._functions[variant]
 
     def _find_binary(self, variant: Variant, asked_at: float) -> Binary:

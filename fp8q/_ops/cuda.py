@@ -22,7 +22,7 @@ def run(launch: Launch, *tensors: Tensor) -> None:
     start = find_gpu(index).prepare(launch, len(tensors))
     start(internals.current_stream(index), [tensor.data_ptr() for tensor in tensors])
     if thread.recording:
-        thread.recording.add_launch(start, tensors)
+        thread.recording.launches.append((start, tensors))
 
 
 def _aligned(*tensors: Tensor) -> bool:

@@ -33,7 +33,7 @@ def _entry(*signature: Hashable) -> _Entry:
     return _Entry()
 
 
-def _describe(values: Iterable[Any], signature: list[Hashable], tensors: list[Tensor]) -> bool:
+def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]) -> bool:
     """Add the values to the signature, and collect the tensors among them. False if one needs the ordinary way."""
     for value in values:
         kind = type(value)
@@ -60,11 +60,10 @@ def _describe(values: Iterable[Any], signature: list[Hashable], tensors: list[Te
 def replayed(function: Callable[_Arguments, _Results]) -> Callable[_Arguments, _Results]:
     """Record a call that has a new signature, and replay it for the calls that follow."""
 
-    @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if dispatcher_is_needed() or thread.recording:
             return function(*args, **kwargs)
-        signature: list[Hashable] = [function, *kwargs]
+        signature: list[Any] = [function, *kwargs]
         tensors: list[Tensor] = []
         if not _describe((*args, *kwargs.values()) if kwargs else args, signature, tensors):
             return function(*args, **kwargs)
@@ -81,4 +80,4 @@ def replayed(function: Callable[_Arguments, _Results]) -> Callable[_Arguments, _
 
     # torch.compile limits recompilations for each code object, so the functions must not share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return wraps(function)(call)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from fp8q._kernels.cuda.launch import Start
 from fp8q._ops import internals
 
-Start = Callable[[int, Sequence[int]], None]  # queues a kernel, given a stream and the addresses of its tensors
-Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # a shape, strides and a dtype
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, strides and a dtype
+Preparation = Callable[[Tensor], Any]  # changes a tensor in place, before any kernel runs
 
 
 class Replay(NamedTuple):
@@ -24,7 +25,7 @@ class Replay(NamedTuple):
 
     device: torch.device
     allocations: list[Layout]
-    preparations: list[tuple[int, Callable[[Tensor], Any]]]
+    preparations: list[tuple[Preparation, int]]
     launches: list[tuple[Start, list[int]]]
     results: Callable[[list[Tensor]], Any]
 
@@ -33,7 +34,7 @@ class Replay(NamedTuple):
         allocate = internals.allocator(device)
         for layout in allocations:
             tensors.append(allocate(*layout))
-        for place, prepare in preparations:
+        for prepare, place in preparations:
             prepare(tensors[place])
         stream = internals.current_stream(device.index)
         for start, places in launches:
@@ -42,56 +43,53 @@ class Replay(NamedTuple):
 
 
 class Recording:
-    """Holds every tensor that it knows, so that no other can have the same address."""
+    """Tells tensors apart by address. It holds all that it is given, so that no address is used twice."""
 
     def __init__(self, arguments: list[Tensor]) -> None:
-        self._tensors = list(arguments)
-        self._arguments = len(arguments)
-        self._preparations: list[tuple[int, Callable[[Tensor], Any]]] = []
-        self._launches: list[tuple[Start, list[int]]] = []
-        self._repeatable = True
+        self._arguments = arguments
+        self.allocations: list[Tensor] = []
+        self.preparations: list[tuple[Preparation, Tensor]] = []
+        self.launches: list[tuple[Start, Sequence[Tensor]]] = []
 
-    def add_allocation(self, tensor: Tensor) -> None:
-        self._tensors.append(tensor)
-
-    def add_preparation(self, tensor: Tensor, prepare: Callable[[Tensor], Any]) -> None:
-        self._preparations.append((self._place(tensor), prepare))
-
-    def add_launch(self, start: Start, tensors: Sequence[Tensor]) -> None:
-        self._launches.append((start, [self._place(tensor) for tensor in tensors]))
-
-    def finish(self, results: Tensor | tuple[Tensor, ...] | None) -> Replay | None:
-        if not (self._launches and self._repeatable):
+    def finish(self, returned: Tensor | tuple[Tensor, ...] | None) -> Replay | None:
+        """The replay of the call that returned this, if it can be repeated."""
+        if not self.launches:
             return None
-        layouts = [_layout(tensor) for tensor in self._tensors]
-        places = []
-        for result in (results,) if isinstance(results, Tensor) else results or ():
-            place = self._place(result)
-            if result is not self._tensors[place]:  # a view, which a replay allocates directly
-                self._repeatable &= place >= self._arguments and place not in places
-                layouts[place] = self._layout_for_view(place, result)
-            places.append(place)
-        if not self._repeatable:
+        tensors = self._arguments + self.allocations
+        place_at = {tensor.data_ptr(): place for place, tensor in enumerate(tensors)}
+        if len(place_at) < len(tensors):  # two arguments share an address, which they may not do next time
             return None
-        select = itemgetter(*places) if places else lambda _: None
-        return Replay(self._tensors[0].device, layouts[self._arguments :], self._preparations, self._launches, select)
+        results = (returned,) if isinstance(returned, Tensor) else returned or ()
+        try:
+            preparations = [(prepare, place_at[tensor.data_ptr()]) for prepare, tensor in self.preparations]
+            launches = [(start, [place_at[tensor.data_ptr()] for tensor in used]) for start, used in self.launches]
+            places = [place_at[result.data_ptr()] for result in results]
+        except KeyError:  # torch made one of the tensors
+            return None
 
-    def _place(self, tensor: Tensor) -> int:
-        address = tensor.data_ptr()
-        places = [place for place, known in enumerate(self._tensors) if known.data_ptr() == address]
-        self._repeatable &= len(places) == 1
-        return places[0] if places else 0
-
-    def _layout_for_view(self, place: int, view: Tensor) -> Layout:
-        stored = self._tensors[place].nbytes
-        if view.nbytes == stored:
-            return _layout(view)
-        self._preparations.append((place, methodcaller("as_strided_", view.shape, view.stride())))  # it omits padding
-        return (stored // view.element_size(),), (1,), view.dtype
+        first_allocation = len(self._arguments)
+        layouts = [_layout(tensor) for tensor in self.allocations]
+        for place, result in zip(places, results, strict=True):
+            if result is tensors[place]:
+                continue
+            if place < first_allocation or places.count(place) > 1:
+                return None
+            # The result is a view. A replay allocates it directly, with any padding that it leaves out.
+            stored = tensors[place].nbytes
+            if result.nbytes == stored:
+                layouts[place - first_allocation] = _layout(result)
+            else:
+                layouts[place - first_allocation] = (stored // result.itemsize,), (1,), result.dtype
+                preparations.append((methodcaller("as_strided_", result.shape, result.stride()), place))
+        return Replay(tensors[0].device, layouts, preparations, launches, itemgetter(*places) if places else _nothing)
 
 
 def _layout(tensor: Tensor) -> Layout:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _nothing(_: list[Tensor]) -> None:
+    return None
 
 
 class _Thread(threading.local):
@@ -105,7 +103,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A tensor for kernels to fill. A replay would miss what torch wrote into it, so use `new_empty` for that."""
     tensor = like.new_empty(shape, dtype=dtype)
     if thread.recording:
-        thread.recording.add_allocation(tensor)
+        thread.recording.allocations.append(tensor)
     return tensor
 
 
@@ -121,7 +119,7 @@ def mark_written(*arguments: Tensor) -> None:
         _prepare(tensor, increment_version)
 
 
-def _prepare(tensor: Tensor, prepare: Callable[[Tensor], Any]) -> None:
+def _prepare(tensor: Tensor, prepare: Preparation) -> None:
     prepare(tensor)
     if thread.recording:
-        thread.recording.add_preparation(tensor, prepare)
+        thread.recording.preparations.append((prepare, tensor))

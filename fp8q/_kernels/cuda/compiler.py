@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8q._kernels.cuda.launch import ALIGNMENT, UNALIGNED_POINTERS, Aligned, Variant, field_types
+from fp8q._kernels.cuda.launch import ALIGNMENT, UNALIGNED_POINTERS, Variant, aligned_fields, field_types
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,8 @@ def compile_variant(variant: Variant, arch: int) -> Any:
     names = kernel.arg_names[: len(types)]
     multiples: list[tuple[int, ...]] = [(place,) for place, name in enumerate(names) if name not in UNALIGNED_POINTERS]
     for group in variant.scalars:
-        kinds = field_types(group)
-        multiples += [(len(types), field) for field, kind in enumerate(kinds) if kind == Aligned]
-        types.append(group(*("fp32" if kind is float else "i64" for kind in kinds)))
+        multiples += [(len(types), field) for field in aligned_fields(group)]
+        types.append(group(*("fp32" if kind is float else "i64" for kind in field_types(group))))
     source = ASTSource(
         kernel,
         signature=dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True)),

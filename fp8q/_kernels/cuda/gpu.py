@@ -5,7 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from fp8q._dtypes import BF16
@@ -13,7 +13,7 @@ from fp8q._errors import DeviceError
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.cache import Binary, compiler_version, find_binary, toolchain
 from fp8q._kernels.cuda.driver import call, failure, fetch, find_function
-from fp8q._kernels.cuda.launch import Launch, Variant, field_types
+from fp8q._kernels.cuda.launch import Launch, Start, Variant, field_types
 
 _LEAST_ARCH, _PDL_ARCH = 80, 90
 _PDL_DRIVER = 12030  # the first that can capture such a launch in a graph
@@ -32,7 +32,7 @@ class _Function(NamedTuple):
     handle: int
     threads: int
     shared_bytes: int
-    attributes: int
+    attributes: bytes
     scalars: struct.Struct
 
 
@@ -48,6 +48,12 @@ class _Request(threading.local):
 
 
 _request = _Request()
+
+
+@cache
+def _request_packer(pointers: int) -> Callable[..., None]:
+    """Triton appends pointers to scratch memory that these kernels do not use. The padding makes them null."""
+    return struct.Struct(f"{_CONFIG}{pointers}Q{8 * (_SLOTS - pointers)}s").pack_into
 
 
 class Gpu:
@@ -69,7 +75,6 @@ class Gpu:
         self._functions: dict[Variant, _Function] = {}
         self._failure: DeviceError | None = None  # of the last compilation that failed
         self._failed_at = 0.0
-        self.prepare = lru_cache(maxsize=1024)(self._prepare)
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self._context, brief=True)
@@ -79,8 +84,7 @@ class Gpu:
 
     def check(self) -> None:
         """Raise a DeviceError unless kernels compile and load here, by trying the smallest."""
-        with self:
-            self._load(plans.amax(BF16, 16))
+        self._load(plans.amax(BF16, 16).variant)
 
     def _check_driver(self) -> None:
         """Refuse a driver that cannot load the kernels: it loads only code from its own major release or before."""
@@ -97,24 +101,21 @@ class Gpu:
     def launch(self, launch: Launch, stream: int, pointers: Sequence[int], brief: bool = False) -> None:
         self.prepare(launch, len(pointers), brief)(stream, pointers)
 
-    def _prepare(self, launch: Launch, pointers: int, brief: bool = False) -> Callable[[int, Sequence[int]], None]:
+    def prepare(self, launch: Launch, pointers: int, brief: bool = False) -> Start:
         """A function that queues the launch, given a stream and the first `pointers` addresses. The others are null.
 
         `brief` promises that the stream's queue is not full, so that the function cannot block.
         """
-        with self:
-            function = self._functions.get(launch.variant) or self._load(launch)
-        handle, threads, shared_bytes, attributes, scalars = function
+        variant = launch.variant
+        handle, threads, shared_bytes, attributes, scalars = self._functions.get(variant) or self._load(variant)
         dimensions = struct.pack("7I4x", launch.programs, 1, 1, threads, 1, 1, shared_bytes)
-        options = struct.pack("QI4x", ctypes.addressof(_PDL_ATTRIBUTE), attributes)
-        rest = bytes(8 * (len(launch.variant.pointers) - pointers)) + scalars.pack(*sum(launch.scalars, ()))
-        # Triton appends pointers to scratch memory that these kernels do not use; the padding makes them null.
-        pack = struct.Struct(f"{_CONFIG}{pointers}Q{8 * (_SLOTS - pointers)}s").pack_into
+        rest = bytes(8 * (len(variant.pointers) - pointers)) + scalars.pack(*sum(launch.scalars, ()))
+        pack = _request_packer(pointers)
         get_context, launch_kernel = find_function("cuCtxGetCurrent", True), find_function("cuLaunchKernelEx", brief)
 
         def start(stream: int, addresses: Sequence[int]) -> None:
             buffer, slots, context, context_pointer = _request.parts
-            pack(buffer, 0, dimensions, stream, options, *addresses, rest)
+            pack(buffer, 0, dimensions, stream, attributes, *addresses, rest)
             get_context(context_pointer)
             if context.value == self._context:
                 status = launch_kernel(buffer, handle, slots, None)
@@ -126,16 +127,16 @@ class Gpu:
 
         return start
 
-    def _load(self, launch: Launch) -> _Function:
-        variant, asked_at = launch.variant, time.monotonic()
-        with _loader:
+    def _load(self, variant: Variant) -> _Function:
+        asked_at = time.monotonic()
+        with _loader, self:
             if variant not in self._functions:
                 cubin, shared_bytes = self._find_binary(variant, asked_at)
                 handle = fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), variant.kernel.encode())
                 call("cuFuncSetAttribute", handle, _DYNAMIC_SHARED_BYTES, shared_bytes)
                 kinds = [kind for group in variant.scalars for kind in field_types(group)]
                 scalars = struct.Struct("".join("f4x" if kind is float else "q" for kind in kinds))
-                attributes = int(variant.spec.pdl and self._has_pdl)
+                attributes = struct.pack("QI4x", ctypes.addressof(_PDL_ATTRIBUTE), variant.spec.pdl and self._has_pdl)
                 threads = 32 * variant.spec.tile.warps
                 self._functions[variant] = _Function(handle, threads, shared_bytes, attributes, scalars)
             return self._functions[variant]

@@ -1,5 +1,7 @@
 """A kernel launch as plain data: what is compiled in, and what is passed at run time."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from fp8q._dtypes import F32, DType
@@ -117,6 +119,15 @@ class Launch(NamedTuple):
     scalars: tuple[Any, ...]
 
 
+Start = Callable[[int, Sequence[int]], None]  # queues a launch, given a stream and the addresses of its tensors
+
+
 def field_types(group: type) -> list[Any]:
     """For each of a group of scalars: `float`, `int` or `Aligned`."""
     return list(group.__annotations__.values())
+
+
+@cache
+def aligned_fields(group: type) -> tuple[int, ...]:
+    """The places of the `Aligned` fields in a group of scalars."""
+    return tuple(place for place, kind in enumerate(field_types(group)) if kind == Aligned)

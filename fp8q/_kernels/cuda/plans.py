@@ -8,7 +8,6 @@ from fp8q._dtypes import F32, DType
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
-    Aligned,
     Factors,
     Flat,
     Groups,
@@ -19,7 +18,7 @@ from fp8q._kernels.cuda.launch import (
     Strips,
     Tile,
     Variant,
-    field_types,
+    aligned_fields,
 )
 from fp8q._schemes import WHOLE
 
@@ -104,11 +103,12 @@ def _tile_for(matrices: Matrices, block_rows: int, block_cols: int, measure: boo
 
 def _launch(kernel: str, pointers: tuple[str, ...], spec: Spec, programs: int, aligned: bool, *scalars: Any) -> Launch:
     """`aligned` describes the pointers. The variant is aligned only if the `Aligned` scalars are too."""
-    for group in scalars:
-        for size, kind in zip(group, field_types(type(group)), strict=True):
-            if kind == Aligned and size % ALIGNMENT:
+    kinds: tuple[type, ...] = tuple(map(type, scalars))
+    for group, kind in zip(scalars, kinds, strict=True):
+        for place in aligned_fields(kind):
+            if group[place] % ALIGNMENT:
                 aligned = False
-    variant = Variant(kernel, pointers, tuple(map(type, scalars)), spec, aligned)
+    variant = Variant(kernel, pointers, kinds, spec, aligned)
     return Launch(variant, programs, scalars)
 
 

@@ -1,7 +1,6 @@
 """How an engine rounds a model's activations, and the scales that a checkpoint stores for that."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from fp8q._checkpoint.header import Tensor
@@ -33,7 +32,7 @@ class ActivationScale(NamedTuple):
         if origin is None:
             return self
         dtype = self.tensor.dtype if self.tensor.dtype == origin.tensor.dtype else F32.name
-        return self._replace(tensor=replace(self.tensor, dtype=dtype), origin=origin)
+        return self._replace(tensor=self.tensor.with_dtype(dtype), origin=origin)
 
 
 class InputRounding(NamedTuple):

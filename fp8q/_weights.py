@@ -1,10 +1,11 @@
 """A model's weights, apart from how any format names them: each is a plain Tensor or a Quantized."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
 from typing import Literal, NamedTuple
+
+import msgspec
 
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
 from fp8q._schemes import Scheme
@@ -67,7 +68,7 @@ CUTS: dict[Role, Cut] = {
 }
 
 
-class Module(NamedTuple):
+class Module(msgspec.Struct, frozen=True, gc=False):
     """The stored tensors of one quantized matrix, or of a stack of them."""
 
     name: str
@@ -105,8 +106,7 @@ class Part(NamedTuple):
     columns: int
 
 
-@dataclass(slots=True)
-class Quantized:
+class Quantized(msgspec.Struct, gc=False):
     name: str
     dtype: str  # `dtype` and `shape` are the unquantized weight's
     shape: tuple[int, ...]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from fp8q._calibration.candidates import Candidates
@@ -34,7 +35,7 @@ def smoothed_steps(steps: list[Step], folds: list[Fold]) -> list[Step]:
     """The steps, with those that would copy a rescaled weight changed to rescale it."""
     names = {name for fold in folds for name in fold.weights}
     return [
-        step._replace(method=Smooth()) if step.target.name in names and isinstance(step.method, Copy) else step
+        structs.replace(step, method=Smooth()) if step.target.name in names and isinstance(step.method, Copy) else step
         for step in steps
     ]
 

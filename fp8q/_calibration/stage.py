@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import xxhash
+from msgspec import structs
 
 from fp8q._calibration.amax import AmaxObserver, share_amaxes
 from fp8q._calibration.candidates import Candidates
@@ -100,7 +101,9 @@ class CalibrationStage:
         )
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
         self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
-        steps = [step._replace(method=Gptq()) if step.target.name in outcomes else step for step in self._plan.steps]
+        steps = [
+            structs.replace(step, method=Gptq()) if step.target.name in outcomes else step for step in self._plan.steps
+        ]
         steps = smoothed_steps(steps, folds)
         self._plan.steps, self._plan.folds = steps, folds
         amaxes, borrowed = share_amaxes(steps, store.amaxes)

@@ -7,7 +7,7 @@ the error of those before it, so a run resumes after the last record of an unbro
 
 import os
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from math import isfinite
 from pathlib import Path
@@ -202,7 +202,7 @@ def _kernel_form(target: Quantized) -> Quantized:
     scheme = target.encoding.scheme._replace(swizzled=False)
     encoding = Encoding(scheme, global_scale_divides=target.encoding.global_scale_divides)
     module = NATIVE.module(target.name, encoding, (*target.shape[:-2], *target.stored_sides))
-    return replace(target, encoding=encoding, modules=[module], projections=())
+    return msgspec.structs.replace(target, encoding=encoding, modules=[module], projections=())
 
 
 def _checksum(path: Path) -> str:

@@ -10,6 +10,8 @@ from math import isfinite, prod
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.folder import Folder, locate
 from fp8q._errors import CheckpointError
@@ -31,8 +33,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy this shard again."
 
 
-@dataclass(slots=True)
-class Tensor:
+class Tensor(msgspec.Struct, gc=False):
     """A tensor in a file. One that is only planned gets its place from `lay_out`."""
 
     name: str
@@ -40,10 +41,14 @@ class Tensor:
     shape: tuple[int, ...]
     file: str = ""
     offset: int = 0  # from the start of the file
-    size: int = field(init=False)
+    size: int = -1  # follows from the dtype and shape; a caller that makes many like tensors passes it, to save time
 
     def __post_init__(self) -> None:
-        self.size = prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+        if self.size < 0:
+            self.size = prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+    def with_dtype(self, dtype: str) -> "Tensor":
+        return Tensor(self.name, dtype, self.shape, self.file, self.offset)
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """Putting stored tensors together into a weight, with the checks that every format shares."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from math import prod
+
+from msgspec import structs
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT4, INT8, DType
@@ -32,7 +33,7 @@ def in_words(codes: DType) -> Packing:
 
 def reshaped(tensor: Tensor, *shape: int) -> Tensor:
     """The same bytes under another shape, or the tensor as it is if they do not fill that."""
-    return replace(tensor, shape=shape) if prod(shape) == prod(tensor.shape) else tensor
+    return structs.replace(tensor, shape=shape) if prod(shape) == prod(tensor.shape) else tensor
 
 
 def is_fp8(tensor: Tensor) -> bool:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from dataclasses import replace
 from math import prod
 from typing import Any
+
+from msgspec import structs
 
 from fp8q._checkpoint import json_text
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -85,7 +86,7 @@ class ComfyUI(Format):
         if isinstance(weight, Tensor) or not (block := weight.encoding.scheme.block[1]):
             return weight
         padded = tuple(side + -side % block for side in original.shape)
-        return replace(weight, shape=original.shape) if weight.shape == padded else weight
+        return structs.replace(weight, shape=original.shape) if weight.shape == padded else weight
 
     def constant(self, role: Role, weight: Quantized) -> bytes:
         return _marker(weight.encoding.scheme)
@@ -174,7 +175,7 @@ class _OlderReader(Reader):
         if codes.name == module or _without_numbers(scale) not in self._scaled:
             return Quantized(codes.name, self.dtype, codes.shape, encoding, [Module(module, tensors)])
         tensors["scales"] = companion(self.tensors, codes, scale)
-        return replace(assemble(codes.name, self.dtype, encoding, Module(module, tensors)), shape=codes.shape)
+        return structs.replace(assemble(codes.name, self.dtype, encoding, Module(module, tensors)), shape=codes.shape)
 
 
 def _without_numbers(name: str) -> str:

@@ -47,8 +47,9 @@ class Mistral(Format):
         return bool(linears) and linears <= _IN_VLLM.keys()
 
     def module(self, weight_name: str, encoding: Encoding, shape: tuple[int, ...]) -> Module:
-        name, tensors = CompressedTensors().module(weight_name, encoding, shape)
-        return Module(name, tensors | {"scales": replace(tensors["scales"], name=f"{name}.{_SCALE}")})
+        module = CompressedTensors().module(weight_name, encoding, shape)
+        module.scales.name = f"{module.name}.{_SCALE}"
+        return module
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         declared = CompressedTensors().quantization_config(layout)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 import torch
+from msgspec import structs
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import DTYPE_BITS, Tensor
@@ -102,12 +103,12 @@ def select_experts(stack: Weight, experts: range) -> Weight:
         modules = stack.modules[experts.start * each : experts.stop * each]
     else:
         modules = [_select_in_module(stack.modules[0], experts)]
-    return replace(stack, shape=(len(experts), *stack.shape[1:]), modules=modules)
+    return structs.replace(stack, shape=(len(experts), *stack.shape[1:]), modules=modules)
 
 
 def _select_in_tensor(stack: Tensor, experts: range) -> Tensor:
     offset = stack.offset + stack.size // stack.shape[0] * experts.start
-    return replace(stack, shape=(len(experts), *stack.shape[1:]), offset=offset)
+    return Tensor(stack.name, stack.dtype, (len(experts), *stack.shape[1:]), stack.file, offset)
 
 
 def _select_in_module(module: Module, experts: range) -> Module:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import cycle
 
+from msgspec import structs
+
 from fp8q._activations import ActivationScale
 from fp8q._dtypes import DType
 from fp8q._formats.format import Format
@@ -16,7 +18,7 @@ def add_input_scales(steps: list[Step], model: Model, format: Format, dtype: DTy
     steps = list(steps)
     for index, step in enumerate(steps):
         if isinstance(step.target, Quantized) and step.target.encoding.scheme.static_inputs:
-            steps[index] = step._replace(scales=tuple(_input_scales(step, step.target, model, format, dtype)))
+            steps[index] = structs.replace(step, scales=tuple(_input_scales(step, step.target, model, format, dtype)))
     return steps
 
 

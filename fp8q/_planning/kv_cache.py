@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
+from msgspec import structs
+
 from fp8q._activations import ActivationScale, key_weights
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
@@ -57,7 +59,7 @@ def add_cache_scales(
         pairs = zip_longest(format.cache_scales(name, dtype), carried.get(name, ()))
         scales[weight] = tuple(scale.taken_from(origin) for scale, origin in pairs)
     return [
-        step._replace(scales=step.scales + scales[step.source.name]) if step.source.name in scales else step
+        structs.replace(step, scales=step.scales + scales[step.source.name]) if step.source.name in scales else step
         for step in steps
     ]
 

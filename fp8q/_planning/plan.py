@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
+
+import msgspec
 
 from fp8q._activations import ActivationScale
 from fp8q._checkpoint import inventory, json_text
@@ -67,7 +69,7 @@ class Gptq(Method):
     name = "gptq"
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True, gc=False):
     """What becomes of one weight."""
 
     source: Weight

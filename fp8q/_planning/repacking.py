@@ -1,7 +1,8 @@
 """Quantizing a source that is quantized already. Its codes are kept wherever the target can hold them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec import structs
 
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._dtypes import BF16, E8M0, F32, FLOATS, INT4, INT8
@@ -13,7 +14,7 @@ from fp8q._planning.choices import Choices
 from fp8q._planning.plan import Decode, Repack, Step
 from fp8q._schemes import INT4_GROUP_SIZES, Scheme, find_scheme
 from fp8q._text import counted, listed
-from fp8q._weights import Quantized, Weight
+from fp8q._weights import Module, Quantized, Weight
 
 START_OVER = "Start from the unquantized model, or run `fp8q dequantize` on this one first."
 # By the bits of the old and the new codes: the SQNR that is lost, against quantizing the original.
@@ -45,8 +46,8 @@ def repacked(source: Weight, target: Quantized) -> Quantized | None:
     if stored_as not in FLOATS or stored_as == F32.name or given == {stored_as}:
         return target
     dtype = given.pop() if len(given) == 1 else F32.name
-    modules = [m._replace(tensors=m.tensors | {"scales": replace(m.scales, dtype=dtype)}) for m in target.modules]
-    return replace(target, modules=modules)
+    modules = [Module(m.name, m.tensors | {"scales": m.scales.with_dtype(dtype)}) for m in target.modules]
+    return structs.replace(target, modules=modules)
 
 
 def can_repack(source: Weight, target: Quantized) -> bool:

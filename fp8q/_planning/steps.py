@@ -1,7 +1,7 @@
 """From a weight's decision to its step: the tensors that it becomes, and how their values are made."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -57,7 +57,7 @@ def _renamed(example: Step, decision: Decision) -> Step:
     weight = decision.weight
     template, name = example.target, module_name(weight.name)
     assert isinstance(template, Quantized)
-    [(old_name, old_tensors)] = template.modules
+    old_name, old_tensors = template.modules[0].name, template.modules[0].tensors
     tensors = {}
     for role, old in old_tensors.items():
         # Codes that have the weight's name share its string, which saves memory.
@@ -100,7 +100,7 @@ class _StepMaker:
         if scheme.scales == F32:
             stored_as = self._scale_types(scheme, weight).stored_as
             for module in target.modules:
-                module.tensors["scales"] = replace(module.scales, dtype=stored_as.name)
+                module.tensors["scales"] = module.scales.with_dtype(stored_as.name)
         return target
 
     def _splits(self, scheme: Scheme) -> bool:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+
+from msgspec import structs
 
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
@@ -38,7 +39,7 @@ def aligned(weights: list[Weight], config: Config, names: Collection[str]) -> li
     kept = [weight for weight in weights if weight.name in names or not is_redundant(weight.name, config)]
     has_head = any(is_head(weight.name) for weight in weights)
     if config.ties_head and not has_head and isinstance(embedding := find_embedding(weights), Tensor):
-        kept += [replace(embedding, name=name) for name in names if is_head(name)]
+        kept += [structs.replace(embedding, name=name) for name in names if is_head(name)]
     return kept
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from msgspec import structs
+
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import F32
@@ -146,12 +148,12 @@ def _step(source: Weight, template: Step, model: Model) -> Step:
     target, method = template.target, template.method
     if isinstance(target, Tensor):
         if isinstance(source, Quantized):
-            return template._replace(source=source, method=Decode())
-        return template._replace(source=source, method=Copy() if source.dtype == target.dtype else Cast())
+            return structs.replace(template, source=source, method=Decode())
+        return structs.replace(template, source=source, method=Copy() if source.dtype == target.dtype else Cast())
     assert isinstance(method, Round)
     if repacking.can_repack(source, target) and (_has_pow2_scales(source, model) or not method.config.pow2):
-        return template._replace(source=source, method=Repack())
-    return template._replace(source=source)
+        return structs.replace(template, source=source, method=Repack())
+    return structs.replace(template, source=source)
 
 
 def _has_pow2_scales(weight: Weight, model: Model) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from math import prod
 from typing import NoReturn
 
+from msgspec import structs
+
 from fp8q._activations import ActivationScale, key_weights, stored_cache_scales
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.header import Tensor
@@ -74,7 +76,7 @@ class Release:
                 reason = decision.keep.reason if decision.keep else _KEPT
                 yield Step(weight, dense_target(weight), Copy(), reason, scales=self._scales_of(weight.name))
                 continue
-            target = replace(weight, modules=[self._unplaced(module) for module in weight.modules])
+            target = structs.replace(weight, modules=[self._unplaced(module) for module in weight.modules])
             scales = self._scales_of(*(module.codes.name for module in weight.modules))
             method = Round(self._kernel_config(weight, choices))
             yield Step(dense_target(weight), target, method, None, decision.joined, scales)

@@ -123,3 +123,11 @@ def dequantize_fp4(
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     find_kernel("page_table.compact_kernel")(table.numpy(), starts.numpy(), indices.numpy().reshape(-1))
+
+
+def swizzle_into(scales: Tensor, swizzled: Tensor) -> None:
+    _matrices(swizzled)[:] = swizzle(_matrices(scales))
+
+
+def unswizzle_into(swizzled: Tensor, scales: Tensor) -> None:
+    _matrices(scales)[:] = unswizzle(_matrices(swizzled), *scales.shape)

@@ -152,3 +152,11 @@ def dequantize_fp4(
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     bits = tuple(8 * tensor.element_size() for tensor in (table, starts, indices))
     run(plans.page_table(len(table), Pages(table.shape[1], indices.numel()), bits), table, starts, indices)
+
+
+def swizzle_into(scales: Tensor, swizzled: Tensor) -> None:
+    run(plans.swizzle(*scales.shape, False), scales.contiguous(), swizzled)
+
+
+def unswizzle_into(swizzled: Tensor, scales: Tensor) -> None:
+    run(plans.swizzle(*scales.shape, True), scales, swizzled.contiguous())

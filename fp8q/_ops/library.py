@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8q._kernels.config import TILE_COLUMNS, TILE_ROWS, KernelConfig, swizzled_shape
+from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
 from fp8q._ops.global_scale import as_context, global_scales, nan_if_unusable
 from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config
@@ -174,22 +174,25 @@ def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:
     mark_written(indices)
 
 
-@_define("(Tensor scales) -> Tensor", lambda scales: scales.new_empty(swizzled_shape(*scales.shape)))
+def _empty_tiles(scales: Tensor) -> Tensor:
+    return empty(scales, swizzled_shape(*scales.shape), scales.dtype)
+
+
+@_define("(Tensor scales) -> Tensor", _empty_tiles)
 def swizzle(scales: Tensor) -> Tensor:
-    rows, columns = scales.shape
-    padded_rows, padded_cols = swizzled_shape(rows, columns)
-    padded = scales.new_zeros((padded_rows, padded_cols))
-    padded[:rows, :columns] = scales
-    tiles = padded.view(padded_rows // TILE_ROWS, TILE_ROWS // 32, 32, padded_cols // TILE_COLUMNS, TILE_COLUMNS)
-    return tiles.transpose(1, 3).contiguous().view(padded_rows, padded_cols)
+    swizzled = _empty_tiles(scales)
+    if scales.numel():
+        _backend(scales.is_cuda).swizzle_into(scales, swizzled)
+    return swizzled
 
 
-@_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor", lambda swizzled, *shape: swizzled.new_empty(shape))
+def _empty_rows(swizzled: Tensor, rows: int, columns: int) -> Tensor:
+    return empty(swizzled, (rows, columns), swizzled.dtype)
+
+
+@_define("(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor", _empty_rows)
 def unswizzle(swizzled: Tensor, rows: int, columns: int) -> Tensor:
-    padded_rows, padded_cols = swizzled_shape(rows, columns)
-    tiles = swizzled.reshape(padded_rows // TILE_ROWS, padded_cols // TILE_COLUMNS, 32, TILE_ROWS // 32, TILE_COLUMNS)
-    return (
-        tiles.transpose(1, 3)
-        .reshape(padded_rows, padded_cols)[:rows, :columns]
-        .clone(memory_format=torch.contiguous_format)
-    )
+    scales = _empty_rows(swizzled, rows, columns)
+    if scales.numel():
+        _backend(scales.is_cuda).unswizzle_into(swizzled, scales)
+    return scales

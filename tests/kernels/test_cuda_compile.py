@@ -49,6 +49,7 @@ LAUNCHES = {
 }
 # Other settings of the same programs, which one architecture is enough for.
 ON_HOPPER = {
+    "swizzle": plans.swizzle(130, 9, False),
     "mxfp4": plans.quantize(MATRIX, fp4_config(MXFP4, torch.bfloat16), Factors(), pdl=True),
     "nvfp4": plans.quantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), None, pdl=True),
     "dequantize-mxfp4": plans.dequantize(MATRIX, KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)),

@@ -45,6 +45,10 @@ def round_trip(quantize, dequantize, x):
     return [*(coded := quantize(x)), dequantize(*coded)]
 
 
+def swizzle_and_back(x):
+    return [swizzled := ops.swizzle_scales(x.view(torch.float8_e4m3fn)), ops.unswizzle_scales(swizzled, 3, 128)]
+
+
 CALLS = {name: partial(round_trip, case.quantize, case.dequantize) for name, case in MAIN.items()} | {
     "groups-tma": MAIN["groups-tma"].quantize,
     "groups": partial(round_trip, ops.quantize_groups, ops.dequantize_groups),
@@ -57,6 +61,7 @@ CALLS = {name: partial(round_trip, case.quantize, case.dequantize) for name, cas
     "bitsandbytes": compat.quantize_columnwise_and_transpose,
     "per token": per_token,
     "page table": page_table,
+    "swizzle": swizzle_and_back,
 }
 
 

@@ -139,6 +139,8 @@ def test_swizzle(device, shape):
     scales = torch.randint(1, 256, shape, dtype=torch.uint8)
     swizzled = ops.swizzle_scales(scales.to(device))
     assert_same((swizzled, ops.unswizzle_scales(swizzled.flatten(), *shape)), (reference.swizzle(scales), scales))
+    views = [tensor.to(device).T.contiguous().T for tensor in (scales, swizzled)]
+    assert_same((ops.swizzle_scales(views[0]), ops.unswizzle_scales(views[1], *shape)), (swizzled, scales))
 
 
 X = torch.zeros(4, 256)

@@ -36,6 +36,7 @@ class Spec(NamedTuple):
     loads_factors: bool = False  # the multiplier and the divisor are in memory, after one amax, and are not scalars
     divides: bool = False  # the global scale divides the E4M3 scales, and does not multiply them
     swizzled: bool = False
+    unswizzles: bool = False  # `swizzle` copies from the tiles, and not to them
     transposed: bool = False  # of the values, against the codes
     batched: bool = False
     pdl: bool = False  # programmatic dependent launch

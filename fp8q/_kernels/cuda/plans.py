@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
-from fp8q._dtypes import F32, DType
+from fp8q._dtypes import E8M0, F32, DType
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
@@ -40,6 +40,7 @@ AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
 _STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
+_SWIZZLE = Tile(128, 8, 1, 1, 4)
 _FEEDBACK_WARPS = 4
 # The width of a panel, by the size of the group. With 8, groups of 128 are 6% faster but compile three times as long.
 _PANELS = {16: 16, 32: 16, 64: 8, 128: 16}
@@ -232,3 +233,11 @@ def feedback(config: KernelConfig, group: int, batches: int, rows: int, columns:
 def page_table(batches: int, pages: Pages, index_bits: tuple[int, ...]) -> Launch:
     """Pointers: the table, the start of each row's output, and the output."""
     return _launch("page_table", tuple(f"i{bits}" for bits in index_bits), Spec(_PAGES), batches, False, pages)
+
+
+@_cached
+def swizzle(rows: int, columns: int, unswizzles: bool) -> Launch:
+    """Pointers: contiguous one-byte scales, and the same in tiles."""
+    matrices, config = Matrices(E8M0, rows, columns, swizzled=True), KernelConfig(E8M0, (1, 1))
+    spec, programs, shape = _cover(matrices, config, _SWIZZLE, unswizzles=unswizzles, pdl=True)
+    return _launch("swizzle", ("u8", "u8"), spec, programs, False, shape)

@@ -49,17 +49,24 @@ class CalibrationRequest(NamedTuple):
     max_memory: int | None
 
 
+class Calibrated(NamedTuple):
+    plan: Plan  # with the folds, and with steps that take the stored codes
+    codes: GivenCodes
+    summary: CalibrationRun
+    output_errors: dict[str, float]  # by weight
+    notices: list[str]
+
+
 class CalibrationStage:
     """One calibration run. The constructor reads the text but no weights, so a dry run can give `summary`."""
 
     def __init__(self, model: Model, plan: Plan, request: CalibrationRequest) -> None:
-        self._source, self._plan, self._request = model, plan, request
-        self.output_error: dict[str, float] = {}  # by weight, once it has run
+        self._source, self._request = model, request
         self._architecture = find_architecture(model.checkpoint)
         self._device, self.notices = _usable_device(request.device)
         self._tokens: torch.Tensor | None = None  # of --text
         windows, length = self._prepare_text()
-        self._fit(windows, length)
+        self._fit(plan, windows, length)
         if self._rounding.windows < windows:
             windows = self._rounding.windows
             self.notices.append(f"To fit the memory, calibration uses only {windows * length:,} tokens.")
@@ -77,52 +84,48 @@ class CalibrationStage:
             memory_bytes=max(self._rounding.budget.most, self._generation.bytes if self._generation else 0),
         )
 
-    def run(self, staging: Staging, progress: Progress) -> tuple[GivenCodes, list[str]]:
-        """Calibrate what is not yet in the staging folder, and change the plan's steps to take the stored codes.
+    def run(self, plan: Plan, staging: Staging, progress: Progress) -> Calibrated:
+        """Calibrate what is not yet in the staging folder.
 
-        Returns where those are, and notices.
+        `plan` is the constructor's, or one that quantizes the same weights in other schemes and so fits as well.
         """
-        with closing(LayerStore(staging, self._candidates.layers)) as store:
+        candidates = Candidates(plan.steps, self._rounding.model)
+        with closing(LayerStore(staging, candidates.layers)) as store:
             resumed = len(store.finished_layers)
             if not store.is_complete:
                 staging.discard_parts()  # they may hold the codes of layers that are about to be made again
-                needed = store.missing_bytes + sum(self._plan.sizes.values())
+                needed = store.missing_bytes + sum(plan.sizes.values())
                 check_space(staging.output, needed, shutil.disk_usage(staging.root).free, "choose another -o")
             with self._computing():
                 tokens = self._text(store, progress)
-                folds, unsmoothed = self._smooth(tokens, store, progress)
+                folds, unsmoothed = self._smooth(plan, candidates, tokens, store, progress)
                 if not store.is_complete:
                     with self._rounding.model.smoothed(folds):
-                        self._round(tokens, store, progress)
+                        self._round(plan, candidates, tokens, store, progress)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
-        self.summary = replace(
-            self.summary, text_digest=_digest(tokens), resumed_layers=resumed, smoothed_inputs=len(folds)
-        )
         outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
-        self.output_error = {name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()}
-        steps = [
-            structs.replace(step, method=Gptq()) if step.target.name in outcomes else step for step in self._plan.steps
-        ]
+        steps = [structs.replace(step, method=Gptq()) if step.target.name in outcomes else step for step in plan.steps]
         steps = smoothed_steps(steps, folds)
-        self._plan.steps, self._plan.folds = steps, folds
         amaxes, borrowed = share_amaxes(steps, store.amaxes)
-        given = GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes)
-        return given, [*unsmoothed, *about_outcomes(steps, self._candidates, outcomes), *borrowed]
+        summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed, smoothed_inputs=len(folds))
+        return Calibrated(
+            plan=replace(plan, steps=steps, folds=folds),
+            codes=GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes),
+            summary=summary,
+            output_errors={name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()},
+            notices=[*unsmoothed, *about_outcomes(steps, candidates, outcomes), *borrowed],
+        )
 
     def measure_effects(self, sets: dict[str, list[Step]], staging: Staging, progress: Progress) -> dict[str, float]:
         """The KL that each of these sets adds, for --target-size. Text that the model writes is kept for `run`."""
         model, _, budget = self._rounding
         weights = Candidates([step for steps in sets.values() for step in steps], model).weights
-        with closing(LayerStore(staging, self._candidates.layers)) as store, self._computing():
+        with closing(LayerStore(staging, layers={})) as store, self._computing():
             tokens = self._text(store, progress)
             store.wait()
             with model, progress("Ranking", weights, " weights") as advance:
                 return measure_effects(model, sets, tokens, budget, advance)
-
-    def replan(self, plan: Plan) -> None:
-        """Take a plan that quantizes the same weights in other schemes, and so needs the same memory."""
-        self._plan, self._candidates = plan, Candidates(plan.steps, self._rounding.model)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -150,12 +153,12 @@ class CalibrationStage:
         config, start = architecture.config.get_text_config(), start_tokens(architecture.tokenizer)
         return written_shape(config, start, limit, request.sequence_length)
 
-    def _fit(self, windows: int, length: int) -> None:
+    def _fit(self, plan: Plan, windows: int, length: int) -> None:
         """Find the weights to round, and how to run the model in the memory that there is."""
         request = self._request
         models = [self._streamed(dtype) for dtype in self._dtypes()]
-        self._candidates = Candidates(self._plan.steps, models[0])
-        if not (self._candidates.targets or self._plan.scales_to_measure):
+        candidates = Candidates(plan.steps, models[0])
+        if not (candidates.targets or plan.scales_to_measure):
             raise UsageError(
                 "--calibrate has nothing to round here: it takes the weights that the model multiplies text with, in "
                 "any scheme but int8-col-t, unless they only change format. Leave --calibrate out."
@@ -163,7 +166,7 @@ class CalibrationStage:
         usable = usable_memory(self._device, request.max_memory)
         room = Room(usable, str(self._device), is_flag=usable == request.max_memory)
         may_shorten = request.max_tokens is None
-        self._rounding: RoundingFit = fit_rounding(models, self._candidates, windows, length, room, may_shorten)
+        self._rounding: RoundingFit = fit_rounding(models, candidates, windows, length, room, may_shorten)
         self._generation: GenerationFit | None = None
         if not request.text:
             self._generation = fit_generation(models, self._rounding.windows, length, room)
@@ -197,12 +200,14 @@ class CalibrationStage:
         store.put_tokens(written.numpy())
         return written
 
-    def _smooth(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> tuple[list[Fold], list[str]]:
+    def _smooth(
+        self, plan: Plan, candidates: Candidates, tokens: torch.Tensor, store: LayerStore, progress: Progress
+    ) -> tuple[list[Fold], list[str]]:
         """The folds, and notices."""
         if (stored := store.read_folds()) is not None:
             return stored, []
         model, _, budget = self._rounding
-        smoother = Smoother(model, self._candidates, self._plan.steps)
+        smoother = Smoother(model, candidates, plan.steps)
         if not smoother.layers:
             return [], []
         with model, progress("Smoothing", len(smoother.layers), " layers") as advance:
@@ -210,11 +215,13 @@ class CalibrationStage:
         store.put_folds(folds)
         return folds, list(smoother.notices())
 
-    def _round(self, tokens: torch.Tensor, store: LayerStore, progress: Progress) -> None:
+    def _round(
+        self, plan: Plan, candidates: Candidates, tokens: torch.Tensor, store: LayerStore, progress: Progress
+    ) -> None:
         model, _, budget = self._rounding
-        with model, progress("Calibrating", self._candidates.weights, " weights") as advance:
-            rounding = LayerByLayer(model, self._candidates, store, budget.solver, advance)
-            rounding.run(list(tokens.split(budget.batch)), AmaxObserver(model, self._plan.steps))
+        with model, progress("Calibrating", candidates.weights, " weights") as advance:
+            rounding = LayerByLayer(model, candidates, store, budget.solver, advance)
+            rounding.run(list(tokens.split(budget.batch)), AmaxObserver(model, plan.steps))
 
 
 def _usable_device(name: str) -> tuple[torch.device, list[str]]:

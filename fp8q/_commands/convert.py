@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fp8q._checkpoint.disk import absolute
 from fp8q._commands.feedback import announce
 from fp8q._commands.options import WriteOptions, device_and_memory
-from fp8q._commands.request import Request
+from fp8q._commands.request import Prepared, Request
 from fp8q._kernels.device_choice import wants_gpu
 from fp8q._output.replacing import check_apart
 from fp8q._results import Conversion, TensorReport
@@ -42,12 +42,12 @@ def convert(request: Request, runner: "Runner | None") -> Conversion:
     check_apart(output, (plan.source.folder.root / name for name in plan.source.folder.sizes))
     if runner is None:
         reports = [report(step.source, step.target, step.reason) for step in plan.steps]
-        return _as_planned(request, reports, announce(plan.notices))
+        return _as_planned(request, request.expected, reports, announce([*plan.notices, *request.notices]))
     from fp8q._commands.production import produce
 
-    written, reports, sqnr_db, notices = produce(request, output, runner)
+    prepared, written, reports, sqnr_db, notices = produce(request, output, runner)
     return replace(
-        _as_planned(request, reports, notices),
+        _as_planned(request, prepared, reports, notices),
         dry_run=False,
         sqnr_db=sqnr_db,
         devices=dict(written.devices),
@@ -55,9 +55,9 @@ def convert(request: Request, runner: "Runner | None") -> Conversion:
     )
 
 
-def _as_planned(request: Request, reports: list[TensorReport], notices: list[str]) -> Conversion:
+def _as_planned(request: Request, prepared: Prepared, reports: list[TensorReport], notices: list[str]) -> Conversion:
     """The result, without what only writing can tell."""
-    plan = request.plan
+    plan = prepared.plan
     return Conversion(
         output=str(request.output),
         format=plan.format.name if plan.format else None,
@@ -76,6 +76,6 @@ def _as_planned(request: Request, reports: list[TensorReport], notices: list[str
         copied=plan.source.extras,
         left_behind=dict(sorted(plan.source.left_behind.items())),
         kv_cache="fp8" if any(scale.of == "keys" for step in plan.steps for scale in step.scales) else None,
-        calibration=request.calibration.summary if request.calibration else None,
-        mix=request.mix.summary if request.mix else None,
+        calibration=prepared.calibration,
+        mix=prepared.mix,
     )

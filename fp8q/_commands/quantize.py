@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location
+from fp8q._checkpoint.folder import Folder
 from fp8q._checkpoint.source import open_source
 from fp8q._commands.command_line import command_line, public_arguments
 from fp8q._commands.convert import choose_runner, convert
@@ -16,18 +19,20 @@ from fp8q._commands.options import QuantizeOptions, device_and_memory, sequence_
 from fp8q._commands.request import Request
 from fp8q._formats.reading import Model, read_model
 from fp8q._inference.transformers_extra import quiet_transformers
-from fp8q._planning.choices import asks_for_calibration, parse_choices
+from fp8q._planning.activation_scales import needs_calibration
+from fp8q._planning.choices import Choices, parse_choices
 from fp8q._planning.kept_schemes import for_quantized_source
 from fp8q._planning.kept_stacks import about_kept_stacks
 from fp8q._planning.plan import Plan
 from fp8q._planning.quantization import plan_quantization
 from fp8q._results import Conversion
+from fp8q._schemes import FP8_ROW
 from fp8q._text import counted, listed
 from fp8q._weights import Quantized
 
 if TYPE_CHECKING:  # each is imported only by a run that uses it
-    from fp8q._calibration.stage import CalibrationStage
     from fp8q._checkpoint.importance import Importance
+    from fp8q._commands.target_size import MixStage
 
 
 def quantize(source: Location, output: Location | None = None, **options: Unpack[QuantizeOptions]) -> Conversion:
@@ -60,49 +65,59 @@ def quantize(source: Location, output: Location | None = None, **options: Unpack
         plan = plan_quantization(model, choices)
 
     importance = _read_importance(file, plan) if (file := options.get("importance")) else None
-    suffix = f"{choices.scheme.name}-{mix.label}" if mix else choices.scheme.name
-    path = Path(os.path.expanduser(output)) if output else model.checkpoint.folder.default_output(suffix)
-    plan.notices[:0] = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
+    path = Path(os.path.expanduser(output)) if output else _default_output(model.checkpoint.folder, choices, mix)
+    notices = about_kept_stacks(model, plan, choices, partial(command_line, source, path, options))
+    if importance:
+        notices += _about_coverage(importance, plan)
     recorded = choices.as_json() | {"importance": importance and importance.digest, "source_format": model.format_name}
     if release:
         recorded["like"] = release.model.checkpoint.folder.origin(Path(os.path.realpath(path)))
     arguments = public_arguments(options, recorded)
-    request = Request(plan, path, recorded, options, started, importance, arguments=arguments, mix=mix)
-
-    # Where only the format changes, a scheme with static inputs can take their scales from the source.
-    is_calibrated = asks_for_calibration(options) if choices.kept_schemes else choices.calibrated
-    if not (is_calibrated or plan.scales_to_measure):
+    request = Request(plan, path, recorded, options, started, importance, arguments, notices, mix_stage=mix)
+    if not needs_calibration(plan, choices):
         return convert(request, runner)
     with quiet_transformers("quantize --calibrate"):
-        request.calibration = _prepare_calibration(model, plan, options)
-        return convert(request, runner)
+        return convert(_with_calibration(request, model, options), runner)
 
 
-def _prepare_calibration(model: Model, plan: Plan, options: QuantizeOptions) -> "CalibrationStage":
+def _default_output(source: Folder, choices: Choices, mix: "MixStage | None") -> Path:
+    """SOURCE-SCHEME, or SOURCE-FORMAT where a conversion would repeat the scheme, as in `model-nvfp4-nvfp4`."""
+    scheme = choices.scheme.name
+    path = source.default_output(f"{scheme}-{mix.label}" if mix else scheme)
+    # Scripts rely on SOURCE-SCHEME for the scheme that they name, and for the default one.
+    is_from_source = bool(choices.kept_schemes) and not choices.scheme_given and scheme != FP8_ROW.name
+    if is_from_source and choices.format and path.name.endswith(f"-{scheme}-{scheme}"):
+        return source.default_output(choices.format.name)
+    return path
+
+
+def _with_calibration(request: Request, model: Model, options: QuantizeOptions) -> Request:
     from fp8q._calibration.stage import CalibrationRequest, CalibrationStage
     from fp8q._inference.text.text_file import TextFile
 
     text = None if (file := options.get("text")) is None else TextFile(file)
-    request = CalibrationRequest(text, token_limit(options), sequence_length(options), *device_and_memory(options))
-    stage = CalibrationStage(model, plan, request)
-    plan.notices += stage.notices
+    asked = CalibrationRequest(text, token_limit(options), sequence_length(options), *device_and_memory(options))
+    stage = CalibrationStage(model, request.plan, asked)
+    notices = [*request.notices, *stage.notices]
     if options.get("ray"):
-        plan.notices.append(
+        notices.append(
             f"Calibration runs here, on {stage.summary.device}, because each layer needs the result of the one before. "
             "The Ray cluster only writes the shards afterwards."
         )
-    return stage
+    return replace(request, calibration_stage=stage, notices=notices)
 
 
 def _read_importance(file: Location, plan: Plan) -> "Importance":
     from fp8q._checkpoint.importance import read_importance
 
-    targets = [step.target for step in plan.steps if isinstance(step.target, Quantized)]
-    shapes = {target.name: (*target.shape[:-2], target.inputs) for target in targets}
-    importance = read_importance(file, plan.source, shapes)
-    if bare := [name for name in shapes if name not in importance.tensors or name in importance.unvisited]:
-        plan.notices.append(
+    targets = (step.target for step in plan.steps if isinstance(step.target, Quantized))
+    return read_importance(file, plan.source, {target.name: (*target.shape[:-2], target.inputs) for target in targets})
+
+
+def _about_coverage(importance: "Importance", plan: Plan) -> Iterator[str]:
+    names = (step.target.name for step in plan.steps if isinstance(step.target, Quantized))
+    if bare := [name for name in names if name not in importance.tensors or name in importance.unvisited]:
+        yield (
             f"The importance file does not cover all of {counted(len(bare), 'tensor')}, "
             f"so the plain search is used for the rest: {listed(bare)}."
         )
-    return importance

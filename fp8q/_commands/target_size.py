@@ -24,32 +24,27 @@ _NOTABLE_SHARE = 0.02  # of the size, if it stays unused
 
 
 class MixStage:
-    """Until `run`, the plan is a guess from the headers, in which every set has the same effect."""
+    """`plan` and `summary` are a guess from the headers, in which every set has the same effect. `run` measures."""
 
     def __init__(self, model: Model, choices: Choices, options: QuantizeOptions) -> None:
         self._mixes, self._choices, self._options = Mixes(model, choices), choices, options
         self._ranked_by = (KL if choices.calibrated else WEIGHT_ERROR) if self._mixes.needs_ranking else None
-        self._settle(dict.fromkeys(self._mixes.extra_bytes, 1.0), is_measured=False)
+        self.plan, self.summary = self._choose(dict.fromkeys(self._mixes.extra_bytes, 1.0), is_measured=False)
 
     @property
     def label(self) -> str:
         """The size as it was given, for the name of the output folder."""
         return "".join(str(self._options.get("target_size")).split())
 
-    def run(self, staging: "Staging", calibration: "CalibrationStage | None", progress: Progress) -> Plan:
-        """Measure the sets, unless an interrupted run has, and return the plan that follows."""
+    def run(self, staging: "Staging", calibration: "CalibrationStage | None", progress: Progress) -> tuple[Plan, Mix]:
+        """Measure the sets, unless an interrupted run has, and return the plan and the summary that follow."""
         if self._ranked_by is None:
-            return self.plan
+            return self.plan, self.summary
         if (recorded := staging.read_effects()) is None:
             staging.discard_work()  # whatever is there may be of another mix
             effects = {name: significant(each) for name, each in self._measure(staging, calibration, progress).items()}
             staging.write_effects(recorded := json.dumps(effects).encode())
-        added = [notice for notice in self.plan.notices if notice not in self._own_notices]
-        self._settle(json.loads(recorded), is_measured=True)
-        self.plan.notices += added
-        if calibration:
-            calibration.replan(self.plan)
-        return self.plan
+        return self._choose(json.loads(recorded), is_measured=True)
 
     def _measure(
         self, staging: "Staging", calibration: "CalibrationStage | None", progress: Progress
@@ -62,12 +57,11 @@ class MixStage:
         with progress("Ranking", sum(step.source.size for steps in sets.values() for step in steps), "B") as advance:
             return relative_errors(self.plan.source.folder, sets, start_executor(self._options), advance)
 
-    def _settle(self, effects: dict[str, float], is_measured: bool) -> None:
+    def _choose(self, effects: dict[str, float], is_measured: bool) -> tuple[Plan, Mix]:
         mixes, choices = self._mixes, self._choices
         widened = set(mixes.choose(effects))
         plan = mixes.plan(widened)
-        self._own_notices = [*plan.notices, *self._notices(plan.size)]
-        self.plan = replace(plan, steps=list(plan.steps), notices=list(self._own_notices))
+        notices = [*plan.notices, *self._notices(plan.size)]
         sets = [
             SetReport(
                 name=name,
@@ -78,7 +72,7 @@ class MixStage:
             for name, extra_bytes in mixes.extra_bytes.items()
         ]
         sets.sort(key=lambda each: (each.effect or 0) / max(1, each.extra_bytes), reverse=True)
-        self.summary = Mix(mixes.target_size, self._ranked_by, sets)
+        return replace(plan, notices=notices), Mix(mixes.target_size, self._ranked_by, sets)
 
     def _notices(self, size: int) -> Iterator[str]:
         mixes, wider = self._mixes, self._choices.wider.name

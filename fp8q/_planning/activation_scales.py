@@ -9,8 +9,15 @@ from fp8q._activations import ActivationScale
 from fp8q._dtypes import DType
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
-from fp8q._planning.plan import Repack, Step
+from fp8q._planning.choices import Choices
+from fp8q._planning.plan import Plan, Repack, Step
 from fp8q._weights import Quantized
+
+
+def needs_calibration(plan: Plan, choices: Choices) -> bool:
+    """Whether the model has to be run. A change of format may find all the scales that it needs in its source."""
+    is_wanted = choices.calibration_given if choices.kept_schemes else choices.calibrated
+    return is_wanted or bool(plan.scales_to_measure)
 
 
 def add_input_scales(steps: list[Step], model: Model, format: Format, dtype: DType) -> list[Step]:

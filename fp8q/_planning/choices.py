@@ -55,7 +55,8 @@ class Choices:
     weighted: bool  # an importance file weights the search
     engines: tuple[str, ...] = ()  # those that must load the output
     strict: bool = False
-    calibrated: bool = False
+    calibration_given: bool = False  # by a flag
+    calibrated: bool = False  # by a flag, or because a scheme has input scales
     kv_cache: bool = False  # the output has scales for an FP8 KV cache
     scheme_given: bool = True  # False where `scheme` is only the default
     notices: tuple[str, ...] = ()  # about how the options were read
@@ -115,7 +116,8 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
     scheme = scheme_by_name(scheme_name, size)
     ruled = tuple((glob, scheme_by_name(name, size)) for glob, name in pairs)
     static = [each.name for each in (scheme, *dict(ruled).values()) if each.static_inputs]
-    calibrated = asks_for_calibration(options) or bool(static)
+    calibration_given = _asks_for_calibration(options)
+    calibrated = calibration_given or bool(static)
     choices = Choices(
         scheme=scheme,
         format=format,
@@ -125,6 +127,7 @@ def parse_choices(options: Mapping[str, Any]) -> Choices:
         weighted=bool(options.get("importance")),
         engines=engines,
         strict=bool(options.get("strict")),
+        calibration_given=calibration_given,
         calibrated=calibrated,
         kv_cache=_wants_fp8_cache(options.get("kv_cache")),
         scheme_given=bool(options.get("scheme")),
@@ -171,8 +174,7 @@ def _check_combination(choices: Choices, size: int | None, static: list[str]) ->
         raise UsageError("nvfp4 has no power-of-two form. Use -s mxfp4, or leave out --scales pow2.")
 
 
-def asks_for_calibration(options: Mapping[str, Any]) -> bool:
-    """Whether a flag does. A scheme with stored input scales needs it too, unless the source has those already."""
+def _asks_for_calibration(options: Mapping[str, Any]) -> bool:
     return bool(options.get("calibrate")) or any(options.get(name) is not None for name in _CALIBRATION_OPTIONS)
 
 

@@ -77,6 +77,19 @@ def test_per_tensor_fp8_goes_to_compressed_tensors_and_back(tmp_path, activation
     assert fp8q.verify(tmp_path / "back").problems == []
 
 
+@pytest.mark.parametrize(
+    ("scheme", "options", "name"),
+    [
+        ("nvfp4", {}, "model-nvfp4-native"),
+        ("nvfp4", {"scheme": "nvfp4"}, "model-nvfp4-nvfp4"),
+        ("fp8-row", {}, "model-fp8-row-fp8-row"),
+    ],
+)
+def test_a_conversion_is_named_for_its_format_unless_the_scheme_is_given_or_the_default(source, scheme, options, name):
+    first = fp8q.quantize(source, scheme=scheme)
+    assert fp8q.quantize(first.output, format="native", dry_run=True, **options).output == str(source.with_name(name))
+
+
 def test_modelopt_goes_to_compressed_tensors_and_back_with_every_scale(release, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "fp8q._calibration.stage", None)  # importing it, and so torch, would raise
     results = [fp8q.quantize(release, tmp_path / "ct", format=CT)]

@@ -1,9 +1,10 @@
-"""Time fp8q.ops on one GPU beside a device copy and torch.compile, and print the tables in Markdown."""
+"""Time fp8q.ops on one GPU beside a device copy, torch.compile and vLLM, and print the tables in Markdown."""
 
 import argparse
+import importlib.util
 import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8q import ops
+from fp8q import compat, ops
 
 SHAPES = [(4096, 4096), (14336, 4096), (8192, 28672)]
 DECODE_SHAPES = [(1, 7168), (16, 7168), (128, 7168)]
 VALUES = 2**29  # in the inputs of one replay: far more than the L2 cache holds
 REPLAYS = 25
+NEW_ROWS = range(129, 257)  # batch sizes that no other table uses
 
 
 def in_torch(x: Tensor, block_rows: int | None, block_cols: int | None, pow2: bool = False) -> tuple[Tensor, Tensor]:
@@ -38,6 +40,12 @@ class Kernel(NamedTuple):
     dequantize: Callable[..., Tensor]
     formula: Callable[[Tensor], Any] | None = None
     bytes_each: float = 3  # read and written for an element, leaving out the scales
+    scale_type: torch.dtype | None = None  # as a checkpoint holds them; only the dequantizer takes such scales
+
+    def encode(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The dequantizer's arguments."""
+        codes, scales, *rest = self.quantize(x)
+        return codes, scales.to(self.scale_type or scales.dtype), *rest
 
 
 @cache
@@ -72,6 +80,40 @@ KERNELS = {
         lambda x: ops.quantize_nvfp4(x, fixed_global_scale()), ops.dequantize_nvfp4, bytes_each=2.5
     ),
 }
+KERNELS |= {
+    f"{name}, {label} scales": KERNELS[name]._replace(scale_type=scale_type)
+    for name in ("FP8 1×128", "FP8 128×128", "FP8 rows")
+    for label, scale_type in {"bf16": torch.bfloat16, "E8M0": torch.float8_e8m0fnu}.items()
+}
+
+
+def vllm_ops() -> dict[str, Callable[[Tensor], Any]]:
+    """vLLM's own ops for the rows that it has, if it is installed."""
+    if not importlib.util.find_spec("vllm"):
+        return {}
+    from vllm._custom_ops import scaled_fp8_quant
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+    groups = partial(per_token_group_quant_fp8, group_size=128, use_ue8m0=False)
+    return {
+        "FP8 1×128": groups,
+        "FP8 1×128, column-major scales": partial(groups, column_major_scales=True),
+        "FP8 rows": partial(scaled_fp8_quant, use_per_token_if_dynamic=True),
+        "FP8 per tensor": scaled_fp8_quant,
+    }
+
+
+def compat_calls(x: Tensor) -> dict[str, Callable[[], Any]]:
+    """Each quantizer of `fp8q.compat` as a call on x, under the name of the row that it belongs with."""
+    return {
+        "FP8 1×128": partial(compat.act_quant, x),
+        "FP8 1×128, column-major scales": partial(
+            compat.fp8_per_token_group_quant_triton, x, 128, column_major_scales=True
+        ),
+        "FP8 rows": partial(compat.sgl_per_token_quant_fp8, x, *ops.quantize_rows(x)),
+        "MXFP8, swizzled scales": partial(compat.mxfp8_quantize, x),
+        "int8 columns, transposed": partial(compat.quantize_columnwise_and_transpose, x),
+    }
 
 
 def make_inputs(shape: tuple[int, int], count: int) -> list[tuple[Tensor]]:
@@ -93,16 +135,24 @@ def graph_seconds(function: Callable[..., Any], calls: Sequence[tuple[Tensor, ..
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1e3 / len(results)
 
 
-def host_seconds(function: Callable[[Tensor], Any], x: Tensor, calls: int = 200) -> float:
-    """The CPU's time for one eager call."""
-    rounds = []
+def host_seconds(functions: Sequence[Callable[[], Any]], calls: int = 200) -> list[float]:
+    """The CPU's time for one eager call of each. They take turns, because the machine's speed drifts."""
+    rounds: list[list[float]] = [[] for _ in functions]
     for _ in range(REPLAYS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            function(x)
-        rounds.append(time.perf_counter() - start)
-    return statistics.median(rounds) / calls
+        for function, times in zip(functions, rounds, strict=True):
+            torch.cuda.synchronize()
+            times.append(timeit.timeit(function, number=calls))
+    return [statistics.median(times) / calls for times in rounds]
+
+
+def first_call_seconds(function: Callable[[Tensor], Any]) -> float:
+    """The CPU's time for an eager call on a shape that it has not seen."""
+    [(x,)] = make_inputs((NEW_ROWS.stop, DECODE_SHAPES[0][1]), 1)
+    return statistics.median(timeit.timeit(partial(function, x[:rows]), number=1) for rows in NEW_ROWS)
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f}"
 
 
 def print_row(*cells: str) -> None:
@@ -115,7 +165,7 @@ def print_header(title: str, *cells: str) -> None:
     print_row("---", *["---:"] * len(cells))
 
 
-def report_bandwidth(kernels: dict[str, Kernel]) -> None:
+def report_bandwidth(kernels: dict[str, Kernel], compiled: bool) -> None:
     inputs = [make_inputs(shape, VALUES // (shape[0] * shape[1])) for shape in SHAPES]
 
     def rates(function: Callable[..., Any], bytes_each: float, sets: Sequence[Any] = inputs) -> list[float]:
@@ -131,42 +181,71 @@ def report_bandwidth(kernels: dict[str, Kernel]) -> None:
     print_header("GB/s, and shares of the copy's rate", *shapes, "share", "torch.compile", "dequantize")
     print_row("copy", *(f"{figure:.0f}" for figure in copy), share(copy), "", "")
     for name, kernel in kernels.items():
-        torch.compiler.reset()
-        ours = rates(kernel.quantize, kernel.bytes_each)
-        formula = torch.compile(kernel.formula, dynamic=False) if kernel.formula else None
-        compiled = share(rates(formula, kernel.bytes_each)) if formula else ""
-        coded = [[kernel.quantize(x) for (x,) in calls] for calls in inputs]
-        inverse = rates(partial(kernel.dequantize, dtype=torch.bfloat16), kernel.bytes_each, coded)
-        print_row(name, *(f"{figure:.0f}" for figure in ours), share(ours), compiled, share(inverse))
+        coded = [[kernel.encode(x) for (x,) in calls] for calls in inputs]
+        inverse = share(rates(partial(kernel.dequantize, dtype=torch.bfloat16), kernel.bytes_each, coded))
+        if kernel.scale_type:
+            print_row(name, *[""] * len(SHAPES), "", "", inverse)
+            continue
+        ours, rival = rates(kernel.quantize, kernel.bytes_each), ""
+        if compiled and kernel.formula:
+            torch.compiler.reset()
+            rival = share(rates(torch.compile(kernel.formula, dynamic=False), kernel.bytes_each))
+        print_row(name, *(f"{figure:.0f}" for figure in ours), share(ours), rival, inverse)
 
 
 def report_latency(kernels: dict[str, Kernel]) -> None:
     inputs = [make_inputs(shape, 50) for shape in DECODE_SHAPES]
-    print_header("Microseconds a call", *(f"{rows}×{columns}" for rows, columns in DECODE_SHAPES), "eager, on the host")
+    print_header("Microseconds a call on the GPU", *(f"{rows}×{columns}" for rows, columns in DECODE_SHAPES))
     for name, kernel in kernels.items():
-        times = [graph_seconds(kernel.quantize, calls) for calls in inputs]
-        times.append(host_seconds(kernel.quantize, *inputs[1][0]))
-        print_row(name, *(f"{seconds * 1e6:.1f}" for seconds in times))
+        print_row(name, *(microseconds(graph_seconds(kernel.quantize, calls)) for calls in inputs))
 
 
-def chosen_kernels() -> dict[str, Kernel]:
+def report_eager(kernels: dict[str, Kernel]) -> None:
+    [(x,)] = make_inputs(DECODE_SHAPES[1], 1)
+    forms, rivals = compat_calls(x), vllm_ops()
+    columns = ["dequantize", "quantize", "compat", *(["vLLM"] if rivals else [])]
+    ratio = ["against vLLM"] if rivals else []
+    print_header("Microseconds an eager call on the host", "new shape", *columns, *ratio)
+    for name, kernel in kernels.items():
+        calls: dict[str, Callable[[], Any]] = {
+            "dequantize": partial(kernel.dequantize, *kernel.encode(x), dtype=torch.bfloat16),
+            "quantize": partial(kernel.quantize, x),
+        }
+        if name in forms:
+            calls["compat"] = forms[name]
+        if name in rivals:
+            calls["vLLM"] = partial(rivals[name], x)
+        times = dict(zip(calls, host_seconds(list(calls.values())), strict=True))
+        cells = [microseconds(times[column]) if column in times else "" for column in columns]
+        if rivals:
+            cells.append(f"{times['quantize'] / times['vLLM']:.2f}" if name in rivals else "")
+        print_row(name, microseconds(first_call_seconds(kernel.quantize)), *cells)
+
+
+def parse_arguments() -> tuple[dict[str, Kernel], bool]:
+    """The rows to time, and whether to time torch.compile too."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="TEXT", help="time only the rows whose names contain one of these")
-    texts = parser.parse_args().rows or [""]
+    parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile, which is slow to start")
+    options = parser.parse_args()
+    texts = options.rows or [""]
     for text in texts:
         if not any(text.lower() in name.lower() for name in KERNELS):
             parser.error(f"No row's name contains {text!r}. The rows are: {'; '.join(KERNELS)}.")
-    return {name: kernel for name, kernel in KERNELS.items() if any(text.lower() in name.lower() for text in texts)}
+    names = [name for name in KERNELS if any(text.lower() in name.lower() for text in texts)]
+    return {name: KERNELS[name] for name in names}, options.torch_compile
 
 
 def main() -> None:
-    kernels = chosen_kernels()
+    kernels, compiled = parse_arguments()
     if not torch.cuda.is_available():
         print("The kernel benchmark needs a CUDA GPU, and there is none.", file=sys.stderr)
         return
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    report_bandwidth(kernels)
-    report_latency(kernels)
+    report_bandwidth(kernels, compiled)
+    quantizers = {name: kernel for name, kernel in kernels.items() if not kernel.scale_type}
+    report_eager(quantizers)
+    report_latency(quantizers)
 
 
 if __name__ == "__main__":

@@ -139,9 +139,9 @@ def test_a_shell_script_parses(path):
 
 
 def test_the_kernel_benchmark_times_only_the_chosen_rows(monkeypatch, capsys):
-    chosen = runpy.run_path(str(ROOT / "benchmarks/kernel_speed.py"))["chosen_kernels"]
+    chosen = runpy.run_path(str(ROOT / "benchmarks/kernel_speed.py"))["parse_arguments"]
     monkeypatch.setattr(sys, "argv", ["kernel_speed.py", "mxfp4", "FP8 rows"])
-    assert list(chosen()) == ["FP8 rows", "MXFP4"]
+    assert list(chosen()[0]) == ["FP8 rows", "MXFP4", "FP8 rows, bf16 scales", "FP8 rows, E8M0 scales"]
     sys.argv.append("fp5")
     with pytest.raises(SystemExit):
         chosen()

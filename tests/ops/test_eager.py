@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -17,7 +18,7 @@ from fp8q._errors import UsageError
 from fp8q._ops import eager, internals, library
 from tests.ops.cases import MAIN, assert_same, random
 from tests.ops.conftest import pretend_gpu
-from tests.ops.test_torch import Recorder
+from tests.ops.test_torch import Recorder, everything
 
 on_the_gpus_code = pytest.mark.parametrize(
     "device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -136,6 +137,32 @@ def test_autograd_sees_that_a_replay_overwrites_its_buffers(x):
         assert all(buffer._version > version for buffer, version in zip(out, before, strict=True))
 
 
+def test_a_replay_follows_the_mode_of_its_own_call(x):
+    with torch.inference_mode():
+        assert all(result.is_inference() for result in ops.quantize_rows(x))
+    assert not any(result.is_inference() or result.requires_grad for result in ops.quantize_rows(x.requires_grad_()))
+
+
+def test_a_replay_keeps_no_tensor_alive(launches):
+    x = random((5, 64))
+    references = [weakref.ref(tensor) for tensor in (x, *ops.quantize_tensor(x))]
+    del x
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_thread_does_not_record_anothers_call(launches):
+    def call_on_another_thread(*_):
+        launches.side_effect = None
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ops.quantize_tensor, x).result()
+
+    x, launches.side_effect = random((3, 64)), call_on_another_thread
+    ops.quantize_rows(x)
+    launches.reset_mock()
+    ops.quantize_rows(x)
+    assert launches.call_count == 1
+
+
 def test_modes_and_subclasses_see_the_op(x):
     seen = []
 
@@ -207,6 +234,19 @@ def test_a_new_thread_has_no_context_yet():
     expected = ops.quantize_rows(x)
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(ops.quantize_rows, x).result(), expected)
+
+
+@pytest.mark.gpu
+def test_a_replay_is_captured_in_a_graph():
+    x, graph = torch.zeros(48, 512, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+    everything(x)
+    with torch.cuda.graph(graph):
+        results = everything(x)
+    x.copy_(random(x.shape))
+    graph.replay()
+    with Recorder():
+        expected = everything(x)
+    assert_same(results, expected)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Rounding the matrices that share an input: from their statistics to their codes in the store."""
+"""Rounding the matrices that share an input: from their statistics to their codes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +14,6 @@ from fp8q._calibration.cholesky import Outcome
 from fp8q._calibration.gptq import GlobalScale, Rounded, damping_for, round_with_feedback
 from fp8q._calibration.output_error import output_noise
 from fp8q._calibration.statistics import Statistics
-from fp8q._calibration.store import LayerStore
 from fp8q._errors import CheckpointError
 from fp8q._executor.actions import NotFiniteError
 from fp8q._executor.packing import Unpacked, global_scales, shared_context
@@ -40,6 +39,16 @@ class Matrix(NamedTuple):
     rounded: Tensor  # is filled with code * scale
 
 
+class RoundedMatrix(NamedTuple):
+    """What the solver made of one matrix."""
+
+    name: str  # of its weight
+    expert: int
+    unpacked: Unpacked  # its codes and scales, on the host
+    outcome: Outcome
+    noise: float  # the squared error that rounding adds to its outputs, summed over the calibration text
+
+
 class FusedBatch:
     """A batch of equally shaped fused sets: one for a linear, or one for each of several experts.
 
@@ -50,10 +59,10 @@ class FusedBatch:
         self._sets, self._config = sets, config
         self._encoding = sets[0][0].target.encoding
         self._block_rows = config.block[0] or 1
-        self.weight = torch.stack([torch.cat([*map(self._padded, others), last.source]) for *others, last in sets])
+        self.weight = torch.stack([self._joined(members) for members in sets])
 
-    def round(self, statistics: Statistics, store: LayerStore) -> None:
-        """Fill each matrix's `rounded`, and hand its codes to the store."""
+    def round(self, statistics: Statistics) -> list[RoundedMatrix]:
+        """Fill each matrix's `rounded`, and return its codes."""
         contexts = [shared_context(self._encoding, amax) for amax in self._amaxes()]
         factors = self.weight.new_tensor([(c.multiplier, c.divisor) for c in contexts], dtype=torch.float32)
         hessian, drift = statistics.finish()
@@ -67,19 +76,24 @@ class FusedBatch:
             damping_for(factors.new_tensor(statistics.tokens), self.weight.shape[2]),
             MAX_SHIFT,
         )
-        codes, scales, values, errors, outcomes = self._near_the_source(solve, hessian)
+        codes, scales, values, errors, outcomes = self._solve_within_limit(solve, hessian)
         if Outcome.PLAIN in outcomes:
             self._require_finite_inputs(hessian)
         code_bytes, scale_bytes = codes.cpu().numpy(), np.ascontiguousarray(scales.cpu()).view(np.uint8)
+        # By member, and then by set. A member has the same rows in every set.
+        noises = [output_noise(errors[:, rows], hessian).tolist() for _, rows, _ in self._spans(self._sets[0])]
+        results = []
         for index, members in enumerate(self._sets):
             global_scale = global_scales([contexts[index]], self._encoding)
-            for member, rows, blocks in self._spans(members):
+            for (member, rows, blocks), noise in zip(self._spans(members), noises, strict=True):
                 member.rounded.copy_(values[index, rows])
                 unpacked = Unpacked(code_bytes[index, None, rows], scale_bytes[index, None, blocks], global_scale)
-                store.put(member.target.name, member.expert, unpacked, outcomes[index])
-        self._record_output_errors(errors, hessian, store)
+                results.append(
+                    RoundedMatrix(member.target.name, member.expert, unpacked, outcomes[index], noise[index])
+                )
+        return results
 
-    def _near_the_source(self, solve: Callable[[], Rounded], hessian: Tensor) -> Rounded:
+    def _solve_within_limit(self, solve: Callable[[], Rounded], hessian: Tensor) -> Rounded:
         """Solve, and solve again with more damping for the matrices that were moved too far from their source.
 
         Where one input column is hundreds of times the rest, the feedback would give up all the other weights of a row
@@ -112,15 +126,14 @@ class FusedBatch:
                     "damaged: fetch or make the model again."
                 )
 
-    def _record_output_errors(self, errors: Tensor, hessian: Tensor, store: LayerStore) -> None:
-        for position, (_, rows, _) in enumerate(self._spans(self._sets[0])):
-            for members, noise in zip(self._sets, output_noise(errors[:, rows], hessian).tolist(), strict=True):
-                store.add_output_noise(members[position].target.name, noise)
+    def _joined(self, members: list[Matrix]) -> Tensor:
+        """One set's matrices, one below the other. Each starts a new block of rows, so no block spans two members."""
+        *others, last = (member.source for member in members)
+        return torch.cat([*map(self._padded, others), last])
 
-    def _padded(self, member: Matrix) -> Tensor:
-        """The member's matrix, padded to whole blocks of rows so that no block spans two members."""
-        missing = -len(member.source) % self._block_rows
-        return pad(member.source, (0, 0, 0, missing)) if missing else member.source
+    def _padded(self, matrix: Tensor) -> Tensor:
+        missing = -len(matrix) % self._block_rows
+        return pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
     def _spans(self, members: list[Matrix]) -> Iterator[tuple[Matrix, slice, slice]]:
         """Each member with its rows of the joined matrix, and its rows of the scales."""

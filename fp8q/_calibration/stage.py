@@ -98,23 +98,25 @@ class CalibrationStage:
                 check_space(staging.output, needed, shutil.disk_usage(staging.root).free, "choose another -o")
             with self._computing():
                 tokens = self._text(store, progress)
-                folds, unsmoothed = self._smooth(plan, candidates, tokens, store, progress)
+                folds, about_smoothing = self._smooth(plan, candidates, tokens, store, progress)
                 if not store.is_complete:
                     with self._rounding.model.smoothed(folds):
                         self._round(plan, candidates, tokens, store, progress)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the writer's kernels allocate outside torch
-        outcomes = {name: each for name, each in store.outcomes.items() if each.plain < each.matrices}
-        steps = [structs.replace(step, method=Gptq()) if step.target.name in outcomes else step for step in plan.steps]
+        calibrated = {name: each for name, each in store.summaries.items() if each.plain < each.matrices}
+        steps = [
+            structs.replace(step, method=Gptq()) if step.target.name in calibrated else step for step in plan.steps
+        ]
         steps = smoothed_steps(steps, folds)
-        amaxes, borrowed = share_amaxes(steps, store.amaxes)
+        amaxes, about_amaxes = share_amaxes(steps, store.amaxes)
         summary = replace(self.summary, text_digest=_digest(tokens), resumed_layers=resumed, smoothed_inputs=len(folds))
         return Calibrated(
             plan=replace(plan, steps=steps, folds=folds),
-            codes=GivenCodes(store.files, {name: store.weights[name] for name in outcomes}, amaxes),
+            codes=GivenCodes(store.files, {name: store.weights[name] for name in calibrated}, amaxes),
             summary=summary,
-            output_errors={name: significant(each.noise / tokens.numel()) for name, each in outcomes.items()},
-            notices=[*unsmoothed, *about_outcomes(steps, candidates, outcomes), *borrowed],
+            output_errors={name: significant(each.noise / tokens.numel()) for name, each in calibrated.items()},
+            notices=[*about_smoothing, *about_outcomes(steps, candidates, calibrated), *about_amaxes],
         )
 
     def measure_effects(self, sets: dict[str, list[Step]], staging: Staging, progress: Progress) -> dict[str, float]:
@@ -154,7 +156,7 @@ class CalibrationStage:
         return written_shape(config, start, limit, request.sequence_length)
 
     def _fit(self, plan: Plan, windows: int, length: int) -> None:
-        """Find the weights to round, and how to run the model in the memory that there is."""
+        """Choose how to run the model in the memory that there is. Raises if there is nothing to calibrate."""
         request = self._request
         models = [self._streamed(dtype) for dtype in self._dtypes()]
         candidates = Candidates(plan.steps, models[0])
@@ -220,8 +222,8 @@ class CalibrationStage:
     ) -> None:
         model, _, budget = self._rounding
         with model, progress("Calibrating", candidates.weights, " weights") as advance:
-            rounding = LayerByLayer(model, candidates, store, budget.solver, advance)
-            rounding.run(list(tokens.split(budget.batch)), AmaxObserver(model, plan.steps))
+            batches = list(tokens.split(budget.batch))
+            LayerByLayer(model, candidates, batches, store, budget.solver, advance).run(AmaxObserver(model, plan.steps))
 
 
 def _usable_device(name: str) -> tuple[torch.device, list[str]]:

@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fp8q._calibration.cholesky import Outcome
+from fp8q._calibration.rounding import RoundedMatrix
 from fp8q._checkpoint.disk import sync
 from fp8q._checkpoint.header import lay_out
 from fp8q._executor.packing import Unpacked
@@ -80,7 +81,7 @@ class LayerStore:
         self._thread = ThreadPool(1, "fp8q-store")  # so that the device does not wait for the disk
         self._writes: list[Future[None]] = []
         staging.layers.mkdir(exist_ok=True)
-        self._restore(staging.effects.name)
+        self._restore(spared=staging.effects.name)
 
     @property
     def is_complete(self) -> bool:
@@ -92,8 +93,8 @@ class LayerStore:
         return [layer for layer, file in self._file_of.items() if file in files]
 
     @property
-    def outcomes(self) -> dict[str, WeightSummary]:
-        """The counts for every weight of the finished layers, by name."""
+    def summaries(self) -> dict[str, WeightSummary]:
+        """For every weight of the finished layers, by name."""
         return {name: summary for record in self._records for name, summary in record.weights.items()}
 
     @property
@@ -125,18 +126,15 @@ class LayerStore:
         self.files.path(_FOLDS).write_bytes(msgspec.json.encode(folds))
         self._finish(_FOLDS, is_last=False)
 
-    def put(self, name: str, expert: int, unpacked: Unpacked, outcome: Outcome) -> None:
-        """Store one matrix of a weight. The arrays must not change afterwards."""
-        summary = self._unfinished.setdefault(name, WeightSummary())
+    def put(self, matrix: RoundedMatrix) -> None:
+        """Store one matrix of a weight. Its arrays must not change afterwards."""
+        summary = self._unfinished.setdefault(matrix.name, WeightSummary())
         summary.matrices += 1
-        summary.plain += outcome is Outcome.PLAIN
-        summary.damped += outcome is Outcome.DAMPED
-        self._writes.append(self._thread.submit(self._write, self.weights[name], expert, unpacked))
-
-    def add_output_noise(self, name: str, noise: float) -> None:
-        """Add one matrix's share, after `put`. Inputs that overflowed tell nothing."""
-        if isfinite(noise):
-            self._unfinished[name].noise += noise
+        summary.plain += matrix.outcome is Outcome.PLAIN
+        summary.damped += matrix.outcome is Outcome.DAMPED
+        if isfinite(matrix.noise):  # inputs that overflowed tell nothing
+            summary.noise += matrix.noise
+        self._writes.append(self._thread.submit(self._write, self.weights[matrix.name], matrix.expert, matrix.unpacked))
 
     def finish_layer(self, layer: str, is_last: bool = False) -> None:
         self.files.path(self._file_of[layer]).touch()
@@ -177,7 +175,8 @@ class LayerStore:
             sync(path)
         unnamed.rename(self._record_path(number))
 
-    def _restore(self, *others: str) -> None:
+    def _restore(self, spared: str) -> None:
+        """Take up an earlier run's records, as far as they are sound. Every other file but `spared` is deleted."""
         for number in count():
             try:
                 record = msgspec.json.decode(self._record_path(number).read_bytes(), type=_Record)
@@ -190,7 +189,7 @@ class LayerStore:
             self.amaxes = record.amaxes
         kept = {record.file for record in self._records} | {self._record_path(n).name for n in range(number)}
         for path in self.files.folder.iterdir():
-            if path.name not in kept and path.name not in others:
+            if path.name not in kept and path.name != spared:
                 path.unlink()
 
     def _record_path(self, number: int) -> Path:

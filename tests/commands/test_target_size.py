@@ -155,7 +155,7 @@ def test_a_resumed_run_makes_the_recorded_choice(dense, tmp_path, monkeypatch, c
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(*((LayerStore, "add_output_noise") if calibrated else (Writer, "_seal")), stop)
+        patch.setattr(*((LayerStore, "put") if calibrated else (Writer, "_seal")), stop)
         quantize(dense, tmp_path / "out", **options)
     [record] = tmp_path.glob(".out*/layers/effects")
     if damaged:

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
+
 from fp8q._executor.actions import Action, CopyRows
 from fp8q._executor.rows import CodedRows, Rows
-from fp8q._executor.views import TensorView
+from fp8q._executor.views import Locator, TensorView
 from fp8q._kernels.interface import Dense, ErrorStats
-from fp8q._output.checksum import MODULUS
+from fp8q._output.checksum import in_hex
 from fp8q._output.manifest import Extent
 from fp8q._weights import Weight
 
@@ -61,6 +63,11 @@ class JobSpec:
     def piece_footprint(self) -> int:
         return self.footprint(self.piece_rows)
 
+    @cached_property
+    def piece_bytes(self) -> list[tuple[Locator, int]]:
+        """Each of the target's tensors, with the bytes that one piece has of it."""
+        return [(view.locator, view.piece_bytes(self.piece_rows)) for view in self.stored]
+
     def end_of(self, first: int) -> int:
         return min(first + self.piece_rows, self.rows)
 
@@ -76,26 +83,25 @@ class JobSpec:
         return sum(each.footprint(rows) for each in (*inputs, *views))
 
 
-class PieceResult(NamedTuple):
+class PieceResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
     source_checksum: int
     checksums: tuple[int, ...]  # one for each of the target's tensors
     stats: ErrorStats
 
 
-class WeightResult(NamedTuple):
+class WeightResult(msgspec.Struct, gc=False):
     stats: ErrorStats
-    source_checksum: int
+    source_checksum: str  # in hexadecimal
     extents: tuple[Extent, ...]
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False, gc=False):
     """A spec, and the weights that say where its rows are."""
 
     spec: JobSpec
     source: Weight
     target: Weight
-    done: dict[int, PieceResult] = field(default_factory=dict)  # by the piece's first row
+    done: dict[int, PieceResult] = {}  # by the piece's first row
     given: Weight | None = None  # where the codes to repack are, if not in the source
 
 
@@ -131,36 +137,41 @@ def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
 def take_results(queue: list[Job]) -> Iterator[tuple[str, WeightResult]]:
     """Each target's name and result, last first. The queue is emptied on the way, which frees its memory."""
     while queue:
-        jobs = [queue.pop()]
-        while queue and queue[-1].target is jobs[0].target:
-            jobs.append(queue.pop())
-        yield jobs[0].target.name, _weight_result(jobs[::-1])
+        job = queue.pop()
+        results = [_job_result(job)]
+        while queue and queue[-1].target is job.target:
+            results.append(_job_result(queue.pop()))
+        yield job.target.name, results[0] if len(results) == 1 else _stack_result(results[::-1])
 
 
-def _weight_result(jobs: list[Job]) -> WeightResult:
-    extents: dict[str, Extent] = {}
-    totals = []
-    for job in jobs:
-        total = _total(list(job.done.values()), len(job.spec.stored))
-        totals.append(total)
-        for view, checksum in zip(job.spec.stored, total.checksums, strict=True):
-            tensor, matrices = view.locator.within(job.target), 1
-            if earlier := extents.get(tensor.name):  # another matrix of the same stack
-                checksum = (checksum + earlier.checksum) % MODULUS
-                matrices += earlier.matrices
-            piece_bytes = view.piece_bytes(job.spec.piece_rows)
-            extents[tensor.name] = Extent(
-                tensor.name, tensor.file, tensor.offset, tensor.size, piece_bytes, matrices, checksum
-            )
-    source_checksum, _, stats = _total(totals, 0)
-    return WeightResult(stats, source_checksum, tuple(extents.values()))
+def _job_result(job: Job) -> WeightResult:
+    total = job.done[0] if len(job.done) == 1 else _total(list(job.done.values()), len(job.spec.stored))
+    extents = []
+    for number, (locator, piece_bytes) in enumerate(job.spec.piece_bytes):
+        tensor, checksum = locator.within(job.target), in_hex(total.checksums[number])
+        extents.append(Extent(tensor.name, tensor.file, tensor.offset, tensor.size, piece_bytes, 1, checksum))
+    return WeightResult(total.stats, in_hex(total.source_checksum), tuple(extents))
 
 
 def _total(pieces: list[PieceResult], views: int) -> PieceResult:
-    if len(pieces) == 1:
-        return pieces[0]
     return PieceResult(
-        sum(piece.source_checksum for piece in pieces) % MODULUS,
-        tuple(sum(piece.checksums[view] for piece in pieces) % MODULUS for view in range(views)),
+        sum(piece.source_checksum for piece in pieces),
+        tuple(sum(piece.checksums[view] for piece in pieces) for view in range(views)),
         ErrorStats.total(piece.stats for piece in pieces),
     )
+
+
+def _stack_result(matrices: list[WeightResult]) -> WeightResult:
+    """The sum of the results of a stack's matrices, which may share their stored tensors."""
+    extents: dict[str, Extent] = {}
+    for extent in (extent for matrix in matrices for extent in matrix.extents):
+        if earlier := extents.get(extent.name):
+            checksum = _sum_in_hex([earlier.checksum, extent.checksum])
+            extent = msgspec.structs.replace(extent, matrices=earlier.matrices + 1, checksum=checksum)
+        extents[extent.name] = extent
+    stats = ErrorStats.total(matrix.stats for matrix in matrices)
+    return WeightResult(stats, _sum_in_hex(matrix.source_checksum for matrix in matrices), tuple(extents.values()))
+
+
+def _sum_in_hex(checksums: Iterable[str]) -> str:
+    return in_hex(sum(int(checksum, 16) for checksum in checksums))

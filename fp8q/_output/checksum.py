@@ -7,7 +7,7 @@ the manifest's format.
 
 import xxhash
 
-MODULUS = 2**64
+_MODULUS = 2**64
 # Pieces are large because each costs a few hand-overs of the GIL, and with sixteen threads those set the pace.
 PIECE_BYTES = 2**24  # for plain bytes
 _PIECE_WEIGHTS = 2**23  # for a matrix
@@ -22,6 +22,11 @@ def piece_rows(columns: int, multiple: int) -> int:
     return max(1, _PIECE_WEIGHTS // max(1, columns) // multiple) * multiple
 
 
-def checksum(content: bytes) -> int:
+def checksum(content: bytes) -> str:
     starts = range(0, len(content), PIECE_BYTES)
-    return sum(Hasher(content[at : at + PIECE_BYTES], at).intdigest() for at in starts) % MODULUS
+    return in_hex(sum(Hasher(content[at : at + PIECE_BYTES], at).intdigest() for at in starts))
+
+
+def in_hex(total: int) -> str:
+    """A sum of pieces' hashes, as the checksum that a manifest holds: sixteen hexadecimal digits."""
+    return (total % _MODULUS).to_bytes(8, "big").hex()

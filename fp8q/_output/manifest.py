@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
+import msgspec
 import xxhash
 
 from fp8q._folds import Fold
@@ -13,11 +15,15 @@ from fp8q._version import VERSION
 
 FORMAT_VERSION = 1
 
+_ENTRIES_AT_ONCE = 256
+_NEXT_ROW = b",\n    "
+
 _encode = json.JSONEncoder(allow_nan=False).encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 _quote = json.encoder.encode_basestring_ascii
 
 
-class Extent(NamedTuple):
+class Extent(msgspec.Struct, frozen=True, gc=False):
     """Checksummed bytes in an output file: a stored tensor, a shard's header, or a whole other file."""
 
     name: str
@@ -26,16 +32,16 @@ class Extent(NamedTuple):
     size: int
     piece_bytes: int
     matrices: int  # pieces start afresh at each of this many equal parts
-    checksum: int
+    checksum: str  # in hexadecimal
 
     @property
     def layout(self) -> "Extent":
         """Where the pieces are, whatever they hold."""
-        return self._replace(checksum=0)
+        return msgspec.structs.replace(self, checksum="")
 
 
-class Entry(NamedTuple):
-    """One tensor of the source."""
+class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One tensor of the source. Its line in the manifest has these fields, except those left at their default."""
 
     name: str
     file: str
@@ -43,12 +49,12 @@ class Entry(NamedTuple):
     dtype: str
     scheme: str | None
     reason: str | None
+    method: str | None = None  # how it was made, if the manifest says
     sqnr_db: float | None
     max_abs_error: float | None
-    source_checksum: int
-    stored: Sequence[Extent]
-    method: str | None = None  # how it was made, if the manifest says
     output_error: float | None = None
+    source_checksum: str  # in hexadecimal
+    stored: Sequence[Extent]
 
 
 @dataclass
@@ -76,19 +82,20 @@ class Manifest:
     def source_digest(self) -> str:
         """A checksum of the record of the source, so that damage to it is not taken for a change of the source."""
         digest = xxhash.xxh3_64(_encode(self.options.get("source_format")).encode())
-        for entry in self.tensors:
-            row = f"{_quote(entry.name)} {_quote(entry.dtype)} {list(entry.shape)} {entry.source_checksum}\n"
-            digest.update(row.encode())
+        kind = cache(lambda dtype, shape: f"{_quote(dtype)} {list(shape)}")
+        for entries in self._chunks():
+            rows = [f"{_quote(e.name)} {kind(e.dtype, e.shape)} {int(e.source_checksum, 16)}\n" for e in entries]
+            digest.update("".join(rows).encode())
         return digest.hexdigest()
 
     @property
     def weights_digest(self) -> str:
         """A checksum of every stored tensor's checksum."""
-        rows = [(extent.name, extent.checksum) for entry in self.tensors for extent in entry.stored]
+        rows = [(extent.name, int(extent.checksum, 16)) for entry in self.tensors for extent in entry.stored]
         return xxhash.xxh3_64_hexdigest(json.dumps(rows).encode())
 
-    def render(self) -> Iterator[str]:
-        """The text, a line at a time: one for each file and tensor."""
+    def render(self) -> Iterator[bytes]:
+        """The text, a part at a time. It has a line for each file and tensor."""
         head = {"format_version": FORMAT_VERSION, "fp8q_version": self.version, "format": self.format}
         head |= {"options": self.options, "source": self.source, "source_digest": self.source_digest}
         for_card = {"arguments": self.arguments, "source_bytes": self.source_bytes, "sqnr_db": self.sqnr_db}
@@ -97,47 +104,33 @@ class Manifest:
             head["calibration"] = self.calibration
         if self.mix:
             head["mix"] = self.mix
-        yield "{\n" + "".join(f'  "{key}": {_encode(value)},\n' for key, value in head.items())
+        yield b"{\n" + "".join(f'  "{key}": {_encode(value)},\n' for key, value in head.items()).encode()
         files = (
-            {"name": e.name, "size": self.sizes[e.name], "checked_bytes": e.size, "checksum": f"{e.checksum:016x}"}
+            {"name": e.name, "size": self.sizes[e.name], "checked_bytes": e.size, "checksum": e.checksum}
             for e in self.files
         )
-        for key, folds in (("smoothing", self.smoothing), ("source_smoothing", self.source_smoothing)):
+        for key, folds in ((b"smoothing", self.smoothing), (b"source_smoothing", self.source_smoothing)):
             if folds:
-                yield from _render_list(key, (_encode(vars(fold)) for fold in folds), ",")
-        yield from _render_list("files", map(_encode, files), ",")
-        yield from _render_list("tensors", map(_render_entry, self.tensors), "\n}")
+                yield from _render_list(key, (_encode(vars(fold)).encode() for fold in folds), b",")
+        yield from _render_list(b"files", (_encode(file).encode() for file in files), b",")
+        yield from _render_list(b"tensors", map(_render_entries, self._chunks()), b"\n}")
+
+    def _chunks(self) -> Iterator[list[Entry]]:
+        """The tensors, a few at a time, so that their text is never held whole."""
+        return (self.tensors[at : at + _ENTRIES_AT_ONCE] for at in range(0, len(self.tensors), _ENTRIES_AT_ONCE))
 
 
-def _render_list(key: str, rows: Iterable[str], ending: str) -> Iterator[str]:
-    yield f'  "{key}": ['
-    yield from (f"{',' if number else ''}\n    {row}" for number, row in enumerate(rows))
-    yield f"\n  ]{ending}\n"
+def _render_list(key: bytes, rows: Iterable[bytes], ending: bytes) -> Iterator[bytes]:
+    yield b'  "%s": [' % key
+    for number, row in enumerate(rows):
+        yield _NEXT_ROW if number else b"\n    "
+        yield row
+    yield b"\n  ]%s\n" % ending
 
 
-def _render_entry(entry: Entry) -> str:
-    """One tensor's line. It is built by hand, since encoding a dict takes longer than quantizing a small tensor."""
-    extents = [
-        f'{{"name": {_quote(name)}, "file": {_quote(file)}, "offset": {offset}, "size": {size}, '
-        f'"piece_bytes": {piece_bytes}, "matrices": {matrices}, "checksum": "{checksum:016x}"}}'
-        for name, file, offset, size, piece_bytes, matrices, checksum in entry.stored
-    ]
-    kind = _render_kind(entry.file, entry.shape, entry.dtype, entry.scheme, entry.reason, entry.method)
-    sqnr_db = "null" if entry.sqnr_db is None else entry.sqnr_db
-    max_abs_error = "null" if entry.max_abs_error is None else entry.max_abs_error
-    effect = "" if entry.output_error is None else f'"output_error": {entry.output_error}, '
-    return (
-        f'{{"name": {_quote(entry.name)}, {kind}, "sqnr_db": {sqnr_db}, "max_abs_error": {max_abs_error}, {effect}'
-        f'"source_checksum": "{entry.source_checksum:016x}", "stored": [{", ".join(extents)}]}}'
-    )
-
-
-@lru_cache(maxsize=1024)
-def _render_kind(
-    file: str, shape: tuple[int, ...], dtype: str, scheme: str | None, reason: str | None, method: str | None
-) -> str:
-    """The fields that many tensors have in common."""
-    fields = {"file": file, "shape": shape, "dtype": dtype, "scheme": scheme, "reason": reason}
-    if method:
-        fields["method"] = method
-    return _encode(fields)[1:-1]
+def _render_entries(entries: list[Entry]) -> bytes:
+    """Their lines, in ASCII. msgspec is several times faster than json, but only json escapes other characters."""
+    with suppress(UnicodeEncodeError):  # a file's name need not be Unicode
+        if (lines := _encode_lines(entries)).isascii():
+            return lines.rstrip().replace(b"\n", _NEXT_ROW)
+    return _NEXT_ROW.join(json.dumps(row, separators=(",", ":")).encode() for row in msgspec.to_builtins(entries))

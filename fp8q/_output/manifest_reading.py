@@ -151,11 +151,11 @@ def _damaged(where: str, cause: str) -> CheckpointError:
 
 
 def _file_extent(file: _File) -> Extent:
-    return Extent(file.name, file.name, 0, file.checked_bytes, PIECE_BYTES, 1, int(file.checksum, 16))
+    return Extent(file.name, file.name, 0, file.checked_bytes, PIECE_BYTES, 1, file.checksum)
 
 
 def _stored_extent(row: _Stored) -> Extent:
-    return Extent(row.name, row.file, row.offset, row.size, row.piece_bytes, row.matrices, int(row.checksum, 16))
+    return Extent(row.name, row.file, row.offset, row.size, row.piece_bytes, row.matrices, row.checksum)
 
 
 def _entry(row: _Tensor) -> Entry:
@@ -168,7 +168,7 @@ def _entry(row: _Tensor) -> Entry:
         reason=row.reason,
         sqnr_db=row.sqnr_db,
         max_abs_error=row.max_abs_error,
-        source_checksum=int(row.source_checksum, 16),
+        source_checksum=row.source_checksum,
         stored=tuple(map(_stored_extent, row.stored)),
         method=row.method,
         output_error=row.output_error,
@@ -198,7 +198,8 @@ def _check_extents(extents: list[Extent], sizes: dict[str, int], where: str) -> 
     """Raise unless exactly one checksum covers each byte, so that a manifest cannot leave bytes unchecked."""
     ends = dict.fromkeys(sizes, 0)
     extra_pieces = 0  # beyond one for each extent
-    for name, file, offset, size, piece_bytes, matrices, _ in sorted(extents, key=attrgetter("offset", "size")):
+    for extent in sorted(extents, key=attrgetter("offset", "size")):
+        name, file, offset, size, piece_bytes, matrices, _ = msgspec.structs.astuple(extent)
         if matrices > max(size, 1) or size % matrices:
             raise _damaged(where, f"{name} cannot be cut into {matrices:,} equal matrices")
         if offset != ends[file]:

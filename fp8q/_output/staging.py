@@ -135,8 +135,8 @@ class Staging:
     def write(self, name: str, content: bytes) -> None:
         self._write(self.staged.path(name), content)
 
-    def write_lines(self, name: str, lines: Iterable[str]) -> None:
-        with open(path := self.staged.path(name), "w", 2**20, encoding="utf-8", newline="") as file:
+    def write_lines(self, name: str, lines: Iterable[bytes]) -> None:
+        with open(path := self.staged.path(name), "wb", 2**20) as file:
             file.writelines(lines)
         self._sync(path)
 

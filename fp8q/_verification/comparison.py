@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
+import msgspec
+
 from fp8q._checkpoint.header import Tensor
 from fp8q._executor.actions import CompareBytes
 from fp8q._executor.executor import Executor, waves
@@ -236,4 +238,4 @@ class Comparison:
 
 def _against_an_earlier_model(entry: Entry) -> Entry:
     """Repacked codes may have come from calibration. Any others carry the error of their source as well."""
-    return entry._replace(method=Gptq.name if entry.method == Repack.name else REQUANTIZED)
+    return msgspec.structs.replace(entry, method=Gptq.name if entry.method == Repack.name else REQUANTIZED)

@@ -58,9 +58,9 @@ class Integrity:
 
     def _jobs(self, extents: list[Extent]) -> list[Job]:
         specs, jobs = cache(partial(checksum_specs, self._folder)), []
-        for name, file, offset, size, piece_bytes, matrices, _ in extents:
-            tensor = Tensor(name, "U8", (size,), file, offset)
-            jobs += [Job(spec, tensor, tensor) for spec in specs(size, matrices, piece_bytes)]
+        for extent in extents:
+            tensor = Tensor(extent.name, "U8", (extent.size,), extent.file, extent.offset)
+            jobs += [Job(spec, tensor, tensor) for spec in specs(extent.size, extent.matrices, extent.piece_bytes)]
         return jobs
 
     def _check_listing(self) -> None:

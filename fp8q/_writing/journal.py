@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from io import FileIO
 
+import msgspec
 import xxhash
 
 from fp8q._checkpoint.disk import unwritable
@@ -59,10 +60,10 @@ class Journal:
 
     def append(self, batch: Batch, results: list[list[PieceResult]]) -> None:
         rows = [
-            (_label(spec), first, [job.target.name for job in jobs], dones)
+            (_label(spec), first, _names(jobs), dones)
             for (spec, first, jobs), dones in zip(batch, results, strict=True)
         ]
-        text = json.dumps(rows, check_circular=False).encode()
+        text = msgspec.json.encode(rows)
         try:
             self._file.write(b"\n%s %s\n" % (_seal(text), text))  # the first newline ends a line that was torn
         except OSError as error:
@@ -103,6 +104,11 @@ class Journal:
 
 def _label(spec: JobSpec) -> str:
     return f"{spec.action.name} {spec.matrix}"
+
+
+def _names(jobs: list[Job]) -> msgspec.Raw:
+    """The targets' names as JSON. msgspec would refuse a side file's name that is not Unicode."""
+    return msgspec.Raw(json.dumps([job.target.name for job in jobs]))
 
 
 def _seal(text: bytes) -> bytes:

@@ -159,9 +159,7 @@ class Writer:
                     file.seek(tensor.offset)
                     file.write(content)
                     extents.append(constant_extent(tensor.name, name, tensor.offset, content))
-                if extents:
-                    result = done[target.name]
-                    done[target.name] = result._replace(extents=(*result.extents, *extents))
+                done[target.name].extents += tuple(extents)
             file.seek(0)
             file.write(self._headers[name])
         written.weights |= done

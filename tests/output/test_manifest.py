@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import fp8q
@@ -21,10 +22,11 @@ def edit(output, change):
 
 def test_optional_fields_are_written_and_read_back(output):
     manifest = read_manifest(LocalFolder(output))
-    assert "".join(manifest.render()) == (output / MANIFEST).read_text()
+    assert b"".join(manifest.render()) == (output / MANIFEST).read_bytes()
     manifest.calibration = {"seed": 7}
-    manifest.tensors[3] = manifest.tensors[3]._replace(method="gptq")
-    (output / MANIFEST).write_text("".join(manifest.render()))
+    manifest.tensors[3] = msgspec.structs.replace(manifest.tensors[3], method="gptq", reason="a\nb é \udcff")
+    (output / MANIFEST).write_bytes(b"".join(manifest.render()))
+    assert (output / MANIFEST).read_bytes().isascii()
     assert read_manifest(LocalFolder(output)) == manifest
 
 

@@ -148,7 +148,7 @@ def test_dequantize_resumes(one_tensor, tmp_path):
     [
         ("*.part", lambda data: bytes(byte ^ (at % 30_000 == 9000) for at, byte in enumerate(data))),
         ("*.part", lambda data: data[:40_000]),
-        ("*.journal", lambda data: data.replace(b", 0.0", b", 0.9")),
+        ("*.journal", lambda data: data.replace(b",0.0", b",0.9")),
         ("*.journal", lambda data: data[:-30] + bytes(100)),
         ("*.journal", lambda data: data * 2),
     ],

@@ -21,14 +21,15 @@ _Results = TypeVar("_Results")
 
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _CONSTANTS = frozenset({int, bool, float, str, type(None), torch.dtype})
+_MOST_SIGNATURES = 4096  # of about 3 KB each
 
 
 @dataclass(slots=True)
 class _Entry:
-    replay: Replay | None = None
+    replay: Replay | None = None  # None until a call has been recorded that can be repeated
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MOST_SIGNATURES)
 def _entry(*signature: Hashable) -> _Entry:
     return _Entry()
 
@@ -48,8 +49,8 @@ def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]
             tensors.append(value)
         elif kind in _CONSTANTS:
             signature += kind, value  # 1, 1.0 and True are equal, but do not pass the same checks
-        elif kind is tuple or kind is list:
-            signature += kind, len(value)
+        elif (kind is tuple or kind is list) and len(value) == 2:  # a block, or `out`
+            signature.append(kind)
             if not _describe(value, signature, tensors):
                 return False
         else:

@@ -113,6 +113,7 @@ def x(launches):
         (partial(ops.quantize_blocks, block=(1, 8)), partial(ops.quantize_blocks, block=(1, 8.0))),
         (partial(ops.quantize_groups, pow2=0), partial(ops.quantize_groups, group_size=0)),
         (ops.quantize_rows, lambda x: ops.quantize_rows(x.to_sparse())),
+        (ops.quantize_rows, lambda x: ops.quantize_rows(x.tolist())),
     ],
 )
 def test_a_mistake_is_refused_after_a_good_call_that_looks_like_it(x, good, bad):

@@ -4,24 +4,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
 from fp8q._ops.global_scale import folded_scales
-from fp8q._ops.options import E8M0_LAYOUTS, VALUE_TYPES, Options, count_rows, scale_shape
+from fp8q._ops.options import VALUE_TYPES, Options, count_rows, scale_shape
 from fp8q._schemes import WHOLE
 
 _KERNELS = CpuKernels()
-_E8M0_VALUES = np.append(2.0 ** np.arange(-E8M0.bias, E8M0.bias + 1), np.nan).astype(np.float32)
 
 
-def _matrices(tensor: Tensor, options: Options | None = None) -> Bytes:
-    """The tensor's bytes as [batches, rows, row bytes]. Leading dimensions count as rows unless blocks span rows."""
+def _matrices(tensor: Tensor, batched: bool = False) -> Bytes:
+    """The tensor's bytes as [batches, rows, row bytes]. Unless `batched`, leading dimensions count as rows."""
     shape: tuple[int, ...] = tensor.shape or (1,)
-    rows = shape[-2] if options and options.block_rows > 1 else count_rows(shape)
+    rows = shape[-2] if batched else count_rows(shape)
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().reshape(-1, rows, shape[-1] * tensor.element_size())
 
@@ -34,12 +32,13 @@ def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None
     if x.shape != codes.shape:
         x = torch.nn.functional.pad(x.detach(), (0, codes.shape[-1] - x.shape[-1]))
     grid = scales.new_empty(_unswizzled_shape(codes, options))
-    values = Dense(_matrices(x, options), VALUE_TYPES[x.dtype])
+    batched = options.block_rows > 1
+    values = Dense(_matrices(x, batched), VALUE_TYPES[x.dtype])
     amaxes = _KERNELS.amax(values) if options.block_rows == WHOLE else [0.0] * len(values.data)
     contexts = [Context(amax, eps=options.eps) for amax in amaxes]
-    _KERNELS.quantize(values, options.config, contexts, _matrices(codes, options), _matrices(grid, options))
+    _KERNELS.quantize(values, options.config, contexts, _matrices(codes, batched), _matrices(grid, batched))
     if options.swizzled:
-        grid = torch.from_numpy(swizzle(_matrices(grid, options)))
+        grid = torch.from_numpy(swizzle(_matrices(grid, batched)))
     scales.detach().copy_(grid.view(scales.shape))
 
 
@@ -86,39 +85,31 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
 
 
-def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
-    if options.swizzled:
-        across = _unswizzled_shape(codes, options)[-1]
-        scales = torch.from_numpy(unswizzle(scales.numpy()[None], count_rows(codes.shape), across))
-    elif scales.is_floating_point():
-        scales = scales.detach().float()
-    restored = values.new_empty(codes.shape) if transposed else values
-    config = options.config
-    coded, grid, out = (_matrices(tensor, options) for tensor in (codes, scales, restored))
-    factors = _E8M0_VALUES[grid] if options.layout in E8M0_LAYOUTS else grid.view(np.float32)
-    _KERNELS.dequantize(Coded(coded, factors, config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype]))
-    if transposed:
-        values.copy_(restored.mT)
-
-
-def dequantize_fp4(
+def dequantize(
     codes: Tensor,
     scales: Tensor,
     values: Tensor,
     config: KernelConfig,
+    *,
+    swizzled: bool = False,
+    transposed: bool = False,
     global_scale: Tensor | None = None,
     divides: bool = False,
-    swizzled: bool = False,
 ) -> None:
-    grid = _matrices(scales)
+    restored = values.new_empty(codes.shape) if transposed else values
     if swizzled:
-        grid = unswizzle(grid, count_rows(codes.shape), -(-values.shape[-1] // config.block[1]))
+        across = -(-restored.shape[-1] // config.block[1])
+        scales = torch.from_numpy(unswizzle(_matrices(scales), count_rows(codes.shape), across))
     if global_scale is None:
-        factors = _E8M0_VALUES[grid]
+        factors = scales.detach().view(getattr(torch, config.scales.torch_name)).float()
     else:
-        factors = folded_scales(torch.from_numpy(grid), global_scale.view(()), divides).contiguous().numpy()
-    coded = Coded(_matrices(codes), factors, config.codes, config.block)
-    _KERNELS.dequantize(coded, Dense(_matrices(values), VALUE_TYPES[values.dtype]))
+        factors = folded_scales(scales.detach(), global_scale.view(()), divides)
+    coded, grid, out = (_matrices(tensor, batched=config.block[0] > 1) for tensor in (codes, factors, restored))
+    _KERNELS.dequantize(
+        Coded(coded, grid.view(np.float32), config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype])
+    )
+    if transposed:
+        values.copy_(restored.mT)
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

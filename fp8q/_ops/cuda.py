@@ -5,7 +5,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
@@ -112,10 +111,22 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     run(launch, x, codes, scales, zeros(x, (words,), torch.int32))
 
 
-def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, transposed: bool) -> None:
-    codes, scales = codes.contiguous(), scales.contiguous() if options.swizzled else scales
+def dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    values: Tensor,
+    config: KernelConfig,
+    *,
+    swizzled: bool = False,
+    transposed: bool = False,
+    global_scale: Tensor | None = None,
+    divides: bool = False,
+) -> None:
+    """Fill `values` in one launch. The kernel reads the scales in place, whatever their type and strides."""
+    codes, scales = codes.contiguous(), scales.contiguous() if swizzled else scales
     strided = not scales.is_contiguous()
-    rows, columns, batches = _split(codes.shape, batched=transposed or strided or options.block_rows > 1)
+    shape = values.mT.shape if transposed else values.shape
+    rows, columns, batches = _split(shape, batched=transposed or strided or config.block[0] > 1)
     if strided:
         scales = scales.reshape(batches, -1, scales.shape[-1])
     matrices = plans.Matrices(
@@ -125,26 +136,10 @@ def dequantize(codes: Tensor, scales: Tensor, values: Tensor, options: Options, 
         batches,
         row_stride=rows if transposed else None,
         scale_strides=(scales.stride(0), scales.stride(1), scales.stride(2)) if strided else None,
-        swizzled=options.swizzled,
+        swizzled=swizzled,
         transposed=transposed,
         aligned=_aligned(codes),
     )
-    config = options.config._replace(scales=VALUE_TYPES.get(scales.dtype, E8M0))
-    run(plans.dequantize(matrices, config, pdl=True), values, codes, scales)
-
-
-def dequantize_fp4(
-    codes: Tensor,
-    scales: Tensor,
-    values: Tensor,
-    config: KernelConfig,
-    global_scale: Tensor | None = None,
-    divides: bool = False,
-    swizzled: bool = False,
-) -> None:
-    codes, scales = codes.contiguous(), scales.contiguous()
-    sizes = _split(values.shape, batched=False)
-    matrices = plans.Matrices(VALUE_TYPES[values.dtype], *sizes, swizzled=swizzled, aligned=_aligned(codes))
     launch = plans.dequantize(matrices, config, divides=divides, pdl=True)
     run(launch, values, codes, scales, *([] if global_scale is None else [global_scale]))
 

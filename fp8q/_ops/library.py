@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
 from fp8q._ops.global_scale import as_context, global_scales, nan_if_unusable
-from fp8q._ops.options import Options, count_rows, empty_fp4_results, empty_results, fp4_config
+from fp8q._ops.options import VALUE_TYPES, Options, count_rows, empty_fp4_results, empty_results, fp4_config
 from fp8q._ops.recording import empty, mark_written, thread
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
@@ -106,7 +107,9 @@ def _empty_values(codes: Tensor, _: Tensor, dtype: torch.dtype, transposed: bool
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bool, *block: Any) -> Tensor:
     values = _empty_values(codes, scales, dtype, transposed)
     if codes.numel():
-        _backend(codes.is_cuda).dequantize(codes, scales, values, Options(codes.dtype, *block), transposed)
+        options = Options(codes.dtype, *block)
+        config, backend = options.config._replace(scales=VALUE_TYPES.get(scales.dtype, E8M0)), _backend(codes.is_cuda)
+        backend.dequantize(codes, scales, values, config, swizzled=options.swizzled, transposed=transposed)
     return values
 
 
@@ -149,7 +152,7 @@ def dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tenso
     values = _empty_fp4_values(codes, scales, dtype)
     if codes.numel():
         config = KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)
-        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, config)
+        _backend(codes.is_cuda).dequantize(codes, scales, values, config)
     return values
 
 
@@ -163,7 +166,9 @@ def dequantize_nvfp4(
     values = _empty_fp4_values(codes, scales, dtype)
     if codes.numel():
         config, global_scale = KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), global_scale.detach().float()
-        _backend(codes.is_cuda).dequantize_fp4(codes, scales, values, config, global_scale, divides, swizzled)
+        _backend(codes.is_cuda).dequantize(
+            codes, scales, values, config, swizzled=swizzled, global_scale=global_scale, divides=divides
+        )
     return values
 
 

@@ -13,6 +13,7 @@ from fp8q._output.manifest import Manifest
 from fp8q._planning.model.names import layer_pattern
 from fp8q._results import Inspection, TensorReport
 from fp8q._text import counted, decibels, format_size, listed
+from fp8q._verification.limits import recorded_method
 from fp8q._verification.usual import explanations, verdicts
 
 _MOST_KEPT = 8
@@ -60,6 +61,8 @@ def _summary(facts: Facts) -> Iterator[str]:
     ]
     if kv_cache := (facts.manifest.arguments or {}).get("kv_cache"):
         rows.append(("KV cache", f"{code(str(kv_cache))}, with calibrated scales"))
+    elif inspection.kv_cache:  # from a conversion or --like
+        rows.append(("KV cache", code(inspection.kv_cache)))
     yield table(("Property", "Value"), rows)
 
 
@@ -105,7 +108,7 @@ def _accuracy(facts: Facts) -> Iterator[str]:
 
 def _weight_error(manifest: Manifest) -> Iterator[str]:
     tensors = [
-        TensorReport(entry.name, entry.shape, entry.scheme, None, 0, 0, entry.sqnr_db, method=entry.method or "round")
+        TensorReport(entry.name, entry.shape, entry.scheme, None, 0, 0, entry.sqnr_db, method=recorded_method(entry))
         for entry in manifest.tensors
         if entry.sqnr_db is not None
     ]

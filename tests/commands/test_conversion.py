@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_modelopt_goes_to_compressed_tensors_and_back_with_every_scale(release, 
             torch.testing.assert_close(after[name], tensor, rtol=2**-23, atol=0)
         else:
             assert (raw(after[name]), after[name].shape) == (raw(tensor), tensor.shape)
+    assert "| KV cache | `fp8` |" in Path(fp8q.card(tmp_path / "ct").path).read_text()
     for result in results:
         assert "The output takes 14 input scales and 4 KV cache scales from the source." in result.notices
         assert not any("Left out" in notice for notice in result.notices)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 
 from typing_extensions import Unpack
@@ -68,29 +69,10 @@ def evaluate(
             with progress_bar("Evaluating", evaluator.tokens, progress, " tokens") as advance:
                 divergence, served = evaluator.run(advance)
     notices += announce(serving.notices())
-    if max_kl is not None and served.tokens < _FEWEST_TO_GATE:
-        few = counted(served.tokens, "token")
-        notices += announce([f"Warning: --max-kl rests on only {few}. Pass a text of a few thousand words or more."])
+    notices += announce(_about_short_text(served.tokens, max_kl))
 
-    if manifest and not doubts and _is_as_written(folder, manifest, comparison):
-        measurement = Measurement(
-            model_digest=model_digest(folder, manifest),
-            text_digest=text_digest,
-            against_source=manifest.options.get("source_format") == original.format_name,
-            tokens=divergence.tokens,
-            sequence_length=windows.length,
-            kl=divergence.kl,
-            top1_agreement=divergence.top1_agreement,
-            perplexity=divergence.perplexity,
-            source_perplexity=divergence.source_perplexity,
-            served_kl=served.kl,
-            served_top1_agreement=served.top1_agreement,
-            served_perplexity=served.perplexity,
-            rounded=serving.rounded,
-        )
-        notices += announce(_leave_for_card(folder, measurement))
     problems = list(_max_kl_problems(served.kl, max_kl, comparison))
-    return Evaluation(
+    result = Evaluation(
         output=folder.label,
         source=original.checkpoint.folder.label,
         format=model.format_name,
@@ -110,6 +92,14 @@ def evaluate(
         ok=not problems,
         problems=problems,
     )
+    unsaved = [] if doubts else _save_for_card(result, comparison, text_digest, windows.length)
+    return replace(result, notices=notices + announce(unsaved))
+
+
+def _about_short_text(tokens: int, max_kl: float | None) -> Iterator[str]:
+    if max_kl is not None and tokens < _FEWEST_TO_GATE:
+        few = counted(tokens, "token")
+        yield f"Warning: --max-kl rests on only {few}. Pass a text of a few thousand words or more."
 
 
 def _max_kl_problems(served_kl: float, max_kl: float | None, comparison: Comparison) -> Iterator[str]:
@@ -145,14 +135,21 @@ def _check_source(source: Model, output: Model, manifest: Manifest | None, progr
     return comparison
 
 
-def _is_as_written(folder: Folder, manifest: Manifest, comparison: Comparison) -> bool:
-    """Whether this is a quantized output of the user's own, and the weights that were read are its manifest's."""
+def _save_for_card(result: Evaluation, comparison: Comparison, text_digest: str, sequence_length: int) -> list[str]:
+    """Save the figures in an output that is the user's own and as fp8q wrote it. Returns a notice if that fails."""
+    folder, manifest = comparison.output.checkpoint.folder, comparison.manifest
+    if manifest is None or manifest.format is None:
+        return []
     in_hub_cache = folder.remote or folder.path(MANIFEST).is_symlink()
-    return bool(manifest.format) and not in_hub_cache and comparison.extents <= set(manifest.extents)
-
-
-def _leave_for_card(folder: Folder, measurement: Measurement) -> list[str]:
-    """Save the figures in the output for `fp8q card`. Returns a notice if that fails."""
+    if in_hub_cache or not comparison.extents <= set(manifest.extents):
+        return []
+    measurement = Measurement(
+        model_digest=model_digest(folder, manifest),
+        text_digest=text_digest,
+        against_source=comparison.provenance.is_direct,
+        sequence_length=sequence_length,
+        **{name: value for name, value in vars(result).items() if name in Measurement.__struct_fields__},
+    )
     try:
         save_measurement(folder, measurement)
     except OutputError:

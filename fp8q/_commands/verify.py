@@ -12,20 +12,18 @@ from fp8q._checkpoint.folder import MANIFEST, Folder
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import RunOptions, start_executor
 from fp8q._errors import CheckpointError, UnreachableError, UsageError
+from fp8q._executor.executor import Executor
 from fp8q._formats.reading import Model, read_model
 from fp8q._output.destination import Destination
 from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._planning.faults import find_faults
 from fp8q._results import Mix, Verification
-from fp8q._text import listed, printable
+from fp8q._text import printable
 from fp8q._verification.comparison import Comparison
-from fp8q._verification.configs import compare_configs
-from fp8q._verification.conversion import compare_scales
-from fp8q._verification.figures import figures
 from fp8q._verification.integrity import Integrity
+from fp8q._verification.judgement import Judgement, judge_output
 from fp8q._verification.report.page import render, report_destination
-from fp8q._verification.scales import check_scales
 from fp8q._verification.source import read_source
 
 
@@ -45,33 +43,20 @@ def verify(
     The options: device, max_memory and progress.
     """
     started = time.monotonic()
-    if checksums_only and (source or min_sqnr is not None):
-        raise UsageError("--checksums-only reads no source, so it cannot go with --source or --min-sqnr.")
-    if min_sqnr is not None and not isfinite(min_sqnr):
-        raise UsageError(f"--min-sqnr takes a number of decibels, not {min_sqnr}.")
+    _check_options(source, min_sqnr, checksums_only)
     executor = start_executor(options)
     folder = open_folder(output)
     manifest = read_manifest(folder) if MANIFEST in folder.sizes else None
     original = None if checksums_only and manifest else read_source(folder, manifest, source)
     page = _page_destination(html, folder, manifest, original) if html else None
-    model, problems = _read_output(folder, manifest)
-    integrity, comparison = Integrity(folder, manifest), Comparison(original, model, manifest)
-    total = comparison.size or integrity.size
-    with progress_bar("Verifying", total, options.get("progress", False)) as advance, folder.fetching(integrity.files):
-        comparison.measure(executor, advance)
-        damaged = integrity.check(executor, comparison.extents, None if comparison.size else advance)
-    problems = integrity.problems + problems + comparison.judge(min_sqnr, damaged)
-    notices = [*integrity.notices, *comparison.notices]
-    if model and original:
-        problems += check_scales(model, original)
-        if comparison.only_changed_format and not (manifest and manifest.calibration):
-            problems += compare_scales(model, original)
-        if manifest is None:  # otherwise its checksums cover the config, and its list the files
-            config_problems, config_notices = compare_configs(model, original)
-            problems += config_problems
-            notices += [*model.warnings, *config_notices, *_about_other_weights(model)]
-    quantized, kept = comparison.reports()
-    sqnr_db, max_abs_error = figures(comparison.total) if quantized else (None, None)
+    model, faults = _read_output(folder, manifest)
+
+    integrity = Integrity(folder, manifest)
+    comparison = Comparison(original, model, manifest) if original and model else None
+    with folder.fetching(integrity.files):
+        damaged = _read_back(integrity, comparison, executor, options.get("progress", False))
+    judgement = judge_output(comparison, min_sqnr, damaged) if comparison else Judgement()
+    problems = [*integrity.problems, *faults, *judgement.problems]
     result = Verification(
         ok=not problems,
         problems=[printable(problem) for problem in problems],
@@ -79,14 +64,14 @@ def verify(
         source=original.checkpoint.folder.label if original else None,
         format=model.format_name if model else None,
         checksums=integrity.checked,
-        sqnr_db=sqnr_db,
-        max_abs_error=max_abs_error,
+        sqnr_db=judgement.sqnr_db,
+        max_abs_error=judgement.max_abs_error,
         input_bytes=original.checkpoint.size if original else 0,
         output_bytes=model.checkpoint.size if model else 0,
         seconds=time.monotonic() - started,
-        notices=announce([*notices, *executor.devices.notices]),
-        tensors=quantized,
-        kept=kept,
+        notices=announce([*integrity.notices, *judgement.notices, *executor.devices.notices]),
+        tensors=judgement.quantized,
+        kept=judgement.kept,
         mix=_recorded_mix(manifest),
     )
     if page:
@@ -94,16 +79,28 @@ def verify(
     return result
 
 
+def _check_options(source: Location | None, min_sqnr: float | None, checksums_only: bool) -> None:
+    if checksums_only and (source or min_sqnr is not None):
+        raise UsageError("--checksums-only reads no source, so it cannot go with --source or --min-sqnr.")
+    if min_sqnr is not None and not isfinite(min_sqnr):
+        raise UsageError(f"--min-sqnr takes a number of decibels, not {min_sqnr}.")
+
+
+def _read_back(integrity: Integrity, comparison: Comparison | None, executor: Executor, progress: bool) -> set[str]:
+    """Read the output once, for both checks. Returns the stored names of what fails its checksum."""
+    if comparison is None:
+        with progress_bar("Verifying", integrity.size, progress) as advance:
+            return integrity.check(executor, (), advance)
+    with progress_bar("Verifying", comparison.size, progress) as advance:
+        comparison.measure(executor, advance)
+        return integrity.check(executor, comparison.extents, None)
+
+
 def _recorded_mix(manifest: Manifest | None) -> Mix | None:
     try:
         return msgspec.convert(manifest and manifest.mix, Mix)
     except msgspec.ValidationError:  # there is none, or it is of another shape
         return None
-
-
-def _about_other_weights(model: Model) -> list[str]:
-    unread = [name for name in model.checkpoint.left_behind if name.endswith(".safetensors") and "/" not in name]
-    return [f"Not checked, though some loaders may read them: {listed(unread)}."] if unread else []
 
 
 def _page_destination(html: Location, output: Folder, manifest: Manifest | None, source: Model | None) -> Destination:

@@ -31,8 +31,11 @@ class Evaluator:
         fit = partial(
             place, architecture=architecture, window=windows.length, device_name=device, max_memory=max_memory
         )
-        self._placements = [fit([source, model, model] if serving.rounds_anything else [source, model])]
-        if serving.rounds_anything and self._placements[0].notices:  # three do not fit, so the source runs twice
+        if not serving.rounds_anything:
+            self._placements = [fit([source, model])]
+        elif (together := fit([source, model, model])).fits_in_fp32:
+            self._placements = [together]
+        else:  # the source runs twice
             self._placements = [fit([source, model]), fit([source, model])]
         self.device = self._placements[0].device
         self.notices = self._placements[0].notices

@@ -40,6 +40,7 @@ class Placement:
     models: list[StreamedModel]
     batch: int  # windows in a batch
     sweep: int  # batches that go through the model together, for one reading of its weights
+    fits_in_fp32: bool
     notices: list[str]
 
 
@@ -65,16 +66,18 @@ def place(
     if dtype != torch.float32:
         notices.append(f"A layer in float32 does not fit on {device}, so the arithmetic is bfloat16, which is coarser.")
     if least > room:
+        limit = "--max-memory allows" if room == max_memory else "is free"
         notices.append(
             f"One layer and one window of text take about {format_size(least)}, and cannot be divided further. That "
-            f"is more than the {format_size(room)} that {'--max-memory allows' if room == max_memory else 'is free'}."
+            f"is more than the {format_size(room)} that {limit}."
         )
     for model in streamed:
         model.limit(max(1, int((room - waiting - running) * _WEIGHTS_SHARE) // len(models)))
     left, pace = room - sum(model.plan.bytes for model in streamed), _PACES[device.type]
     batch = max(1, min(pace.batch // window, left // 2 // running))
     windows = min(pace.sweep // window, (left - batch * running) // waiting)
-    return Placement(device, streamed, batch, max(1, windows // batch), notices)
+    fits_in_fp32 = dtype == torch.float32 and least <= room
+    return Placement(device, streamed, batch, max(1, windows // batch), fits_in_fp32, notices)
 
 
 def find_device(name: str) -> torch.device:

@@ -1,4 +1,4 @@
-"""Whether a source can vouch for an output. The output itself, its copies and what was made from it cannot."""
+"""Whether a source is independent of an output. The output itself, its copies and what was made from it are not."""
 
 from fp8q._checkpoint.folder import MANIFEST
 from fp8q._executor.specs import Pair

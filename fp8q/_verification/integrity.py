@@ -35,7 +35,7 @@ class Integrity:
         return [problem for _, problem in self.faults]
 
     def check(self, executor: Executor, measured: Collection[Extent], advance: Advance | None) -> set[str]:
-        """Return the stored names of what is damaged. Extents in `measured` were read already, and found sound."""
+        """Return the stored names of what is damaged. An extent that is in `measured` need not be read again."""
         self._check_listing()
         whole = set(self.files)
         unread: dict[str, list[Extent]] = defaultdict(list)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fp8q._output.manifest import Entry
+from fp8q._planning.plan import Gptq, Repack, Round
 from fp8q._weights import Quantized
 
 
@@ -18,16 +19,16 @@ REQUANTIZED = "requantized"
 
 _ROUNDED = Limits(min_sqnr_db={8: 20.0, 4: 12.0}, nearest_codes=True)
 _BY_METHOD = {
-    "round": _ROUNDED,
-    "gptq": Limits(min_sqnr_db={8: 14.0, 4: 6.0}, nearest_codes=False),
+    Round.name: _ROUNDED,
+    Gptq.name: Limits(min_sqnr_db={8: 14.0, 4: 6.0}, nearest_codes=False),
     REQUANTIZED: Limits(min_sqnr_db={8: 6.0, 4: 6.0}, nearest_codes=False, own_blocks=False),
-    "repack": Limits(min_sqnr_db={8: SAME_VALUES_DB, 4: SAME_VALUES_DB}, nearest_codes=True),
+    Repack.name: Limits(min_sqnr_db={8: SAME_VALUES_DB, 4: SAME_VALUES_DB}, nearest_codes=True),
 }
 
 
-def recorded_method(entry: Entry | None) -> str | None:
-    """A weight's method, or None if there is no manifest or it names a method from a later release."""
-    method = entry and (entry.method or "round")
+def recorded_method(entry: Entry) -> str | None:
+    """A weight's method, or None if the manifest names one from a later release."""
+    method = entry.method or Round.name  # older manifests name none
     return method if method in _BY_METHOD else None
 
 

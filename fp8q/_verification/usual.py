@@ -8,12 +8,13 @@ from statistics import median
 from typing import NamedTuple
 
 from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8, DType
+from fp8q._planning.plan import Gptq
 from fp8q._results import TensorReport
 from fp8q._schemes import ALL_SCHEMES
 from fp8q._text import decibels
 from fp8q._verification.limits import SAME_VALUES_DB
 
-CALIBRATED = "gptq"
+CALIBRATED = Gptq.name
 _ON_PURPOSE = "Calibration lowers the SQNR on purpose, to keep the outputs closer. fp8q eval measures the result."
 _MAYBE_ON_PURPOSE = "Nothing records how these weights were made. GPTQ and smoothing lower the SQNR on purpose."
 _WHAT_TO_DO = "Check the model with fp8q eval, and try a scheme with smaller blocks or more bits."
@@ -64,13 +65,17 @@ class Verdict:
         return self.usual is not None and self.median_db < self.usual[0]
 
     def sentence(self, quote: Callable[[str], str] = str) -> str:
-        """`quote` marks the scheme's name up."""
+        """Say whether the error is usual. `quote` adds any markup to the scheme's name."""
         kind = ("calibrated " if self.calibrated else "") + quote(self.scheme)
         figure = f"its median tensor has {decibels(self.median_db)}"
         if self.usual is None:
             return f"What is usual for {kind} is not known; {figure}."
         low, high = self.usual
-        word = "worse than usual" if self.is_worse else "better than usual" if self.median_db > high else "usual"
+        word = "usual"
+        if self.is_worse:
+            word = "worse than usual"
+        elif self.median_db > high:
+            word = "better than usual"
         return f"The error is {word} for {kind}: {figure}, and the usual range is {low} to {high} dB."
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from math import prod, sqrt
 
 from fp8q._kernels.interface import ErrorStats
-from fp8q._output.manifest import Entry
 from fp8q._planning.plan import Gptq
 from fp8q._text import counted, listed
 from fp8q._verification.blocks import Findings, Place
-from fp8q._verification.limits import least_sqnr_db, limits_for, recorded_method
+from fp8q._verification.limits import least_sqnr_db, limits_for
+from fp8q._verification.provenance import Record
 from fp8q._weights import Quantized
 
 _NEGLIGIBLE = 2.0**-8  # of a tensor's root mean square: weights that a scale may underflow for
@@ -34,18 +34,18 @@ class Judge:
         self._calibrated: list[str] = []
         self._poor: list[str] = []
 
-    def problem(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
-        """The first thing that is wrong with a weight. `entry` is the manifest's, if it was made from this source."""
+    def problem(self, weight: Quantized, stats: ErrorStats, found: Findings, record: Record) -> str | None:
+        """The first thing that is wrong with a weight."""
         if found.unreadable:
             return f"{weight.name} {found.unreadable}"
         if not stats.finite:
             return f"{weight.name} holds NaN or Inf, once dequantized or in the source."
         if found.gains.has_wrong_groups:
             return f"{weight.name} has columns under the scales of other groups: its g_idx or its scales are wrong."
-        fault = self._low_sqnr(weight, stats, entry)
-        if limits_for(recorded_method(entry)).own_blocks:
+        fault = self._low_sqnr(weight, stats, record)
+        if limits_for(record.method).own_blocks:
             fault = fault or _damage(weight, stats, found)
-        fault = fault or self._mismatches(weight, stats, found, entry)
+        fault = fault or self._mismatches(weight, stats, found, record)
         return fault and f"{weight.name} has {fault}."
 
     def notices(self) -> Iterator[str]:
@@ -61,19 +61,19 @@ class Judge:
                 f"quantize` reported: {listed(self._poor)}. Pass --min-sqnr to make that a failure."
             )
 
-    def _low_sqnr(self, weight: Quantized, stats: ErrorStats, entry: Entry | None) -> str | None:
-        method = recorded_method(entry) or self._unrecorded_method
+    def _low_sqnr(self, weight: Quantized, stats: ErrorStats, record: Record) -> str | None:
+        method = record.method or self._unrecorded_method
         least = least_sqnr_db(weight, method) if self._min_sqnr is None else self._min_sqnr
         if stats.sqnr_db is None or stats.sqnr_db >= least:
             return None
-        recorded = entry.sqnr_db if entry and self._min_sqnr is None else None
+        recorded = record.sqnr_db if self._min_sqnr is None else None
         if recorded is not None and abs(recorded - stats.sqnr_db) < _RECORDED_WITHIN_DB:
             self._poor.append(weight.name)  # the scheme suits it badly. Wrong codes would fail the other checks.
             return None
         return f"an SQNR of {stats.sqnr_db:.2f} dB, below the least allowed, {least:g} dB"
 
-    def _mismatches(self, weight: Quantized, stats: ErrorStats, found: Findings, entry: Entry | None) -> str | None:
-        method = recorded_method(entry)
+    def _mismatches(self, weight: Quantized, stats: ErrorStats, found: Findings, record: Record) -> str | None:
+        method = record.method
         mismatches = stats.mismatches - found.unscaled
         if mismatches <= self._tolerated_mismatches * prod(weight.shape) or not limits_for(method).nearest_codes:
             return None

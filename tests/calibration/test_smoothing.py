@@ -204,7 +204,7 @@ def test_verify_finds_a_doubled_value_without_the_checksums(source, smoothed, tm
     models = (read_model(read_checkpoint(open_folder(folder))) for folder in (source, damaged))
     comparison = Comparison(*models, read_manifest(open_folder(smoothed)))
     comparison.measure(Executor("cpu"), lambda size: None)
-    [problem] = comparison.judge(None, set())
+    [problem], _ = comparison.judge(None, set())
     assert problem.startswith(name.removesuffix("_scale"))
 
 

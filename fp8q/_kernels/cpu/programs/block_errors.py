@@ -74,7 +74,7 @@ def measure_kernel(dtype: DType, coded_as: DType) -> Callable[..., Any]:
 
             sums, mismatch_counts, near_counts = zero_sums(), full(0.0), full(0.0)
             is_sampled = row % _SAMPLED_ROW == 0
-            unit = unit_for(amax_bits(originals, 0, columns, value_info))
+            unit = unit_for(amax_bits(originals, columns, value_info))
             row_scales, row_zeros = scales[row // block_rows], zeros[row // block_rows]
             for block in range(len(edges) - 1):
                 scale, zero = row_scales[block], row_zeros[block]

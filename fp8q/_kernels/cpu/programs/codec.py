@@ -4,7 +4,17 @@ from typing import Any, NamedTuple
 
 from fp8q._dtypes import DType
 from fp8q._kernels.cpu.programs.jit import inline
-from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, as_floats, maximum, minimum, to_floats, where
+from fp8q._kernels.cpu.programs.lanes import (
+    Vector,
+    as_bits,
+    as_floats,
+    full,
+    maximum,
+    minimum,
+    multiply_add,
+    to_floats,
+    where,
+)
 
 MAGNITUDE, EXPONENT, NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
 
@@ -16,6 +26,7 @@ class DTypeInfo(NamedTuple):
     dropped: int  # how many of fp32's mantissa bits it lacks
     least_normal: int  # as fp32 bits; an integer type is all subnormal
     least_step: float
+    magic: float  # 2**dropped, with the difference between the two types' exponent biases in its lowest bits
     qmin: float
     qmax: float
     truncated: bool  # it is the upper bits of an fp32
@@ -26,11 +37,14 @@ class DTypeInfo(NamedTuple):
     def of(dtype: DType) -> "DTypeInfo":
         integer = dtype.exponent_bits == 0
         exponent = dtype.mantissa_bits if integer else 1 - dtype.bias
+        dropped = 23 - dtype.mantissa_bits
+        rebias = -((127 + exponent) << dtype.mantissa_bits) % 2**dtype.bits
         return DTypeInfo(
             bits=dtype.bits,
-            dropped=23 - dtype.mantissa_bits,
+            dropped=dropped,
             least_normal=(127 + exponent) << 23,
             least_step=2.0 ** (exponent - dtype.mantissa_bits),
+            magic=2.0**dropped * (1 + rebias / 2**23),
             qmin=dtype.qmin,
             qmax=dtype.qmax,
             truncated=dtype.exponent_bits == 8,
@@ -47,11 +61,13 @@ def absolute(x: Vector) -> Vector:
 @inline
 def nearest(size: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
     """The type's value nearest to each magnitude, ties to even, and that value's code."""
-    binade = maximum(as_bits(size) & EXPONENT, info.least_normal)
-    # At this magnitude fp32's own spacing is the type's, so the addition does the rounding.
-    magic = binade + (info.dropped << 23)
-    shifted = size + as_floats(magic)
-    return shifted - as_floats(magic), as_bits(shifted) - magic + ((binade - info.least_normal) >> info.dropped)
+    binade = full(info.least_normal) if info.integer else maximum(as_bits(size) & EXPONENT, info.least_normal)
+    # Near binade * magic, fp32's own spacing is the type's, so the addition does the rounding.
+    shifted = multiply_add(as_floats(binade), full(info.magic), size)
+    value = multiply_add(as_floats(binade), full(-info.magic), shifted)
+    # The lowest bits of `shifted` count the type's steps, and those of `magic` correct the exponent's bias.
+    code = as_bits(shifted) + (binade >> info.dropped)
+    return value, code & ((1 << info.bits) - 1)
 
 
 @inline
@@ -81,9 +97,11 @@ def decode(code: Vector, info: DTypeInfo) -> Vector:
     if info.integer:
         return to_floats((code & (sign - 1)) - (code & sign))
     size = code & (sign - 1)
-    normal = (size << info.dropped) + (info.least_normal - (1 << 23))
-    normal = where(as_floats(normal) > info.qmax, normal | EXPONENT, normal)
-    bits = where(size < 1 << (23 - info.dropped), as_bits(to_floats(size) * info.least_step), normal)
+    normal = as_floats((size << info.dropped) + (info.least_normal - (1 << 23)))
+    # A subnormal code has no leading one. Its value is below `normal`, and for any other code this is not.
+    subnormal = multiply_add(normal, full(2.0), as_floats(full(info.least_normal)) * -1.0)
+    bits = as_bits(minimum(normal, subnormal))
+    bits = where(normal > info.qmax, bits | EXPONENT, bits)
     if not info.negative_zero:
         bits = where(code == sign, NAN, bits)
     return as_floats(bits | (code & sign) << (32 - info.bits))

@@ -48,7 +48,7 @@ def compare_kernel(dtype: DType, coded_as: DType, block_cols: int) -> Callable[.
         width = block_cols or columns
         for matrix, row in np.ndindex(values.shape[:2]):
             originals, coded = values[matrix, row], codes[matrix, row]
-            sums, counts, unit = zero_sums(), full(0.0), unit_for(amax_bits(originals, 0, columns, value_info))
+            sums, counts, unit = zero_sums(), full(0.0), unit_for(amax_bits(originals, columns, value_info))
             for block, scale in enumerate(scales[matrix, row // block_rows]):
                 stop = min((block + 1) * width, columns)
                 for at in range(block * width, stop, LANES):

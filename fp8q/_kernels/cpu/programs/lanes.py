@@ -33,6 +33,7 @@ class _Model(models.PrimitiveModel):
 
 
 _FLOATS, _INTS, _MASK = _Lanes(types.float32), _Lanes(types.int32), _Lanes(types.boolean)
+_SHORTS = _Lanes(types.int16)
 
 
 def _shuffle(builder: ir.IRBuilder, first: ir.Value, order: Any, second: ir.Value = None) -> ir.Value:
@@ -121,6 +122,8 @@ as_bits = _unary(_INTS, lambda builder, x, kind: builder.bitcast(x, kind))
 as_floats = _unary(_FLOATS, lambda builder, x, kind: builder.bitcast(x, kind))
 to_floats = _unary(_FLOATS, lambda builder, x, kind: builder.sitofp(x, kind))
 largest = _unary(types.int32, lambda builder, x, kind: _call(builder, "llvm.vector.reduce.smax.v16i32", kind, x))
+to_shorts = _unary(_SHORTS, lambda builder, x, kind: builder.trunc(x, kind))
+largest_short = _unary(types.uint16, lambda builder, x, kind: _call(builder, "llvm.vector.reduce.umax.v16i16", kind, x))
 total = _unary(
     types.float32,
     lambda builder, x, kind: _call(builder, "llvm.vector.reduce.fadd.v16f32", kind, kind(0), x, fastmath=["reassoc"]),
@@ -143,7 +146,7 @@ def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, fused where the CPU can. Not for a plain run's codes and scales, which must round alike everywhere."""
+    """a * b + c, fused where the CPU can. It rounds alike on every CPU only if a * b is exact."""
     return a(a, b, c), lambda _, builder, sig, values: _call(builder, "llvm.fmuladd.v16f32", values[0].type, *values)
 
 
@@ -218,6 +221,18 @@ def store(typing: Any, row: Any, at: Any, stop: Any, bits: Any, items: Any) -> A
         _access(context, builder, signature, values, emit)
 
     return types.void(row, types.int64, types.int64, types.int64, _INTS), lower
+
+
+@intrinsic
+def prefetch(typing: Any, row: Any, offset: Any) -> Any:
+    """Ask the cache for the line `offset` bytes into a row. The offset may lie past the row's end."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        line = builder.gep(context.make_array(row)(context, builder, values[0]).data, [values[1]])
+        read, second_level, data = _I32(0), _I32(2), _I32(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, second_level, data)
+
+    return types.void(row, types.int64), lower
 
 
 @intrinsic

@@ -9,21 +9,44 @@ from numpy.typing import NDArray
 from fp8q._dtypes import DType
 from fp8q._kernels.cpu.programs.codec import DTypeInfo, absolute, decode
 from fp8q._kernels.cpu.programs.jit import inline
-from fp8q._kernels.cpu.programs.lanes import Vector, as_bits, full, largest, load, maximum, multiply_add, total
-from fp8q._kernels.cpu.sizes import LANES
+from fp8q._kernels.cpu.programs.lanes import (
+    Vector,
+    as_bits,
+    full,
+    largest,
+    largest_short,
+    load,
+    maximum,
+    multiply_add,
+    to_shorts,
+    total,
+)
+from fp8q._kernels.cpu.programs.loops import over_vectors
 from fp8q._kernels.interface import Bytes, Floats
 
 ErrorSums = tuple[Vector, Vector, Vector]
 Sums = NDArray[np.float64]  # the fields of an ErrorStats
 
 
+@over_vectors
+def _largest_sizes(at: int, stop: int, sizes: tuple[Vector, Vector], given: tuple[Bytes, int]) -> Any:
+    """The largest magnitudes so far, in 32-bit lanes and in faster 16-bit ones. LLVM drops the unused kind."""
+    row, bits = given
+    size = load(row, at, stop, bits) & ((1 << (bits - 1)) - 1)
+    return maximum(sizes[0], size), maximum(sizes[1], to_shorts(size))
+
+
 @inline
-def amax_bits(row: Bytes, start: int, stop: int, info: DTypeInfo) -> int:
-    """The fp32 bits of the largest magnitude. Compared as integers, NaN and Inf are the largest."""
-    sizes = full(0)
-    for at in range(start, stop, LANES):
-        sizes = maximum(sizes, load(row, at, stop, info.bits) & ((1 << (info.bits - 1)) - 1))
-    return largest(as_bits(decode(full(largest(sizes)), info)))
+def amax_code(row: Bytes, start: int, width: int, info: DTypeInfo) -> int:
+    """The largest magnitude of `width` items, as their type's bits. As integers, NaN and Inf are the largest."""
+    words, shorts = _largest_sizes(start, width, (full(0), to_shorts(full(0))), (row, info.bits))
+    return largest_short(shorts) if info.bits == 16 else largest(words)
+
+
+@inline
+def amax_bits(row: Bytes, width: int, info: DTypeInfo) -> int:
+    """The fp32 bits of the largest magnitude in a row of `width` items."""
+    return largest(as_bits(decode(full(amax_code(row, 0, width, info)), info)))
 
 
 @inline
@@ -66,6 +89,6 @@ def amax_kernel(dtype: DType) -> Callable[..., Any]:
 
     def amax(values: Bytes, amaxes: Floats) -> None:
         for number, matrix in enumerate(values):
-            amaxes[number] = from_bits(amax_bits(matrix, 0, matrix.size * 8 // info.bits, info))
+            amaxes[number] = from_bits(amax_bits(matrix, matrix.size * 8 // info.bits, info))
 
     return amax

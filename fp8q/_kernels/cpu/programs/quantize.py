@@ -17,11 +17,22 @@ from fp8q._kernels.cpu.programs.lanes import (
     load,
     maximum,
     multiply_add,
+    prefetch,
     store,
     total,
     where,
 )
-from fp8q._kernels.cpu.programs.measure import ErrorSums, Sums, add_errors, add_to, amax_bits, unit_for, zero_sums
+from fp8q._kernels.cpu.programs.loops import over_blocks
+from fp8q._kernels.cpu.programs.measure import (
+    ErrorSums,
+    Sums,
+    add_errors,
+    add_to,
+    amax_bits,
+    amax_code,
+    unit_for,
+    zero_sums,
+)
 from fp8q._kernels.cpu.programs.scales import (
     ScaleRule,
     absmax_scale,
@@ -35,7 +46,7 @@ from fp8q._kernels.interface import SEARCH_MARGIN, Bytes, Floats
 from fp8q._schemes import WHOLE
 
 # The rows of the scratch array, each with one fp32 for every block of a band.
-_START, _HELD, _SCALE, _INVERSE, _LIMIT, _ERROR, _BEST, _LEAST = range(QUANTIZE_SCRATCH_ROWS)
+_START, _HELD, _SCALE, _INVERSE, _LIMIT, _KEPT_BITS, _ERROR, _BEST, _LEAST = range(QUANTIZE_SCRATCH_ROWS)
 
 _F32 = DTypeInfo.of(F32)
 
@@ -50,6 +61,17 @@ class _Band(NamedTuple):
     multiplier: float
     divisor: float
     scratch: Floats
+
+
+class _Row(NamedTuple):
+    """One row of a band, and all that is needed to make its codes."""
+
+    values: Bytes
+    codes: Bytes
+    scratch: Floats
+    unit: float
+    info: DTypeInfo
+    rule: ScaleRule
 
 
 @inline
@@ -70,20 +92,25 @@ def _set_scales(band: _Band, at: int, held: Vector, rule: ScaleRule) -> None:
     _put(band, _SCALE, at, scale)
     _put(band, _INVERSE, at, full(1.0) / scale)
     _put(band, _LIMIT, at, code_limit(scale, rule))
+    kept_bits = where(scale > 0, (1 << rule.codes.bits) - 1, full(0))  # a NaN scale gets codes of zero
+    _put(band, _KEPT_BITS, at, as_floats(kept_bits))
 
 
 @inline
 def _find_amaxes(band: _Band, info: DTypeInfo) -> int:
     """Leave each block's amax in the scratch array, and return the largest one's bits."""
     amaxes = band.scratch[_START].view(np.int32)
+    whole_blocks, ragged = divmod(band.columns, band.block_cols)
     for at in range(0, band.blocks, LANES):
         _put(band, _START, at, full(0.0))
     for row in band.values:
-        for block in range(band.blocks):
-            start = block * band.block_cols
-            stop = min(start + band.block_cols, band.columns)
-            amaxes[block] = max(amaxes[block], amax_bits(row, start, stop, info))
-    return amax_bits(amaxes, 0, band.blocks, _F32)
+        for block in range(whole_blocks):
+            amaxes[block] = max(amaxes[block], amax_code(row, block * band.block_cols, band.block_cols, info))
+        if ragged:
+            amaxes[whole_blocks] = max(amaxes[whole_blocks], amax_code(row, band.columns - ragged, ragged, info))
+    for at in range(0, band.blocks, LANES):
+        _put(band, _START, at, decode(as_bits(_get(band, _START, at)), info))
+    return amax_bits(amaxes, band.blocks, _F32)
 
 
 @inline
@@ -125,24 +152,18 @@ def _search(band: _Band, importance: Floats, unit: float, info: DTypeInfo, rule:
         _set_scales(band, at, _get(band, _BEST, at), rule)
 
 
-@inline
-def _encode(
-    band: _Band, blocks: range, values: Bytes, codes: Bytes, unit: float, info: DTypeInfo, rule: ScaleRule
-) -> ErrorSums:
-    """Make the codes of these blocks in one row."""
-    sums = zero_sums()
-    for block in blocks:
-        scale, inverse, limit = band.scratch[_SCALE, block], band.scratch[_INVERSE, block], band.scratch[_LIMIT, block]
-        kept_bits = (1 << rule.codes.bits) - 1 if scale > 0 else 0  # a NaN scale gets codes of zero
-        start = block * band.block_cols
-        stop = min(start + band.block_cols, band.columns)
-        for at in range(start, stop, LANES):
-            x = decode(load(values, at, stop, info.bits), info)
-            rounded, code = nearest_code(x, inverse, limit, rule.codes)
-            code = with_sign(code, x, rule.codes) & kept_bits
-            store(codes, at, stop, rule.codes.bits, code)
-            sums = add_errors(sums, absolute(x), rounded * scale, unit)
-    return sums
+@over_blocks
+def _encode(at: int, stop: int, sums: ErrorSums, given: tuple[_Row, int]) -> ErrorSums:
+    """Make the codes, and sum their errors."""
+    row, block = given
+    info, rule, unit = row.info, row.rule, row.unit
+    scale, inverse, limit = row.scratch[_SCALE, block], row.scratch[_INVERSE, block], row.scratch[_LIMIT, block]
+    kept_bits = as_bits(full(row.scratch[_KEPT_BITS, block]))
+    prefetch(row.values, len(row.values) + at * (info.bits // 8))  # the next row
+    x = decode(load(row.values, at, stop, info.bits), info)
+    rounded, code = nearest_code(x, inverse, limit, rule.codes)
+    store(row.codes, at, stop, rule.codes.bits, with_sign(code, x, rule.codes) & kept_bits)
+    return add_errors(sums, absolute(x), rounded * scale, unit)
 
 
 def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
@@ -154,7 +175,7 @@ def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
         factors, importance, row_length = contexts  # a row of `values` may be several short rows, joined
         rows, columns = values.shape[1], values.shape[2] * 8 // info.bits
         block_rows, block_cols = block[0] or rows, block[1] or row_length
-        blocks, row_blocks = -(-columns // block_cols), -(-row_length // block_cols)
+        blocks = -(-columns // block_cols)
         for matrix, down in np.ndindex(len(values), -(-rows // block_rows)):
             amax, multiplier, divisor, eps = factors[matrix]
             first_row = down * block_rows
@@ -171,11 +192,11 @@ def quantize_kernel(dtype: DType, config: KernelConfig) -> Callable[..., Any]:
                 _search(band, importance[matrix], unit, info, rule)
             for at in range(0, blocks, LANES):
                 store(scales[matrix, down], at, blocks, rule.scale_bits, stored_scale(_get(band, _HELD, at), rule))
-            for row in range(len(band_values)):
-                originals, coded = band_values[row], codes[matrix, first_row + row]
+            for number in range(len(band_values)):
+                row = _Row(band_values[number], codes[matrix, first_row + number], scratch, unit, info, rule)
                 # Each short row's error is summed on its own, so that the total does not depend on how they are joined.
-                for first in range(0, blocks, row_blocks):
-                    row_sums = _encode(band, range(first, first + row_blocks), originals, coded, unit, info, rule)
+                for start in range(0, columns, row_length):
+                    row_sums = _encode(start, start + row_length, block_cols, zero_sums(), row)
                     add_to(sums[matrix], row_sums, unit)
 
     return quantize

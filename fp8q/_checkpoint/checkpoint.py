@@ -110,15 +110,8 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
     read = partial(read_shard, folder)
     shards = map_requests(read, names) if folder.remote else list(map(read, names))
     tensors = _by_name(folder, shards)
-    if absent := [name for name, file in weight_map.items() if name not in tensors or tensors[name].file != file]:
-        raise CheckpointError(
-            f"{locate(folder, str(index))}: it names tensor {listed(absent)}, which {weight_map[absent[0]]} does not "
-            "hold. Download or copy the index and that shard again, or remove the index if an earlier save left it."
-        )
-    if weight_map and (unlisted := [name for name in tensors if name not in weight_map]):
-        notices.append(
-            f"The index omits {counted(len(unlisted), 'tensor')}, which fp8q includes anyway: {listed(unlisted)}."
-        )
+    if index and weight_map != {name: tensor.file for name, tensor in tensors.items()}:
+        notices.append(_about_index(locate(folder, index), weight_map, tensors))
 
     size = sum(shard.size for shard in shards)
     extras, left_behind = side_files.sort_out(folder, {*names, str(index), inventory.CONFIG}, size)
@@ -126,6 +119,17 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
         if left := [name for name in left_behind if left_behind[name] == reason and not name.endswith(".json")]:
             notices.append(notice.format(listed(left, 5)))
     return Checkpoint(folder, shards, tensors, config, index, extras, left_behind, notices)
+
+
+def _about_index(where: str, weight_map: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    """The notice for an index that only omits tensors. One that differs from the shards in any other way is refused."""
+    if absent := [name for name, file in weight_map.items() if name not in tensors or tensors[name].file != file]:
+        raise CheckpointError(
+            f"{where}: it names tensor {listed(absent)}, which {weight_map[absent[0]]} does not hold. "
+            "Download or copy the index and that shard again, or remove the index if an earlier save left it."
+        )
+    unlisted = [name for name in tensors if name not in weight_map]
+    return f"The index omits {counted(len(unlisted), 'tensor')}, which fp8q includes anyway: {listed(unlisted)}."
 
 
 class _WeightFiles(NamedTuple):
@@ -178,9 +182,11 @@ def _named_weights(folder: Folder, config: Config) -> str | None:
 def _read_index(folder: Folder, index: str) -> dict[str, str]:
     where = locate(folder, index)
     weight_map = read_document(folder, index, json_text.MAX_INDEX_BYTES).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(f"{where}: it has no weight_map from tensors to shards. Download or copy it again.")
     files = {file: check_inside(file, where) for file in set(weight_map.values())}
+    if all(file == tidied for file, tidied in files.items()):
+        return weight_map
     return {name: files[file] for name, file in weight_map.items()}
 
 

@@ -4,8 +4,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from json.encoder import encode_basestring
+from functools import lru_cache
 from math import isfinite, prod
 from operator import attrgetter
 from typing import Any
@@ -60,13 +59,22 @@ class Shard:
     header: bytes = b""  # kept only for a shard that is to be written
 
 
+class _Entry(msgspec.Struct, gc=False):
+    """What a header says of one tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+_Header = tuple[dict[str, str], dict[str, _Entry]]  # the metadata, and the tensors by name
+
+
 def read_shard(folder: Folder, name: str) -> Shard:
     where, size = locate(folder, name), folder.sizes[name]
     raw = _read_header(folder, name, where)
-    entries = _parse(raw, where)
-    metadata = entries.pop(_METADATA, None)
-    if metadata is not None and not (type(metadata) is dict and all(type(v) is str for v in metadata.values())):
-        raise CheckpointError(f"{where}: the header's metadata is not a table of strings. {_AGAIN}")
+    json_text.check_density(raw, f"{where}: the header")
+    metadata, entries = _parse_usual(raw) or _parse_any(raw, where)
     end = 8 + len(raw)
     tensors = [_tensor(key, entry, name, end, where) for key, entry in entries.items()]
     tensors.sort(key=attrgetter("offset", "size", "name"))
@@ -82,7 +90,7 @@ def read_shard(folder: Folder, name: str) -> Shard:
             )
     if end < size:
         raise CheckpointError(f"{where}: {size - end:,} bytes follow the last tensor. {_AGAIN}")
-    return Shard(name, tensors, size, metadata or {})
+    return Shard(name, tensors, size, metadata)
 
 
 def _read_header(folder: Folder, name: str, where: str) -> bytes:
@@ -96,7 +104,40 @@ def _read_header(folder: Folder, name: str, where: str) -> bytes:
     return folder.read(name, 8, length)
 
 
-def _parse(raw: bytes, where: str) -> dict[str, Any]:
+def _parse_usual(raw: bytes) -> _Header | None:
+    """Parse a header quickly. None if it is damaged, or may have a repeated key, an unknown field or a sign."""
+    decode_entry = msgspec.json.Decoder(_Entry).decode
+    try:
+        texts = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        keys = len(texts)
+        metadata = msgspec.json.decode(texts.pop(_METADATA, b"{}"), type=dict[str, str])
+        entries = {name: decode_entry(text) for name, text in texts.items()}
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    # Each key has a colon, so where the counts agree no key was dropped.
+    keys += len(metadata) + len(entries) * len(_Entry.__struct_fields__)
+    return (metadata, entries) if raw.count(b":") == keys and not _NEGATIVE.search(raw) else None
+
+
+def _parse_any(raw: bytes, where: str) -> _Header:
+    """Parse any header that the safetensors library reads, and say what is wrong with any other."""
+    document = _parse_json(raw, where)
+    try:
+        metadata = msgspec.convert(document.pop(_METADATA, None), dict[str, str] | None)
+    except msgspec.ValidationError:
+        raise CheckpointError(f"{where}: the header's metadata is not a table of strings. {_AGAIN}") from None
+    entries = {}
+    for name, fields in document.items():
+        try:
+            entries[name] = msgspec.convert(fields, _Entry)
+        except msgspec.ValidationError:
+            raise _invalid(name, where) from None
+        if len(fields) > len(_Entry.__struct_fields__):  # unknown fields are ignored, as the library ignores them
+            json_text.check_depth(fields, where)
+    return metadata or {}, entries
+
+
+def _parse_json(raw: bytes, where: str) -> dict[str, Any]:
     """Parse a header's JSON, refusing what Python's parser accepts and the safetensors library does not."""
 
     def finite(number: str) -> float:
@@ -115,10 +156,7 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
         # As a float, a negative number or -0 fails the check on sizes, yet may stand in an unknown field.
         hooks["parse_int"] = lambda digits: finite(digits) if digits[0] == "-" else int(digits)
     try:
-        entries = json_text.parse(raw.decode(), f"{where}: the header", **hooks)
-        # Each key has a colon, so where the counts agree no key was dropped, and the slow search is spared.
-        if raw.count(b":") != len(entries) + sum(len(entry) for entry in entries.values() if type(entry) is dict):
-            json.loads(raw, object_pairs_hook=unique)
+        entries = json_text.parse(raw.decode(), f"{where}: the header", object_pairs_hook=unique, **hooks)
         if b"\\u" in raw:
             json.dumps(entries, ensure_ascii=False).encode()  # fails on half a surrogate pair
     except (UnicodeError, RecursionError):
@@ -126,50 +164,44 @@ def _parse(raw: bytes, where: str) -> dict[str, Any]:
     return entries
 
 
-def _tensor(name: str, entry: Any, file: str, start: int, where: str) -> Tensor:
-    try:
-        shape, (first, last) = entry["shape"], entry["data_offsets"]
-        valid = type(shape) is list and type(first) is type(last) is int and len(shape) <= MAX_RANK
-        kind = valid and _kind(entry["dtype"], *shape)
-    except (TypeError, KeyError, ValueError):
-        kind = None
-    if not kind:
-        raise CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
-    if len(entry) > 3:  # unknown fields are ignored, as the library ignores them
-        json_text.check_depth(entry, where)
-    dtype, sides, weights = kind
+def _tensor(name: str, entry: _Entry, file: str, start: int, where: str) -> Tensor:
+    if (kind := _kind(entry.dtype, entry.shape)) is None:
+        raise _invalid(name, where)
+    dtype, shape, weights = kind
+    first, last = entry.data_offsets
     if dtype not in DTYPE_BITS:
         raise CheckpointError(f"{where}: tensor {name} has the unknown dtype {dtype[:24]}. {_AGAIN}")
     if weights * DTYPE_BITS[dtype] != 8 * (last - first):
         raise CheckpointError(
-            f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {shape}. {_AGAIN}"
+            f"{where}: tensor {name} takes {last - first:,} bytes, which does not fit {dtype} {list(shape)}. {_AGAIN}"
         )
-    return Tensor(name, dtype, sides, file, start + first)
+    return Tensor(name, dtype, shape, file, start + first, last - first)
 
 
-@lru_cache(maxsize=1024, typed=True)
-def _kind(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int] | None:
-    """The dtype, shape and count, if their types are right. Like tensors share the check, and its result's memory."""
-    valid = type(dtype) is str and all(type(side) is int for side in shape) and prod(filter(None, shape)) < 2**57
-    return (dtype, shape, prod(shape)) if valid else None
+@lru_cache(maxsize=1024)
+def _kind(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...], int] | None:
+    """The dtype, shape and count, if the shape is possible. Like tensors share the check, and its result's memory."""
+    possible = len(shape) <= MAX_RANK and prod(filter(None, shape)) < 2**57
+    return (dtype, shape, prod(shape)) if possible else None
+
+
+def _invalid(name: str, where: str) -> CheckpointError:
+    return CheckpointError(f"{where}: tensor {name} lacks a valid dtype, shape or offsets. {_AGAIN}")
 
 
 def lay_out(name: str, tensors: list[Tensor], metadata: dict[str, str]) -> Shard:
     """Give each tensor its place in a new shard. No gaps are allowed, so larger types go first to stay aligned."""
     tensors = sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype])
-    encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
-    # Written by hand, since most tensors share a dtype and shape, and a table for each takes twice as long.
-    kind = cache(lambda dtype, shape: f'"dtype":"{dtype}","shape":{encode(shape)}')
-    entries = [f'"{_METADATA}":{encode(dict(sorted(metadata.items())))}'] if metadata else []
+    entries: dict[str, object] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
     end = 0
     for tensor in tensors:
-        tensor.file, tensor.offset, start = name, end, end
+        tensor.file, tensor.offset = name, end
         end += tensor.size
-        entries.append(
-            f'{encode_basestring(tensor.name)}:{{{kind(tensor.dtype, tensor.shape)},"data_offsets":[{start},{end}]}}'
-        )
-    text = f"{{{','.join(entries)}}}".encode()
+        entries[tensor.name] = _Entry(tensor.dtype, tensor.shape, (tensor.offset, end))
+    text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    start = len(header)
     for tensor in tensors:
-        tensor.offset += 8 + len(text)
-    return Shard(name, tensors, 8 + len(text) + end, metadata, len(text).to_bytes(8, "little") + text)
+        tensor.offset += start
+    return Shard(name, tensors, start + end, metadata, header)

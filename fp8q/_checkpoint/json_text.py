@@ -1,6 +1,7 @@
 """Reading untrusted JSON within limits, and writing a config or an index."""
 
 import json
+from itertools import chain
 from typing import Any
 
 from fp8q._errors import CheckpointError
@@ -22,14 +23,18 @@ def check_size(size: int, limit: int, where: str) -> None:
         )
 
 
-def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
-    """The JSON object in `text`. Bytes may be UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+def check_density(text: str | bytes, where: str) -> None:
     values = sum(map(text.count, b"[{,")) if isinstance(text, bytes) else sum(map(text.count, "[{,"))
     if values > FREE_VALUES + len(text) // BYTES_PER_VALUE:
         raise CheckpointError(
             f"{where}: its JSON is nested too deep or packed too densely. Past the first {FREE_VALUES:,} values, "
             f"the limit is one for every {BYTES_PER_VALUE} bytes. Fetch the file again."
         )
+
+
+def parse(text: str | bytes, where: str, **hooks: Any) -> dict[str, Any]:
+    """The JSON object in `text`. Bytes may be UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    check_density(text, where)
     try:
         document = json.loads(text, **hooks)
     except RecursionError:
@@ -55,7 +60,7 @@ def parse_document(raw: bytes, where: str) -> dict[str, Any]:
 def check_depth(document: dict[str, Any] | list[Any], where: str) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        children = chain.from_iterable(node.values() if type(node) is dict else node for node in level)
         level = [child for child in children if type(child) is dict or type(child) is list]
         if not level:
             return

@@ -7,7 +7,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,15 @@ class LoaderRules:
 
     def names(self, module: str) -> list[str]:
         """A module's name on disk, then the other names that it may have in memory."""
-        if not self.renamed:
+        if not module.endswith(self._leaves):
             return [module]
-        return list(dict.fromkeys([module, *self._renamings(module), *self._renamings(_WRAPPER.sub("", module))]))
+        spellings = dict.fromkeys([module, _WRAPPER.sub("", module)])
+        return list(dict.fromkeys([module, *chain.from_iterable(map(self._renamings, spellings))]))
+
+    @cached_property
+    def _leaves(self) -> tuple[str, ...]:
+        """A name that has none of these endings is not renamed. A rule that ends in a number may match anywhere."""
+        return tuple({"" if old.endswith(NUMBER) else old.rpartition(".")[2] for old in self.renamed})
 
     def _renamings(self, module: str) -> list[str]:
         stem, number, tail = split_at_number(module)
@@ -94,4 +101,4 @@ def split_at_number(name: str) -> tuple[str, str, str]:
 
 
 def ends_like(module: str, patterns: list[str]) -> bool:
-    return any(suffix in patterns for suffix in suffixes(_INTEGER.sub(NUMBER, module)))
+    return bool(patterns) and any(suffix in patterns for suffix in suffixes(_INTEGER.sub(NUMBER, module)))

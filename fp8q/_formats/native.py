@@ -5,6 +5,8 @@ Codes never carry the weight's own name, so no other loader can mistake them for
 
 import json
 from collections.abc import Iterable
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from fp8q._checkpoint import json_text
@@ -47,19 +49,13 @@ class Native(Format):
         return Module(module_name(weight_name), tensors)
 
     def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
-        described = {
-            weight.name: {
-                "scheme": weight.encoding.scheme.name,
-                "block": weight.encoding.scheme.block,
-                "dtype": weight.dtype,
-                "shape": weight.shape,
-                "transposed": weight.transposed,
-            }
-            for weight in weights
-            if isinstance(weight, Quantized)
-        }
-        text = json.dumps({"format_version": _VERSION, "weights": described}, separators=(",", ":"))
-        return {HEADER_KEY: text} if described else {}
+        entries = [
+            f"{encode_basestring_ascii(w.name)}:{_description(w.encoding.scheme, w.dtype, w.shape, w.transposed)}"
+            for w in weights
+            if isinstance(w, Quantized)
+        ]
+        text = f'{{"format_version":{_VERSION},"weights":{{{",".join(entries)}}}}}'
+        return {HEADER_KEY: text} if entries else {}
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         """An unknown method, so that an engine stops instead of running with missing weights."""
@@ -67,6 +63,13 @@ class Native(Format):
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:
         return _Reader(checkpoint) if any(HEADER_KEY in shard.metadata for shard in checkpoint.shards) else None
+
+
+@lru_cache(maxsize=1024)
+def _description(scheme: Scheme, dtype: str, shape: tuple[int, ...], transposed: bool) -> str:
+    """A weight's entry in the header, as JSON. Most of a model's weights share a few."""
+    fields = {"scheme": scheme.name, "block": scheme.block, "dtype": dtype, "shape": shape, "transposed": transposed}
+    return json.dumps(fields, separators=(",", ":"))
 
 
 class _Reader(Reader):

@@ -25,7 +25,8 @@ class Endings:
 
 def with_suffix_patterns(names: Collection[str], others: Iterable[str]) -> list[str]:
     """The names, then patterns that still match them under any other prefix, and that match none of `others`."""
-    taken = Endings(others)
+    leaves = {name.rpartition(".")[2] for name in names}
+    taken = Endings(other for other in others if other.rpartition(".")[2] in leaves)  # no other shares an ending
     endings = dict.fromkeys(filter(None, (_own_ending(name, taken) for name in names)))
     exact = [name for name in names if NUMBER not in name]
     return [*exact, *(rf"{REGEX}(.*\.)?{pattern}$" for pattern in _merged(endings))]

@@ -30,7 +30,7 @@ _SHARED_EXPERT = re.compile(r"\.shared_experts?\..*")
 def notices(
     plan: Plan, choices: Choices, decisions: list[Decision], builds: list[Build], obstacles: dict[str, Obstacle]
 ) -> list[str]:
-    found = [*_about_source(plan, choices, decisions), *_about_coverage(plan), *_about_obstacles(plan, obstacles)]
+    found = [*_about_source(plan, choices, decisions), *_about_coverage(decisions), *_about_obstacles(plan, obstacles)]
     if plan.format and plan.format.needs_config:
         found += [*_about_stacks(plan), *_about_experts(plan, decisions, builds)]
         found += [*_about_gpus(plan, choices), *_about_loading(plan)]
@@ -77,10 +77,9 @@ def _about_source(plan: Plan, choices: Choices, decisions: list[Decision]) -> It
             yield f"{scheme.name} uses absmax: with one scale for a whole tensor, a search has nothing to gain."
 
 
-def _about_coverage(plan: Plan) -> Iterator[str]:
-    total = sum(prod(step.source.shape) for step in plan.steps)
-    kept = [step for step in plan.steps if not isinstance(step.target, Quantized)]
-    share = sum(prod(step.source.shape) for step in kept) / total
+def _about_coverage(decisions: list[Decision]) -> Iterator[str]:
+    kept = [decision.weight.shape for decision in decisions if decision.scheme is None]
+    share = sum(map(prod, kept)) / sum(map(prod, [decision.weight.shape for decision in decisions]))
     if share > 0.5:
         yield f"Warning: less than half of the weights are quantized; {share:.0%} stay unquantized. --dry-run says why."
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from math import gcd
+from operator import attrgetter
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -34,8 +35,7 @@ def assign(
     decisions: list[Decision], config: Config, choices: Choices, format: Format, builds: list[Build]
 ) -> list[str]:
     """Set the scheme of every decision, and return the notices."""
-    for decision in decisions:
-        _apply_built_in(decision, choices, format)
+    _apply_built_in(decisions, choices, format)
     notices = list(_apply_options(decisions, choices, format))
     sets = group_sets(decisions)
     notices += _unify(sets)
@@ -49,14 +49,15 @@ def assign(
     return [notice.text for notice in notices if notice.shown]
 
 
-def _apply_built_in(decision: Decision, choices: Choices, format: Format) -> None:
-    keep = decision.keep
-    if choices.kept_schemes:
-        _keep_scheme(decision, choices, format)
-    elif keep is None or (keep in _LOADERS_ONLY and format.holds_stacks):
-        decision.settle(choices.scheme, None, Rank.DEFAULT)
-    else:
-        decision.settle(None, keep.reason, Rank.UNSAFE if keep is selection.FRAGILE else Rank.BUILT_IN)
+def _apply_built_in(decisions: list[Decision], choices: Choices, format: Format) -> None:
+    allowed = _LOADERS_ONLY if format.holds_stacks else ()
+    for decision in decisions:
+        if choices.kept_schemes:
+            _keep_scheme(decision, choices, format)
+        elif (keep := decision.keep) is None or keep in allowed:
+            decision.settle(choices.scheme, None, Rank.DEFAULT)
+        else:
+            decision.settle(None, keep.reason, Rank.UNSAFE if keep is selection.FRAGILE else Rank.BUILT_IN)
 
 
 def _keep_scheme(decision: Decision, choices: Choices, format: Format) -> None:
@@ -119,7 +120,9 @@ def _unify(sets: list[list[Decision]]) -> Iterator[Notice]:
     """Give each set the scheme of its member of the highest rank."""
     changed = []
     for members in sets:
-        leader = max(members, key=lambda member: member.rank)
+        if len(members) == 1:
+            continue
+        leader = max(members, key=attrgetter("rank"))
         reason = None if leader.scheme else f"fused with a kept tensor ({leader.reason})"
         for member in members:
             if member.scheme != leader.scheme:
@@ -171,6 +174,8 @@ def _fall_back(sets: list[list[Decision]], fallbacks: Fallbacks, for_engines: bo
     for members in sets:
         if (scheme := members[0].scheme) and (fallback := fallbacks.find(members, scheme)):
             moved[fallback] += members
+    if not moved:
+        return
     lost = sum(len(members) for fallback, members in moved.items() if fallback.scheme is None)
     if not for_engines and lost == sum(len(members) for members in sets if members[0].scheme):
         # Nothing would be left to quantize. The output can still serve transformers, so the engines give way.

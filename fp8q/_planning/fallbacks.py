@@ -27,7 +27,8 @@ class Fallback(NamedTuple):
 class Fallbacks:
     def __init__(self, config: Config, format: Format, builds: list[Build], required: Collection[str]) -> None:
         """`required` are the engines that `--engine` names."""
-        self._format, self._split, self._builds, self._required = format, find_split(config), builds, required
+        self._format, self._split, self._required = format, find_split(config), required
+        self._dense_builds = [build for build in builds if build.rules.dense and build.engine in (required or SWEPT)]
         # A format that only one engine reads is of no use unless that engine loads it.
         readers = compatibility.engines_of(format)
         heeded = readers if len(readers) == 1 else required
@@ -45,14 +46,11 @@ class Fallbacks:
 
     def _for_dense_build(self, members: list[Decision]) -> Fallback | None:
         """Without `--engine`, a linear stays unquantized only if no serving engine could otherwise load the model."""
-        if members[0].routed:
+        needed = 1 if self._required else len(SWEPT)
+        if len(self._dense_builds) < needed or members[0].routed:
             return None
-        dense_in = [build.engine for build in self._builds if any(map(build.builds_dense, members))]
-        if self._required:
-            dense_in = [engine for engine in dense_in if engine in self._required]
-        elif len(dense_in) < len(SWEPT) or any(member.rule for member in members):
-            return None
-        if not dense_in:
+        dense_in = [build.engine for build in self._dense_builds if any(map(build.builds_dense, members))]
+        if len(dense_in) < needed or (not self._required and any(member.rule for member in members)):
             return None
         return Fallback(None, f"they have no scales in {' or '.join(dense_in)}", built_in=True)
 
@@ -90,8 +88,8 @@ class Fallbacks:
 
     def _for_limits(self, members: list[Decision], scheme: Scheme) -> Fallback | None:
         for engine, limit in self._limits:
-            if compatibility.breaks(limit, members, scheme):
+            if compatibility.breaks(limit, [members], scheme.name):
                 other = self._format.fallback
-                usable = other and not compatibility.breaks(limit, members, other)
+                usable = other and not compatibility.breaks(limit, [members], other.name)
                 return Fallback(other if usable else None, f"{engine} cannot load {limit.what}")
         return None

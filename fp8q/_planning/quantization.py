@@ -18,7 +18,7 @@ from fp8q._planning.engines.compatibility import cache_obstacles
 from fp8q._planning.engines.layout import describe_layout
 from fp8q._planning.format_choice import choose_format, other_formats, stays_consolidated
 from fp8q._planning.kv_cache import add_cache_scales, check_cache_scales
-from fp8q._planning.model.decisions import Decision, model_dtype, survey
+from fp8q._planning.model.decisions import Decision, group_schemes, model_dtype, survey
 from fp8q._planning.model.experts import restack, split_record
 from fp8q._planning.plan import Plan
 from fp8q._planning.sharding import place
@@ -52,7 +52,7 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
     notices = assign(decisions, config, choices, format, builds)
     _check_experts(decisions, format, choices)
 
-    obstacles = compatibility.obstacles(format, decisions, config)
+    obstacles = compatibility.obstacles(format, decisions, config, builds)
     if choices.kv_cache:
         check_cache_scales(decisions, config, format, builds)
     carried = carried_scales.for_cache(model, decisions, format, choices, builds)
@@ -63,7 +63,8 @@ def _plan_in(format: Format, decisions: list[Decision], model: Model, choices: C
 
     may_repack = not repacking.changes_to_pow2(model, choices)
     steps = list(make_steps(decisions, format, config, choices, may_repack))
-    steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
+    if any(scheme.static_inputs for scheme in group_schemes(decisions)):
+        steps = add_input_scales(steps, model, format, model_dtype(decisions, config))
     if has_cache_scales:
         steps = add_cache_scales(steps, decisions, format, config, carried)
     repacking.check_steps(model, steps, format)

@@ -90,7 +90,7 @@ def check_choices(model: Model, choices: Choices, format: Format) -> None:
 
 def check_steps(model: Model, steps: list[Step], format: Format) -> None:
     """Refuse a change of format that would round coarse codes again."""
-    if (rounded := _rounded_again(steps)) and not may_round_again(model):
+    if model.quantized and (rounded := _rounded_again(steps)) and not may_round_again(model):
         source, target = rounded[0]
         cause = f"{source.name} cannot keep its codes in {format.name}, because {_obstacle(source, target)}."
         raise _already_quantized(model, f"{cause} {START_OVER}")

@@ -35,9 +35,10 @@ def place(
         metadata[renamed[shard.name]] |= {k: v for k, v in shard.metadata.items() if k not in HEADER_KEYS}
     targets: dict[str, list[Weight]] = defaultdict(list)
     for step in steps:
-        targets[renamed[step.source.file]].append(step.target)
+        in_shard = targets[renamed[step.source.file]]
+        in_shard.append(step.target)
         for scale in step.scales:
-            targets[renamed[step.source.file]].append(scale.tensor)
+            in_shard.append(scale.tensor)
     shards = [
         _lay_out(name, weights, metadata[name] | (format.metadata(weights) if format else {}))
         for name, weights in targets.items()
@@ -114,13 +115,12 @@ def _check_readable(plan: Plan) -> None:
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:
     """Lay out one shard. Codes go last, so that neighbouring weights' codes are one write, and their scales another."""
     front: list[Tensor] = []
-    codes = []
+    codes: list[Tensor] = []
     for weight in weights:
-        if isinstance(weight, Tensor):
+        if isinstance(weight, Quantized):
+            for module in weight.modules:
+                for role, tensor in module.tensors.items():
+                    (codes if role == "codes" else front).append(tensor)
+        else:
             front.append(weight)
-            continue
-        for module in weight.modules:
-            first, *companions = module.tensors.values()
-            codes.append(first)
-            front += companions
     return lay_out(name, front + codes, metadata)

@@ -16,7 +16,7 @@ from fp8q._planning.model.experts import find_split, projection_rows, split_name
 from fp8q._planning.plan import Repack, Round, Step
 from fp8q._planning.repacking import repacked
 from fp8q._schemes import Scheme
-from fp8q._weights import Module, Quantized, Weight, kind_of, module_name
+from fp8q._weights import Module, Quantized, Weight, kind_of
 
 
 class ScaleTypes(NamedTuple):
@@ -33,39 +33,44 @@ def make_steps(
     # transformers casts such a format's scales to the model's dtype, but 5.17 forgets to for a module that it renames.
     cast_on_disk = format.scales_in_model_dtype and _renames_linears(decisions, config)
     maker = _StepMaker(format, config, choices, model_dtype(decisions, config), cast_on_disk, may_repack)
-    examples: dict[Hashable, Step] = {}
+    templates: dict[Hashable, _Template] = {}
     for decision in decisions:
         weight, scheme = decision.weight, decision.scheme
         if scheme is None:
             yield dense_step(weight, decision.reason)
-        elif decision.stack or decision.inputs_first or not weight.name.endswith(".weight"):
+        elif decision.stack or decision.inputs_first or decision.module == weight.name:
             yield maker.step(decision, scheme)
-        elif example := examples.get(kind := (scheme, kind_of(weight), decision.reason)):
-            yield _renamed(example, decision)
         else:
-            yield examples.setdefault(kind, maker.step(decision, scheme))
+            kind = scheme, kind_of(weight)
+            template = templates.get(kind) or templates.setdefault(kind, _Template(maker.step(decision, scheme)))
+            yield template.step(decision)
 
 
 def _renames_linears(decisions: list[Decision], config: Config) -> bool:
     """Whether transformers renames any of the quantized modules as it loads them."""
-    names = loader_rules(config).names
-    return any(len(names(module_name(d.weight.name))) > 1 for d in decisions if d.scheme and not d.routed)
+    loader = loader_rules(config)
+    return bool(loader.renamed) and any(len(loader.names(d.module)) > 1 for d in decisions if d.scheme and not d.routed)
 
 
-def _renamed(example: Step, decision: Decision) -> Step:
-    """The same step under another module's name."""
-    weight = decision.weight
-    template, name = example.target, module_name(weight.name)
-    assert isinstance(template, Quantized)
-    old_name, old_tensors = template.modules[0].name, template.modules[0].tensors
-    tensors = {}
-    for role, old in old_tensors.items():
-        # Codes that have the weight's name share its string, which saves memory.
-        new_name = weight.name if old.name == template.name else name + old.name[len(old_name) :]
-        tensors[role] = Tensor(new_name, old.dtype, old.shape)
-    modules = [Module(name, tensors)]
-    target = Quantized(weight.name, weight.dtype, weight.shape, template.encoding, modules, template.transposed)
-    return Step(weight, target, example.method, example.reason, decision.joined)
+class _Template:
+    """The step of any linear that differs from an example only in its name."""
+
+    def __init__(self, example: Step) -> None:
+        assert isinstance(example.target, Quantized)
+        self._method, self._target = example.method, example.target
+        [module] = example.target.modules
+        self._tensors = [(role, t.name.removeprefix(module.name), t) for role, t in module.tensors.items()]
+
+    def step(self, decision: Decision) -> Step:
+        weight, module, like = decision.weight, decision.module, self._target
+        tensors = {}
+        for role, suffix, old in self._tensors:
+            # Codes that have the weight's name share its string, which saves memory.
+            name = weight.name if suffix == ".weight" else module + suffix
+            tensors[role] = Tensor(name, old.dtype, old.shape, old.file, old.offset, old.size)
+        modules = [Module(module, tensors)]
+        target = Quantized(weight.name, like.dtype, like.shape, like.encoding, modules, like.transposed)
+        return Step(weight, target, self._method, decision.reason, decision.joined)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from fp8q._checkpoint.config import Config
@@ -14,14 +14,16 @@ from fp8q._planning.model.experts import find_split
 from fp8q._planning.model.families import FUSED_SETS
 from fp8q._planning.model.names import layer_pattern
 from fp8q._planning.model.selection import MTP
-from fp8q._weights import module_name
 
 # vLLM and SGLang ask a config about these names to learn how a layer's routed experts are stored.
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
+Siblings = dict[str, tuple[str, ...]]  # for each module with several linears, the last segments of their names
+Fused = tuple[str, tuple[str, ...]]  # a fused module's name, and its members'
+
 
 class Build:
-    def __init__(self, engine: str, config: Config, decisions: list[Decision]) -> None:
+    def __init__(self, engine: str, config: Config, siblings: Siblings) -> None:
         table = engine_table(engine)
         self.engine = engine
         # A multimodal model's config may name its language model's class as well.
@@ -29,10 +31,10 @@ class Build:
         self.rules = _merged(rows)
         if (split := find_split(config)) and split.moved_under:
             self.rules.renamed[f"{NUMBER}.experts"] = f"{NUMBER}.{split.moved_under}.experts"
+        self._dense, self._unnamed = _Paths(self.rules.dense), _Paths(self.rules.unnamed)
         keys = (*config.architectures, *sorted(config.model_types))
         self._drafts = list(dict.fromkeys(layer for key in keys for layer in table.drafts.get(key, ())))
-        linears = [module_name(d.weight.name) for d in decisions if d.is_matrix and not d.routed]
-        self.sets = list(_find_sets(linears, self.rules.sets))
+        self.sets = list(_find_sets(siblings, self.rules.sets))
         self._fused_names = defaultdict(list)
         for name, members in self.sets:
             for member in members:
@@ -47,41 +49,56 @@ class Build:
         if decision.experts:
             names = expert_names(decision.experts)
         else:
-            module = module_name(decision.weight.name)
-            names = [module, *self._fused_names.get(module, ())]
+            names = [decision.module, *self._fused_names.get(decision.module, ())]
         if decision.keep is MTP:
             names += [_in_draft(name, layer) for layer in self._drafts for name in names]
         for old, new in self.rules.renamed.items():
             names += [renamed for name in names if (renamed := _renamed(name, old, new)) != name]
         return names
 
+    def names_like(self, other: "Build") -> bool:
+        """Whether the two engines have the same names for every weight."""
+        return (self.sets, self.rules.renamed, self._drafts) == (other.sets, other.rules.renamed, other._drafts)
+
     def builds_dense(self, decision: Decision) -> bool:
         """Whether the engine has nowhere to put this weight's scales."""
-        return self._is_listed(decision, self.rules.dense)
+        return not decision.routed and self._dense.lists_any(self.names(decision))
 
     def builds_unnamed(self, decision: Decision) -> bool:
         """Whether the engine gives this weight the config's first scheme, whatever the config says of it."""
-        return self._is_listed(decision, self.rules.unnamed)
+        return not decision.routed and self._unnamed.lists_any(self.names(decision))
 
-    def _is_listed(self, decision: Decision, paths: list[str]) -> bool:
-        if decision.routed or not paths:
-            return False
-        patterns = (unwrapped(layer_pattern(name, NUMBER)) for name in self.names(decision))
-        return any(pattern in paths or pattern.partition(".")[0] in paths for pattern in patterns)
+
+class _Paths:
+    """A list of modules and towers in an engine's table."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        # Most names lack every path's last word, which is quick to see.
+        words = {path.rstrip(f".{NUMBER}").rpartition(".")[2] for path in paths}
+        self._has_word = re.compile("|".join(map(re.escape, sorted(words)))).search
+
+    def lists_any(self, names: list[str]) -> bool:
+        for name in filter(self._has_word, names) if self._paths else ():
+            pattern = unwrapped(layer_pattern(name, NUMBER))
+            if pattern in self._paths or pattern.partition(".")[0] in self._paths:
+                return True
+        return False
 
 
 def find_builds(config: Config, decisions: list[Decision]) -> list[Build]:
     """A build for each swept engine that has the architecture."""
-    having = (engine for engine in SWEPT if config.architecture in engine_table(engine).architectures)
-    return [Build(engine, config, decisions) for engine in having]
+    having = [engine for engine in SWEPT if config.architecture in engine_table(engine).architectures]
+    siblings = _find_siblings(decisions) if having else {}
+    return [Build(engine, config, siblings) for engine in having]
 
 
 def join_sets(decisions: list[Decision], builds: list[Build]) -> None:
     """Put into one set the weights that any of the engines joins."""
-    set_of = _merge_sets(each for build in builds for each in build.sets)
-    for decision in decisions:
-        if not decision.routed:
-            decision.joined = set_of.get(module_name(decision.weight.name))
+    set_of = _merge_sets(dict.fromkeys(each for build in builds for each in build.sets))
+    for decision in decisions if set_of else ():
+        if not decision.routed and (joined := set_of.get(decision.module)):
+            decision.joined = decision.set_name = joined
 
 
 def expert_names(experts: str) -> list[str]:
@@ -89,49 +106,59 @@ def expert_names(experts: str) -> list[str]:
     return [experts, *(f"{experts}.{projection}" for projection in _FIRST_EXPERT)]
 
 
-def engine_names(decisions: list[Decision], builds: list[Build]) -> Iterator[tuple[Decision, list[str]]]:
-    """Each linear, and one weight for each layer's routed experts, with all that the engines call it."""
+def engine_names(decisions: list[Decision], builds: list[Build]) -> list[str]:
+    """All that the engines call these weights: each layer's routed experts, and then each linear."""
+    builds = [build for number, build in enumerate(builds) if not any(map(build.names_like, builds[:number]))]
     layers = {decision.experts: decision for decision in decisions if decision.routed and decision.is_matrix}
+    names = []
     for decision in layers.values():
-        yield decision, [*expert_names(decision.set_name), *_names(decision, builds)]
+        names += expert_names(decision.set_name)
+        names += [name for build in builds for name in build.names(decision)]
+    linears = [decision for decision in decisions if decision.is_matrix and not decision.routed]
+    # A bare parameter is no module, though an engine may rename it to one.
+    return names + [name for d in linears for build in builds for name in build.names(d) if name != d.weight.name]
+
+
+def _find_siblings(decisions: list[Decision]) -> Siblings:
+    children = defaultdict(list)
     for decision in decisions:
         if decision.is_matrix and not decision.routed:
-            # A bare parameter is no module, though an engine may rename it to one.
-            yield decision, [name for name in _names(decision, builds) if name != decision.weight.name]
+            parent, _, leaf = decision.module.rpartition(".")
+            children[parent].append(leaf)
+    return {parent: tuple(leaves) for parent, leaves in children.items() if len(leaves) > 1}
 
 
-def _find_sets(modules: Collection[str], declared: Iterable[FusedSet]) -> Iterator[tuple[str, list[str]]]:
-    """Each fused module that these modules form, with its members: the usual sets, then an architecture's own."""
-    children = defaultdict(set)
-    for module in modules:
-        parent, _, leaf = module.rpartition(".")
-        children[parent].add(leaf)
-    declared = list(declared)
-    for parent, leaves in children.items():
+def _find_sets(siblings: Siblings, declared: list[FusedSet]) -> Iterator[Fused]:
+    """Each fused module that these linears form. Most layers are alike, so each kind is searched once."""
+    sets_among = cache(lambda holder, leaves: list(_sets_among(holder, set(leaves), declared)))
+    for parent, leaves in siblings.items():
         start = f"{parent}." if parent else ""
-        for name, members in FUSED_SETS.items():
-            if len(present := [start + leaf for leaf in members if leaf in leaves]) > 1:
-                yield start + name, present
-        for each in declared:
-            # Some members depend on the config. With half or fewer, this is another kind of layer with like names.
-            present = [start + leaf for leaf in each.members if leaf in leaves]
-            in_place = not each.parents or parent.rpartition(".")[2] in each.parents
-            if in_place and len(present) > len(each.members) / 2:
-                yield start + each.name, present
+        for name, members in sets_among(parent.rpartition(".")[2], leaves):
+            yield start + name, tuple([start + member for member in members])
 
 
-def _merge_sets(sets: Iterable[tuple[str, list[str]]]) -> dict[str, str]:
+def _sets_among(holder: str, leaves: set[str], declared: list[FusedSet]) -> Iterator[Fused]:
+    """The usual sets, then an architecture's own, in a module whose name ends in `holder`. Names are last segments."""
+    for name, members in FUSED_SETS.items():
+        if len(present := tuple(leaf for leaf in members if leaf in leaves)) > 1:
+            yield name, present
+    for each in declared:
+        # Some members depend on the config. With half or fewer, this is another kind of layer with like names.
+        present = tuple(leaf for leaf in each.members if leaf in leaves)
+        if (not each.parents or holder in each.parents) and len(present) > len(each.members) / 2:
+            yield each.name, present
+
+
+def _merge_sets(sets: Iterable[Fused]) -> dict[str, str]:
     """For each member, one name for all the sets that overlap with its own."""
-    groups: dict[str, tuple[str, set[str]]] = {}
+    groups: dict[str, Fused] = {}
     for name, members in sets:
-        overlapping = [groups[member] for member in members if member in groups]
-        merged = set(members).union(*(others for _, others in overlapping))
-        groups |= dict.fromkeys(merged, (overlapping[0][0] if overlapping else name, merged))
+        if not groups.keys().isdisjoint(members):
+            overlapping = [groups[member] for member in members if member in groups]
+            name = overlapping[0][0]
+            members = tuple(set(members).union(*(others for _, others in overlapping)))
+        groups |= dict.fromkeys(members, (name, members))
     return {member: name for member, (name, _) in groups.items()}
-
-
-def _names(decision: Decision, builds: list[Build]) -> list[str]:
-    return [name for build in builds for name in build.names(decision)]
 
 
 def _merged(rows: list[ModelRules]) -> ModelRules:

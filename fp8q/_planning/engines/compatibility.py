@@ -1,6 +1,10 @@
 """Which engines read a quantized model, and what stands in the way of the others."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
@@ -14,7 +18,7 @@ from fp8q._planning.engines.builds import Build, find_builds
 from fp8q._planning.engines.support import LIMITS, NAMINGS, SUPPORT, SWEPT, TENSORRT_ARCHITECTURES, Limit, Naming
 from fp8q._planning.engines.tables import engine_table
 from fp8q._planning.model import selection
-from fp8q._planning.model.decisions import Decision, group_sets, leading_scheme
+from fp8q._planning.model.decisions import Decision, group_schemes, group_sets, leading_scheme
 from fp8q._planning.model.experts import find_split
 from fp8q._planning.model.families import BROKEN_IN_COMPRESSED_TENSORS
 from fp8q._planning.model.names import listed_patterns
@@ -69,14 +73,17 @@ def prefers_modelopt(required: Collection[str], schemes: Iterable[Scheme]) -> bo
     return TENSORRT in required and TRANSFORMERS not in required and all(scheme.static_inputs for scheme in schemes)
 
 
-def obstacles(format: Format, decisions: list[Decision], config: Config) -> dict[str, Obstacle]:
-    """For each engine that would not load these weights, the first reason why."""
+def obstacles(
+    format: Format, decisions: list[Decision], config: Config, builds: list[Build] | None = None
+) -> dict[str, Obstacle]:
+    """For each engine that would not load these weights, the first reason why. A caller may pass their `builds`."""
     if format is MISTRAL:
         obstacle = Obstacle("Mistral's consolidated files", "Quantize the model's model*.safetensors files instead")
         return {engine: obstacle for engine in ENGINES if engine != MISTRAL.sole_reader}
     kinds = _one_of_each_kind(decisions)
     found = [*_of_format(format), *_of_names(kinds)]
-    builds = find_builds(config, kinds) if format.needs_config else []
+    if builds is None:
+        builds = find_builds(config, kinds) if format.needs_config else []
     if format.needs_config:
         found += [*_of_architecture(config, builds), *_of_other_modules(kinds), *_of_stacks(format, kinds, config)]
     found += [*_of_schemes(format, kinds, config), *_of_limits(format, kinds, config, builds)]
@@ -115,27 +122,36 @@ def limits(format: Format, config: Config, builds: list[Build]) -> Iterator[tupl
                 yield engine, limit
 
 
-def breaks(limit: Limit, members: list[Decision], scheme: Scheme) -> bool:
-    """Whether the limit rules out this scheme for a fused set, or for a layer's routed experts."""
-    first = members[0]
-    if (limit.schemes and scheme.name not in limit.schemes) or (limit.routed and not first.routed):
+def breaks(limit: Limit, sets: list[list[Decision]], scheme: str) -> bool:
+    """Whether the limit rules out this scheme for any of these: fused sets, or layers' routed experts."""
+    if limit.schemes and scheme not in limit.schemes:
         return False
+    if limit.routed:
+        sets = [members for members in sets if members[0].routed]
     if limit.sides:
-        return not first.routed and limit.sides(sum(member.sides[0] for member in members), first.sides[1])
+        linears = (members for members in sets if not members[0].routed)
+        return any(limit.sides(sum(each.sides[0] for each in members), members[0].sides[1]) for members in linears)
     if limit.within:
-        return any(part in first.weight.name for part in limit.within)
-    endings = tuple(f".{module}.weight" for module in limit.modules)
-    return not endings or any(f".{member.weight.name}".endswith(endings) for member in members)
+        return any(part in members[0].weight.name for members in sets for part in limit.within)
+    if endings := tuple(f".{module}.weight" for module in limit.modules):
+        return any(f".{member.weight.name}".endswith(endings) for members in sets for member in members)
+    return bool(sets)
 
 
 def namings(decisions: list[Decision]) -> Iterator[Naming]:
-    names = [decision.weight.name for decision in decisions if not decision.routed]
-    return (naming for naming in NAMINGS if all(any(map(pattern.match, names)) for pattern in naming.patterns))
+    any_pattern = re.compile("|".join(pattern for naming in NAMINGS for pattern in naming.patterns))
+    names = list(filter(any_pattern.match, [decision.weight.name for decision in decisions if not decision.routed]))
+    for naming in NAMINGS:
+        if all(any(re.match(pattern, name) for name in names) for pattern in naming.patterns):
+            yield naming
 
 
 def _one_of_each_kind(decisions: list[Decision]) -> list[Decision]:
     """The decisions, with one routed expert standing for all those in its layer that have the same scheme."""
-    experts = {(d.experts, d.scheme, d.keep): d for d in reversed(decisions) if d.routed}
+    kind = attrgetter("experts", "scheme", "keep")
+    runs = groupby((decision for decision in decisions if decision.routed), kind)
+    firsts = [next(run) for _, run in runs]  # neighbours are mostly alike, and are quicker to compare than to hash
+    experts = {kind(decision): decision for decision in reversed(firsts)}
     return [*(decision for decision in decisions if not decision.routed), *reversed(experts.values())]
 
 
@@ -215,38 +231,41 @@ def _for_experts(engine: str, scheme: str) -> str:
 
 
 def _of_limits(format: Format, decisions: list[Decision], config: Config, builds: list[Build]) -> Found:
-    sets = [(members, scheme) for members in group_sets(decisions) if (scheme := members[0].scheme)]
-    is_mixed = len({scheme.name for _, scheme in sets}) > 1
+    by_scheme = defaultdict(list)
+    for members in group_sets(decisions):
+        if scheme := members[0].scheme:
+            by_scheme[scheme.name].append(members)
+    is_mixed = len(by_scheme) > 1
     for engine, limit in limits(format, config, builds):
-        if (is_mixed or not limit.mixed) and any(breaks(limit, members, scheme) for members, scheme in sets):
+        if (is_mixed or not limit.mixed) and any(breaks(limit, sets, name) for name, sets in by_scheme.items()):
             yield engine, Obstacle(limit.what, limit.remedy or _add_engine(engine))
 
 
 def _of_build(build: Build, decisions: list[Decision]) -> Iterator[Obstacle]:
-    if dense := [decision for decision in decisions if decision.scheme and build.builds_dense(decision)]:
+    if build.rules.dense and (dense := [d for d in decisions if d.scheme and build.builds_dense(d)]):
         yield Obstacle(f"scales for {_patterns(dense)}, which it builds unquantized", _add_engine(build.engine))
     leading = leading_scheme(decisions)
-    others = (d for d in decisions if d.is_matrix and d.scheme != leading and d.keep is not selection.MTP)
-    if leading and (unnamed := [decision for decision in others if build.builds_unnamed(decision)]):
+    others = [decision for decision in decisions if decision.scheme != leading and decision.is_matrix]
+    if leading and (unnamed := [d for d in others if d.keep is not selection.MTP and build.builds_unnamed(d)]):
         remedy = f"Give it {leading.name} too, with a --rule"
         yield Obstacle(f"{_patterns(unnamed)} in anything but the model's main scheme", remedy)
-    schemes = {module_name(decision.weight.name): decision.scheme for decision in decisions}
+    schemes = {decision.module: decision.scheme for decision in others}
     for name, members in build.sets:
-        if len({schemes[member] for member in members}) > 1:
+        if not schemes.keys().isdisjoint(members) and len({schemes.get(member, leading) for member in members}) > 1:
             yield Obstacle(f"the fused set {name} in more than one scheme")
 
 
 def _of_transformers(format: Format, decisions: list[Decision], config: Config) -> Iterator[Obstacle]:
     loader, split = loader_rules(config), find_split(config)
     if format is FP8:
-        modules = {module_name(decision.weight.name) for decision in decisions if decision.scheme and loader.not_fp8}
+        modules = {decision.module for decision in decisions if decision.scheme and loader.not_fp8}
         if unconverted := sorted({name.rpartition(".")[2] for name in modules if ends_like(name, loader.not_fp8)}):
             remedy = f"Use --format {COMPRESSED_TENSORS.name}, or --skip them"
             yield Obstacle(f"{listed(unconverted)} in the fp8 format on a GPU", remedy)
         return
     if config.model_type in BROKEN_IN_COMPRESSED_TENSORS:
         yield Obstacle(f"this architecture in {format.name}", "Use --format native, and fp8q.load()")
-    schemes = {decision.scheme for decision in decisions if decision.scheme}
+    schemes = group_schemes(decisions)
     # Only a model with one scheme can be decoded as it loads.
     if loader.needs_weights and len(schemes) > 1 and any(scheme.codes.bits == 4 for scheme in schemes):
         yield Obstacle("this architecture with 4-bit weights in a mix of schemes", "Use one scheme", certain=False)
@@ -267,4 +286,4 @@ def _add_engine(engine: str) -> str:
 
 
 def _patterns(decisions: list[Decision]) -> str:
-    return listed_patterns(module_name(decision.weight.name) for decision in decisions)
+    return listed_patterns(decision.module for decision in decisions)

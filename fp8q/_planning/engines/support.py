@@ -1,6 +1,5 @@
 """What each engine reads, as found in its source. `tables` holds what depends on the architecture."""
 
-import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -201,7 +200,7 @@ class Naming(NamedTuple):
     engines: Collection[str]
     what: str
     remedy: str
-    patterns: tuple[re.Pattern[str], ...]  # each matches some weight's name
+    patterns: tuple[str, ...]  # regular expressions, each of which matches the start of some weight's name
 
 
 def _diffusers(*patterns: str) -> Naming:
@@ -209,7 +208,7 @@ def _diffusers(*patterns: str) -> Naming:
         engines=(COMFYUI,),
         what="scales under diffusers' names, which it drops as it renames the weights",
         remedy="Quantize the model's single-file release, which has the names that ComfyUI uses",
-        patterns=tuple(map(re.compile, patterns)),
+        patterns=patterns,
     )
 
 
@@ -224,13 +223,13 @@ NAMINGS = (
         engines=(TRANSFORMERS, VLLM, SGLANG, TENSORRT),
         what="a quantized model under the names of Mistral's consolidated files",
         remedy="Quantize the model's model*.safetensors files instead",
-        patterns=(re.compile(r"layers\.0\.attention\.wq(_a)?\."),),
+        patterns=(r"layers\.0\.attention\.wq(_a)?\.",),
     ),
     Naming(
         engines=(TRANSFORMERS, TENSORRT),
         what="an EAGLE-3 draft model",
         remedy="Give it to vLLM or SGLang as the speculative model",
-        patterns=(re.compile(r"(model\.)?midlayer\.|d2t$"),),
+        patterns=(r"(model\.)?midlayer\.|d2t$",),
     ),
 )
 

@@ -7,9 +7,12 @@ from fp8q._checkpoint.config import Config
 from fp8q._formats.format import Format
 from fp8q._formats.registry import COMFYUI
 from fp8q._planning.model import families
+from fp8q._schemes import WHOLE
 from fp8q._weights import Quantized, module_name
 
 SIZES = (1, 2, 4, 8)
+
+_CUT_ANYWHERE = ((1, WHOLE), (WHOLE, WHOLE))  # blocks whose scale each slice gets a copy of
 
 
 class _Cut(NamedTuple):
@@ -37,7 +40,8 @@ def sizes(weights: Iterable[Quantized], config: Config, format: Format | None) -
         return []
     if format and format.only_experts_of:  # its loaders pad each slice to whole blocks
         return unquantized_sizes(config)
-    cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in weights}
+    blocked = (weight for weight in weights if weight.encoding.scheme.block not in _CUT_ANYWHERE)
+    cases = {(module_name(w.name).rpartition(".")[2], w.shape, w.transposed, w.encoding.scheme): w for w in blocked}
     cuts = [cut for (leaf, *_), weight in cases.items() for cut in _cuts(leaf, weight, config)]
     return [size for size in unquantized_sizes(config) if all(cut.keeps_blocks_whole(size) for cut in cuts)]
 

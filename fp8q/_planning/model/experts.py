@@ -20,8 +20,14 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(.+)\.weight", re.ASCII)
 
 def expert_layer(name: str) -> str | None:
     """For one routed expert's 2-D weight, the name that all the experts of its layer share."""
+    place = expert_place(name)
+    return place[0] if place else None
+
+
+def expert_place(name: str) -> tuple[str, ...] | None:
+    """For one routed expert's 2-D weight, the parts of its module's name before and after the expert's number."""
     match = _EXPERT.fullmatch(name) if ".experts." in name else None
-    return match[1] if match else None
+    return match.group(1, 3) if match else None
 
 
 def stack_layer(name: str) -> str:
@@ -89,9 +95,10 @@ def projection_rows(stack_name: str, rows: int, form: StackForm) -> tuple[range,
 
 def split_record(targets: list[Weight], config: Config) -> dict[str, Any]:
     """What `quantization_config` must say for `restack` to undo the split of these weights."""
-    split = find_split(config)
+    if (split := find_split(config)) is None:
+        return {}
     stacks = [target for target in targets if isinstance(target, Quantized) and target.projections]
-    if not (split and stacks):
+    if not stacks:
         return {}
     form = next(iter(find_forms(find_stacks(stacks), split).values()))
     return {SPLIT_FLAG: True} | ({} if form == split.forms[0] else {FORM_KEY: form._asdict()})

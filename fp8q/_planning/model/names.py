@@ -14,7 +14,7 @@ _FUSED_LEAF = {member: fused for fused, members in FUSED_SETS.items() for member
 def fused_name(weight_name: str) -> str:
     """The usual name for the module that holds this weight in an engine, whatever the architecture."""
     parent, dot, leaf = module_name(weight_name).rpartition(".")
-    return parent + dot + _FUSED_LEAF.get(leaf, leaf)
+    return f"{parent}{dot}{_FUSED_LEAF.get(leaf, leaf)}"
 
 
 def layer_number(name: str) -> int:

@@ -65,23 +65,26 @@ class Selector:
         self._own_class = not families.NO_LINEAR_TYPES.isdisjoint(config.model_types)
         self._first_mtp = _first_mtp_layer(config)
         self._fragile = loader.fragile
-        self._by_pattern = cache(self._judge)
+        self._by_kind = cache(self._judge)
 
     def keep(self, weight: Weight, stack: bool = False) -> Keep | None:
         """Why this weight stays as it is, or None if it should be quantized."""
-        if weight.dtype not in FLOATS:
-            return NOT_FLOAT
-        if (len(weight.shape) != 2 and not stack) or 0 in weight.shape:
-            return NOT_MATRIX
-        if not (weight.name.endswith(".weight") or stack):
-            return PARAMETER
-        if keep := self._by_pattern(layer_pattern(module_name(weight.name), "0")):
-            return keep
-        if self._first_mtp and layer_number(weight.name) >= self._first_mtp:
+        keep = self._by_kind(layer_pattern(weight.name, "0"), weight.dtype, weight.shape, stack)
+        if self._first_mtp and keep in (None, SMALL) and layer_number(weight.name) >= self._first_mtp:
             return MTP
-        return SMALL if min(weight.shape[-2:]) < SMALLEST_SIDE else None
+        return keep
 
-    def _judge(self, module: str) -> Keep | None:
+    def _judge(self, name: str, dtype: str, shape: tuple[int, ...], stack: bool) -> Keep | None:
+        """The verdict for all the weights that differ from this one only in the numbers in their names."""
+        if dtype not in FLOATS:
+            return NOT_FLOAT
+        if (len(shape) != 2 and not stack) or 0 in shape:
+            return NOT_MATRIX
+        if not (name.endswith(".weight") or stack):
+            return PARAMETER
+        return self._by_module(module_name(name)) or (SMALL if min(shape[-2:]) < SMALLEST_SIDE else None)
+
+    def _by_module(self, module: str) -> Keep | None:
         keep = self._by_name(module.lower())
         if self._tied and module.endswith("lm_head"):
             return TIED

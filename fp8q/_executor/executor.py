@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -64,7 +64,7 @@ class Executor:
             worker.shrink(self._budget // count if number < count else 0)
         if self.devices.starting:  # large copies need no kernels, so they can go meanwhile
             queues = [sorted(queue, key=lambda job: not _is_large_copy(job, capacity)) for queue in queues]
-        work = _interleave(batches(queue, capacity) for queue in queues)
+        work = _Queues(batches(queue, capacity) for queue in queues)
         _Run(self.used, work, capacity, advance, record).on(self._workers[:count])
 
     def _size_buffers(self, jobs: list[Job]) -> tuple[int, int]:
@@ -83,14 +83,29 @@ def _is_large_copy(job: Job, capacity: int) -> bool:
     return not job.spec.needs_kernels and job.spec.progress_bytes >= capacity
 
 
-def _interleave(queues: Iterable[Iterator[Batch]]) -> Iterator[tuple[int, Batch]]:
-    """Take turns between files, each in its own order, since most file systems let one thread write to a file."""
-    turns = deque(enumerate(queues))
-    while turns:
-        number, queue = turns.popleft()
-        if batch := next(queue, None):
-            yield number, batch
-            turns.append((number, queue))
+class _Queues:
+    """The batches that are left for each file.
+
+    Most file systems let one thread write to a file at a time, so a free worker goes to the file that has the fewest.
+    """
+
+    def __init__(self, queues: Iterable[Iterator[Batch]]) -> None:
+        self._left = dict(enumerate(queues))
+        self._workers: Counter[int] = Counter()
+
+    def take(self) -> tuple[int, Batch] | None:
+        """A queue's number and its next batch, or None if all are empty."""
+        while self._left:
+            number = min(self._left, key=self._workers.__getitem__)
+            queue = self._left.pop(number)
+            if batch := next(queue, None):
+                self._left[number] = queue  # now the last, so that files with equally many workers take turns
+                self._workers[number] += 1
+                return number, batch
+        return None
+
+    def finished(self, number: int) -> None:
+        self._workers[number] -= 1
 
 
 class _Run:
@@ -99,7 +114,7 @@ class _Run:
     def __init__(
         self,
         used: Counter[str],
-        work: Iterator[tuple[int, Batch]],
+        work: _Queues,
         capacity: int,
         advance: Advance | None,
         record: Recorder | None,
@@ -143,13 +158,14 @@ class _Run:
 
     def _next(self) -> tuple[int, Batch] | None:
         with self._changed:
-            return None if self._errors else next(self._work, None)
+            return None if self._errors else self._work.take()
 
     def _finish(self, worker: Worker, queue: int, batch: Batch) -> None:
         results, written = worker.run(batch, self._files, self._capacity)
         if self._record and not self._files.abandoned:
             self._record(queue, batch, results, written)
         with self._changed:
+            self._work.finished(queue)
             for (spec, first, jobs), pieces in zip(batch, results, strict=True):
                 for job, piece in zip(jobs, pieces, strict=True):
                     job.done[first] = piece

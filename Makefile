@@ -35,6 +35,7 @@ serve-check: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml
 	PYTHON="$(PYTHON)" scripts/make_venv.sh "$(VENV)"
 	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m compileall -q fp8q  # pip compiles every install but an editable one
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

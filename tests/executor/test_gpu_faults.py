@@ -18,7 +18,7 @@ from fp8q._cli.main import main
 from fp8q._dtypes import BF16
 from fp8q._executor import devices
 from fp8q._kernels import device_choice
-from fp8q._kernels.cuda import cache, driver, gpu, plans
+from fp8q._kernels.cuda import cache, driver, gpu, plans, stream
 from tests.models import contents
 
 pytest.importorskip("triton")
@@ -28,7 +28,7 @@ class Driver:
     """One sm_90 GPU whose calls succeed and do nothing, except those in `failing`."""
 
     def __init__(self):
-        self.version, self.failing, self._pinned = 13000, set(), []
+        self.version, self.failing = 13000, set()
         self.functions = {name: lambda *given, name=name: self._call(name, *given) for name in driver._PARAMETERS}
 
     def _call(self, name, first=None, *rest):
@@ -37,9 +37,6 @@ class Driver:
         results = defaultdict(lambda: 1, cuDriverGetVersion=self.version)
         if name == "cuDeviceGetAttribute":
             results[name] = 9 if rest[0] == gpu._MAJOR else 0
-        if name == "cuMemHostAlloc":
-            self._pinned.append(ctypes.create_string_buffer(rest[0]))
-            results[name] = ctypes.addressof(self._pinned[-1])
         if hasattr(first, "_obj"):  # passed by reference, to receive the result
             first._obj.value = results[name]
         return 0
@@ -71,7 +68,8 @@ def assert_the_cpu_took_over(source, tmp_path, cause, **options):
 
 
 @pytest.mark.parametrize(
-    "call", ["cuInit", "cuMemHostAlloc", "cuMemAlloc_v2", "cuModuleLoadData", "cuLaunchKernelEx", "cuEventSynchronize"]
+    "call",
+    ["cuInit", "cuMemHostRegister_v2", "cuMemAlloc_v2", "cuModuleLoadData", "cuLaunchKernelEx", "cuEventSynchronize"],
 )
 def test_auto_goes_on_with_the_cpu_whichever_call_fails(source, tmp_path, cuda, call):
     cuda.failing = {call}
@@ -117,6 +115,18 @@ def test_calibration_stays_off_a_gpu_that_only_torch_can_use(language_model, tex
     assert planned.calibration.device == "cpu" and "cuModuleLoadData" in " ".join(planned.notices)
     with pytest.raises(fp8q.DeviceError, match="cuModuleLoadData"):
         fp8q.quantize(language_model, tmp_path / "out", device="cuda", **options)
+
+
+def test_pinned_memory_is_still_mapped_when_the_driver_lets_go_of_it(cuda, monkeypatch):
+    seen, queue = [], stream.Stream(0)
+    monkeypatch.setattr(
+        stream, "_release", lambda gpu, name, address: seen.append((name, ctypes.string_at(address, 1)))
+    )
+    view = queue.pinned(10_000)[:100]
+    view[0] = 7
+    assert not seen
+    del view
+    assert seen == [("cuMemHostUnregister", b"\x07")]
 
 
 def test_an_older_driver_of_the_same_major_release_will_do(cuda):

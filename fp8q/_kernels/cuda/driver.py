@@ -37,8 +37,8 @@ _PARAMETERS = {
     "cuEventDestroy_v2": (_P,),
     "cuMemAlloc_v2": (_P, c_size_t),
     "cuMemFree_v2": (_P,),
-    "cuMemHostAlloc": (_P, c_size_t, c_uint),
-    "cuMemFreeHost": (_P,),
+    "cuMemHostRegister_v2": (_P, c_size_t, c_uint),
+    "cuMemHostUnregister": (_P,),
     "cuMemcpyHtoDAsync_v2": (_P, _P, c_size_t, _P),
     "cuMemcpyDtoHAsync_v2": (_P, _P, c_size_t, _P),
 }

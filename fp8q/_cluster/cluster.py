@@ -25,6 +25,7 @@ from fp8q._cluster.tasks import (
 )
 from fp8q._errors import DeviceError, Error, UsageError
 from fp8q._executor.executor import Executor
+from fp8q._kernels.device_choice import gpu_index
 from fp8q._progress import Advance
 from fp8q._writing.writer import Writer, Written
 
@@ -37,7 +38,7 @@ class Cluster:
     """A Runner that uses a Ray cluster."""
 
     def __init__(self, address: str, device: str, max_memory: int | None) -> None:
-        if int(device.partition(":")[2] or 0):
+        if gpu_index(device):
             raise UsageError(f"--device {device} cannot go with --ray, which assigns the GPUs. Use --device cuda.")
         self._address, self._device, self._max_memory = address, device, max_memory
 

@@ -13,7 +13,7 @@ from fp8q._checkpoint.disk import absolute
 from fp8q._commands.feedback import announce
 from fp8q._commands.options import WriteOptions, device_and_memory
 from fp8q._commands.request import Prepared, Request
-from fp8q._kernels.device_choice import wants_gpu
+from fp8q._kernels.device_choice import wake_gpu, wants_gpu
 from fp8q._output.replacing import check_apart
 from fp8q._results import Conversion, TensorReport
 from fp8q._verification.figures import report
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 def choose_runner(options: WriteOptions, ray: str | None = None) -> "Runner | None":
     """Check the flags that say where to run, and return the runner. A dry run gets None."""
     dry_run = options.get("dry_run", False)
-    if dry_run and ray is None:
+    if ray is None:
         device, _ = device_and_memory(options)
-        wants_gpu(device)
-        return None
+        if dry_run:
+            wants_gpu(device)
+            return None
+        wake_gpu(device)
     from fp8q._commands.production import start_runner
 
     runner = start_runner(options, ray)

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from fp8q._errors import DeviceError, only_own_errors
-from fp8q._kernels.device_choice import wants_gpu
+from fp8q._kernels.device_choice import gpu_index, wants_gpu
 from fp8q._kernels.interface import Bytes, Kernels
 
 # CUDA usually starts sooner than Numba compiles a kernel. Where it does not, `auto` lets the CPU begin.
@@ -35,7 +35,7 @@ NO_KERNELS = cast(Kernels, _CopyOnly())
 class Devices:
     def __init__(self, device: str) -> None:
         self._auto = device == "auto"
-        self._index = int(device.partition(":")[2] or 0)
+        self._index = gpu_index(device)
         self._wants_gpu = wants_gpu(device)
         self._gpu_started = False
         self._gpu_settled = threading.Event()  # set once the GPU is ready or has failed

@@ -10,6 +10,7 @@ from fp8q._errors import DeviceError
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import Architecture
 from fp8q._inference.streaming import StreamedModel
+from fp8q._kernels.device_choice import gpu_index
 from fp8q._resources import free_memory
 from fp8q._text import format_size
 
@@ -83,7 +84,7 @@ def place(
 def find_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = gpu_index(name), torch.cuda.device_count()
     if index >= count:
         raise DeviceError(f"--device {name}: torch finds {count or 'no'} GPU{'s' * (count > 1)}. Use --device cpu.")
     return torch.device("cuda", index)

@@ -1,7 +1,9 @@
-"""What `--device` asks for, and whether this machine can give it. No back end is loaded to find out."""
+"""What `--device` asks for, and whether this machine can give it. Nothing here imports numpy."""
 
 import ctypes
 import re
+import threading
+from contextlib import suppress
 
 from fp8q._errors import DeviceError, UsageError
 
@@ -22,6 +24,22 @@ def wants_gpu(device: str) -> bool:
     if device.startswith("cuda") and not wanted:
         raise DeviceError(f"--device {device}: this machine has no NVIDIA GPU or driver. Use --device cpu.")
     return wanted
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def wake_gpu(device: str) -> None:
+    """Start CUDA on a thread, if a run on this device tries the GPU. That takes as long as importing and planning."""
+    if wants_gpu(device):
+        from fp8q._kernels.cuda.gpu import find_gpu
+
+        def wake() -> None:
+            with suppress(Exception):  # the run meets the same fault when it needs the GPU, and reports it then
+                find_gpu(gpu_index(device))
+
+        threading.Thread(target=wake, daemon=False).start()  # an exit in the middle would race with the driver
 
 
 def _has_driver() -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.disk import unwritable
 from fp8q._checkpoint.folder import Paths, unreadable
+from fp8q._checkpoint.header import Tensor
 from fp8q._errors import CheckpointError, OutputError
 from fp8q._executor.views import Region
 from fp8q._kernels.interface import Bytes
@@ -53,7 +54,7 @@ class Files:
             for paths, file, offset, buffers in _stretches(whole_rows):
                 _complete(os.preadv, self._descriptor(paths, file), buffers, offset)
             for region, weights, strips in strided:
-                for tensor, strip in zip(map(region.locator.within, weights), strips, strict=True):
+                for tensor, strip in zip(region.locator.within_each(weights), strips, strict=True):
                     paths, file = region.paths, tensor.file
                     _read_strip(self._descriptor(paths, file), tensor.offset + region.start, region.stride, strip)
         except OSError as error:
@@ -103,8 +104,8 @@ def _stretches(transfers: Iterable[Transfer]) -> Iterator[_Stretch]:
         if size := rows * width:
             folders[folder := id(paths)] = paths
             memory = matrices.data.cast("B")
-            for at, tensor in zip(range(0, len(memory), size), map(locator.within, weights), strict=True):
-                by_file[folder, tensor.file].append((tensor.offset + start, memory[at : at + size]))
+            for tensor, first, last in _adjoining(locator.within_each(weights), size):
+                by_file[folder, tensor.file].append((tensor.offset + start, memory[first * size : last * size]))
     for (folder, file), places in by_file.items():
         places.sort(key=itemgetter(0))
         first = end = places[0][0]
@@ -116,6 +117,16 @@ def _stretches(transfers: Iterable[Transfer]) -> Iterator[_Stretch]:
             buffers.append(buffer)
             end = offset + len(buffer)
         yield _Stretch(folders[folder], file, first, buffers)
+
+
+def _adjoining(tensors: list[Tensor], size: int) -> Iterator[tuple[Tensor, int, int]]:
+    """Each run of tensors that lie `size` bytes apart in one file: its first tensor, and its range in the list."""
+    first, head = 0, tensors[0]
+    for number, tensor in enumerate(tensors):
+        if tensor.offset != head.offset + (number - first) * size or tensor.file != head.file:
+            yield head, first, number
+            first, head = number, tensor
+    yield head, first, len(tensors)
 
 
 def _complete(call: Callable[..., int], descriptor: int, buffers: list[memoryview], offset: int) -> None:

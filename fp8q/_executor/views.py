@@ -20,6 +20,10 @@ class Locator(NamedTuple):
     def within(self, weight: Weight) -> Tensor:
         return weight if isinstance(weight, Tensor) else weight.modules[self.module_index].tensors[self.role]
 
+    def within_each(self, weights: list[Weight]) -> list[Tensor]:
+        index, role = self
+        return [weight if isinstance(weight, Tensor) else weight.modules[index].tensors[role] for weight in weights]
+
 
 class Region(NamedTuple):
     """`rows` runs of `width` bytes, `stride` bytes apart, from `start` bytes into a tensor."""

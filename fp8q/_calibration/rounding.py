@@ -16,7 +16,7 @@ from fp8q._calibration.output_error import output_noise
 from fp8q._calibration.statistics import Statistics
 from fp8q._errors import CheckpointError
 from fp8q._executor.actions import NotFiniteError
-from fp8q._executor.packing import Unpacked, global_scales, shared_context
+from fp8q._executor.packing import Unpacked, global_scales, shared_contexts
 from fp8q._kernels.config import KernelConfig
 from fp8q._planning.plan import Gptq
 from fp8q._verification.limits import least_sqnr_db
@@ -63,7 +63,7 @@ class FusedBatch:
 
     def round(self, statistics: Statistics) -> list[RoundedMatrix]:
         """Fill each matrix's `rounded`, and return its codes."""
-        contexts = [shared_context(self._encoding, amax) for amax in self._amaxes()]
+        contexts = shared_contexts(self._encoding, self._amaxes())
         factors = self.weight.new_tensor([(c.multiplier, c.divisor) for c in contexts], dtype=torch.float32)
         hessian, drift = statistics.finish()
         solve = partial(

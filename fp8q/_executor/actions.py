@@ -91,7 +91,7 @@ class QuantizeRows(Action):
         expert = self.part.expert
         contexts = [Context()] * len(names)
         if self.encoding.scheme.needs_amax:
-            contexts = [packing.shared_context(self.encoding, self.amaxes[name, expert]) for name in names]
+            contexts = packing.shared_contexts(self.encoding, [self.amaxes[name, expert] for name in names])
         if self.importance:
             columns = [self.importance.columns(name, expert) for name in names]
             contexts = [context._replace(importance=each) for context, each in zip(contexts, columns, strict=True)]

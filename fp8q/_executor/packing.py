@@ -177,15 +177,17 @@ def scale_values(scales: Bytes, dtype: DType) -> Floats:
     return _byte_values(dtype).take(scales) if dtype.bits == 8 else scales.view(np.float32)
 
 
-def shared_context(encoding: Encoding, amax: float) -> Context:
-    """The kernels' context for a weight whose fused set has this largest magnitude."""
+def shared_contexts(encoding: Encoding, amaxes: list[float]) -> list[Context]:
+    """The kernels' contexts for weights whose fused sets have these largest magnitudes."""
     if not encoding.scheme.has_global_scale:
-        return Context(amax)
+        return list(map(Context, amaxes))
     largest_product = np.float32(E4M3.qmax * encoding.scheme.codes.qmax)
-    floored = max(np.float32(amax), largest_product / np.float32(MAX_GLOBAL_SCALE)) if amax else largest_product
+    floored = np.maximum(np.array(amaxes, np.float32), largest_product / np.float32(MAX_GLOBAL_SCALE))
+    floored[np.equal(amaxes, 0)] = largest_product
+    ones = [1.0] * len(amaxes)
     if encoding.global_scale_divides:
-        return Context(amax, divisor=float(largest_product / floored))
-    return Context(amax, multiplier=float(floored / largest_product))
+        return list(map(Context, amaxes, ones, (largest_product / floored).tolist()))
+    return list(map(Context, amaxes, (floored / largest_product).tolist(), ones))
 
 
 def global_scales(contexts: list[Context], encoding: Encoding) -> Floats | None:

@@ -30,23 +30,32 @@ class Pair(NamedTuple):
 T = TypeVar("T", Step, Pair)
 
 
-def make_jobs(
-    steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]], given: Mapping[str, Weight] | None = None
-) -> list[Job]:
-    """The jobs for these steps. `specs_for` is called once for each kind, so it must not depend on a weight's name.
+def make_jobs(steps: Iterable[T], specs_for: Callable[[T], Iterable[JobSpec]]) -> list[Job]:
+    """The jobs for these steps. `specs_for` is called once for each kind, so it must not depend on a weight's name."""
+    return make_queues({"": steps}, specs_for)[""]
+
+
+def make_queues(
+    steps_by_file: Mapping[str, Iterable[T]],
+    specs_for: Callable[[T], Iterable[JobSpec]],
+    given: Mapping[str, Weight] | None = None,
+) -> dict[str, list[Job]]:
+    """The jobs for each file, as `make_jobs` makes them. The files share their specs.
 
     `given` has the codes to repack, by the target's name, where they are not the source's.
     """
     known: dict[Hashable, list[JobSpec]] = {}
-    jobs = []
-    for step in steps:
-        kind = kind_of(step.source), kind_of(step.target), step.method if isinstance(step, Step) else None
-        if (specs := known.get(kind)) is None:
-            specs = known[kind] = list(specs_for(step))
-        codes = given.get(step.target.name) if given else None
-        for spec in specs:
-            jobs.append(Job(spec, step.source, step.target, given=codes))
-    return jobs
+    queues: dict[str, list[Job]] = {file: [] for file in steps_by_file}
+    for file, steps in steps_by_file.items():
+        for step in steps:
+            source, target = step.source, step.target
+            kind = kind_of(source), kind_of(target), step.method if isinstance(step, Step) else None
+            if (specs := known.get(kind)) is None:
+                specs = known[kind] = list(specs_for(step))
+            codes = given.get(target.name) if given else None
+            for spec in specs:
+                queues[file].append(Job(spec, source, target, given=codes))
+    return queues
 
 
 def plain_specs(origin: Paths, source: Weight, paths: Paths, target: Tensor, action: Action) -> Iterator[JobSpec]:

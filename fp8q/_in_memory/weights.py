@@ -78,7 +78,7 @@ class WeightQuantizer:
 
 
 def shared_contexts(encoding: Encoding, amaxes: Tensor) -> Tensor:
-    """[matrices, 4]: amax, multiplier, divisor and padding, as `packing.shared_context` finds them on the host."""
+    """[matrices, 4]: amax, multiplier, divisor and padding, as `packing.shared_contexts` finds them on the host."""
     multiplier = divisor = ones = torch.ones_like(amaxes)
     if encoding.scheme.has_global_scale:
         divides = encoding.global_scale_divides

@@ -18,8 +18,7 @@ from fp8q._schemes import NO_SEARCH
 from fp8q._weights import Weight
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(msgspec.Struct, frozen=True, cache_hash=True):
     """How a step makes its target's values."""
 
     name: ClassVar[str]  # in the manifest
@@ -49,7 +48,6 @@ class Decode(Method):
     name = "decode"
 
 
-@dataclass(frozen=True)
 class Round(Method):
     """The nearest code to each of the source's values."""
 

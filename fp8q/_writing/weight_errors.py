@@ -34,7 +34,7 @@ class TryRounding(Action):
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
         # Any power of two as the global scale gives the same codes, so neither a first pass nor the chunks matter.
         exponents = [frexp(found.max_abs_error)[1] for found in FindAmax()(kernels, chunk)]
-        contexts = [packing.shared_context(self.encoding, ldexp(1, min(e, _LARGEST_EXPONENT))) for e in exponents]
+        contexts = packing.shared_contexts(self.encoding, [ldexp(1, min(e, _LARGEST_EXPONENT)) for e in exponents])
         scales = packing.scales_buffer(chunk.stored, self.part, self.encoding)
         return kernels.quantize(chunk.values, self.config, contexts, chunk.stored["codes"], scales)
 

@@ -14,9 +14,9 @@ from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
 from fp8q._executor.executor import FILES_AT_ONCE, Executor, waves
-from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.job import Job, JobSpec, WeightResult, take_results
 from fp8q._executor.smoothing import Smoothing
-from fp8q._executor.specs import amax_specs, coded_specs, make_jobs, plain_specs, repack_specs
+from fp8q._executor.specs import amax_specs, coded_specs, make_queues, plain_specs, repack_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
 from fp8q._output.manifest import Extent
 from fp8q._output.staging import StagedFiles
@@ -26,6 +26,8 @@ from fp8q._weights import CUTS, Cut, Quantized, stored_tensors
 from fp8q._writing.activation_scales import scale_bytes
 from fp8q._writing.journal import Resumable
 from fp8q._writing.writeback import Writeback
+
+_CONSTANT_ROLES = {role for role, cut in CUTS.items() if cut is Cut.CONSTANT}
 
 
 @dataclass
@@ -69,10 +71,15 @@ class Writer:
         self._steps: dict[str, list[Step]] = defaultdict(list)
         for step in plan.steps:
             self._steps[step.target.file].append(step)
-        self._scans = _scans(plan.steps)
+        self._scans, self._fused_sets = _scans(plan.steps)
+        self._amaxes: Amaxes = {}  # of the files that are being written
+        self._queues: dict[str, list[Job]] = {}  # the jobs that `prepare` has made, by file
         for name in plan.source.extras:
             whole = Tensor(name, "U8", (self._sizes[name],), name)
             self._steps[name].append(Step(whole, whole, Copy()))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_queues": {}}  # another machine makes only the jobs of its own files
 
     @property
     def files(self) -> list[str]:
@@ -87,19 +94,20 @@ class Writer:
 
     def prepare(self, executor: Executor) -> None:
         """Refuse at once what the executor could not do, and let it start its device."""
-        executor.require(make_jobs(chain(*self._steps.values()), partial(self._specs, {})))
+        self._queues = self._make_queues(self._steps)
+        executor.require(chain(*self._queues.values()))
         executor.devices.start(one_device=self.plan.searches)
 
     def write(self, names: Sequence[str], executor: Executor, advance: Advance) -> Written:
-        written, given = Written(), self._given.weights if self._given else {}
+        written, unwritten = Written(), self._queues or self._make_queues(names)
         with closing(Writeback(self.staged)) as writeback:
             resumable = Resumable(executor, self.staged, writeback, advance)
             # A shard that is still being downloaded would hold up every other in its wave.
             for wave in waves(names, 1 if self._origin.remote else FILES_AT_ONCE):
                 for name in wave:
                     self._create(name)
-                specs = partial(self._specs, self._find_amaxes(wave, resumable))
-                queues = {name: make_jobs(self._steps[name], specs, given) for name in wave}
+                self._find_amaxes(wave, resumable)
+                queues = {name: unwritten.pop(name) for name in wave}
                 written.resumed += resumable.run(queues)
                 for name, queue in queues.items():
                     self._seal(name, dict(take_results(queue)), written)
@@ -107,24 +115,31 @@ class Writer:
             writeback.wait()
         return written
 
+    def _make_queues(self, names: Iterable[str]) -> dict[str, list[Job]]:
+        given = self._given.weights if self._given else None
+        return make_queues({name: self._steps[name] for name in names}, self._specs, given)
+
     def _reading_steps(self, names: Iterable[str]) -> Iterable[Step]:
         return (step for name in names for step in self._steps[name] + self._scans.get(name, []))
 
-    def _find_amaxes(self, wave: Sequence[str], resumable: Resumable) -> Amaxes:
+    def _find_amaxes(self, wave: Sequence[str], resumable: Resumable) -> None:
+        """Fill `_amaxes` for these files, in a first pass over the weights that need one."""
+
         def specs(step: Step) -> Iterable[JobSpec]:
             return self._smoothing.in_matrices(amax_specs(self._origin, step.source), step.source)
 
-        queues = {name: make_jobs(self._scans[name], specs) for name in wave if name in self._scans}
+        queues = make_queues({name: self._scans[name] for name in wave if name in self._scans}, specs)
         resumable.run(queues)
-        set_of = {step.target.name: step.fused_set for name in queues for step in self._scans[name]}
         jobs = list(chain(*queues.values()))
-        shared: Amaxes = defaultdict(float)
-        for job in jobs:
-            key = set_of[job.target.name], job.spec.matrix
-            shared[key] = max(shared[key], *(done.stats.max_abs_error for done in job.done.values()))
-        return {(job.target.name, job.spec.matrix): shared[set_of[job.target.name], job.spec.matrix] for job in jobs}
+        keys = [(self._fused_sets[job.target.name], job.spec.matrix) for job in jobs]
+        shared = dict.fromkeys(keys, 0.0)
+        for job, key in zip(jobs, keys, strict=True):
+            for piece in job.done.values():
+                shared[key] = max(shared[key], piece.stats.max_abs_error)
+        self._amaxes.clear()
+        self._amaxes |= {(job.target.name, job.spec.matrix): shared[key] for job, key in zip(jobs, keys, strict=True)}
 
-    def _specs(self, amaxes: Amaxes, step: Step) -> Iterable[JobSpec]:
+    def _specs(self, step: Step) -> Iterable[JobSpec]:
         origin, staged, smoothing = self._origin, self.staged, self._smoothing
         match step:
             case Step(source, Tensor() as target, Copy() | Cast() | Decode()):
@@ -134,7 +149,7 @@ class Writer:
             case Step(source, Quantized() as target, Round(config)):
                 # Importance is by input, and a transposed scheme's columns are outputs.
                 importance = None if target.encoding.scheme.transposed else self.importance
-                quantize = partial(QuantizeRows, target.encoding, config, amaxes, importance)
+                quantize = partial(QuantizeRows, target.encoding, config, self._amaxes, importance)
                 return smoothing.in_parts(coded_specs(origin, source, staged, target, quantize), target)
             case Step(Quantized() as source, Quantized() as target, Repack()):
                 return repack_specs(origin, source, staged, target, origin, source)
@@ -153,13 +168,11 @@ class Writer:
             written.files[name] = done[name].extents[0]
             return
         with open(self.staged.path(name), "r+b") as file:
-            for step in self._steps[name]:
-                target, extents = step.target, []
+            for step in filter(_has_constants, self._steps[name]):
                 for tensor, content in self._constants(step):
                     file.seek(tensor.offset)
                     file.write(content)
-                    extents.append(constant_extent(tensor.name, name, tensor.offset, content))
-                done[target.name].extents += tuple(extents)
+                    done[step.target.name].extents += (constant_extent(tensor.name, name, tensor.offset, content),)
             file.seek(0)
             file.write(self._headers[name])
         written.weights |= done
@@ -173,18 +186,28 @@ class Writer:
             return
         assert self.plan.format
         for role in weight.modules[0].tensors:
-            if CUTS[role] is Cut.CONSTANT:
+            if role in _CONSTANT_ROLES:
                 content = self.plan.format.constant(role, weight)
                 yield from ((module.tensors[role], content) for module in weight.modules)
 
 
-def _scans(steps: list[Step]) -> dict[str, list[Step]]:
-    """For each file, the weights whose amax it needs: every member of the fused sets that it has a part of."""
+def _has_constants(step: Step) -> bool:
+    roles = step.target.modules[0].tensors if isinstance(step.target, Quantized) else ()
+    return bool(step.scales) or not _CONSTANT_ROLES.isdisjoint(roles)
+
+
+def _scans(steps: list[Step]) -> tuple[dict[str, list[Step]], dict[str, str]]:
+    """For each file, the weights whose amax it needs: every member of the fused sets that it has a part of.
+
+    Also returns the fused set of each of those weights, by its name.
+    """
+    set_of: dict[str, str] = {}
     members: dict[str, list[Step]] = defaultdict(list)
     sets: dict[str, dict[str, None]] = defaultdict(dict)
     for step in steps:
         if isinstance(step.target, Quantized) and step.target.encoding.scheme.needs_amax:
-            members[fused := step.fused_set].append(step)
+            fused = set_of[step.target.name] = step.fused_set
+            members[fused].append(step)
             if isinstance(step.method, Round):
                 sets[step.target.file][fused] = None
-    return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}
+    return {file: [step for fused in names for step in members[fused]] for file, names in sets.items()}, set_of

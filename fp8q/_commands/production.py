@@ -16,7 +16,7 @@ from fp8q._commands.records import fingerprint, make_manifest
 from fp8q._commands.request import Prepared, Request
 from fp8q._errors import CheckpointError, UsageError
 from fp8q._executor.actions import NotFiniteError
-from fp8q._executor.job import WeightResult
+from fp8q._executor.job import Result
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.replacing import about_losses
 from fp8q._output.staging import Staging
@@ -105,7 +105,7 @@ def _write_tensors(
         return prepared, runner.run(writer, writer.files, advance), notices
 
 
-def _reports(prepared: Prepared, results: dict[str, WeightResult]) -> list[TensorReport]:
+def _reports(prepared: Prepared, results: dict[str, Result]) -> list[TensorReport]:
     reports = [
         report(step.source, step.target, step.reason, results[step.target.name].stats, step.method.name)
         for step in prepared.plan.steps

@@ -9,7 +9,7 @@ import xxhash
 
 from fp8q._commands.inputs import source_stamps
 from fp8q._commands.request import Prepared, Request
-from fp8q._executor.job import WeightResult
+from fp8q._executor.job import Result
 from fp8q._output.manifest import Entry, Manifest
 from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._planning.plan import Step
@@ -63,7 +63,7 @@ def _calibration(run: CalibrationRun | None) -> dict[str, Any] | None:
     return None if run is None else {field: getattr(run, field) for field in _CALIBRATION_FIELDS}
 
 
-def _entry(step: Step, tensor: TensorReport, result: WeightResult) -> Entry:
+def _entry(step: Step, tensor: TensorReport, result: Result) -> Entry:
     return Entry(
         name=tensor.name,
         file=step.target.file,

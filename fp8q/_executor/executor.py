@@ -9,7 +9,7 @@ from typing import TypeVar
 from fp8q._errors import UsageError
 from fp8q._executor.devices import Devices
 from fp8q._executor.files import Files
-from fp8q._executor.job import Batch, Job, PieceResult, batches
+from fp8q._executor.job import Batch, Job, Result, batches
 from fp8q._executor.worker import Worker
 from fp8q._progress import Advance
 from fp8q._resources import usable_cores
@@ -25,7 +25,7 @@ _BUFFER_PER_WORKER = 2 * 2**20  # few workers do best within the cache; many, wi
 _STOP_SECONDS = 1.0
 
 # Told the queue's number, the batch, its results and the bytes written. Called from the workers' threads.
-Recorder = Callable[[int, Batch, list[list[PieceResult]], int], None]
+Recorder = Callable[[int, Batch, list[list[Result]], int], None]
 T = TypeVar("T")
 
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
 
 from fp8q._executor.actions import Action, CopyRows
 from fp8q._executor.rows import CodedRows, Rows
-from fp8q._executor.views import Locator, TensorView
+from fp8q._executor.views import TensorView
 from fp8q._kernels.interface import Dense, ErrorStats
-from fp8q._output.checksum import in_hex
+from fp8q._output.checksum import EMPTY_CHECKSUM, add_checksums
 from fp8q._output.manifest import Extent
 from fp8q._weights import Weight
 
@@ -63,11 +64,6 @@ class JobSpec:
     def piece_footprint(self) -> int:
         return self.footprint(self.piece_rows)
 
-    @cached_property
-    def piece_bytes(self) -> list[tuple[Locator, int]]:
-        """Each of the target's tensors, with the bytes that one piece has of it."""
-        return [(view.locator, view.piece_bytes(self.piece_rows)) for view in self.stored]
-
     def end_of(self, first: int) -> int:
         return min(first + self.piece_rows, self.rows)
 
@@ -83,16 +79,16 @@ class JobSpec:
         return sum(each.footprint(rows) for each in (*inputs, *views))
 
 
-class PieceResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    source_checksum: int
-    checksums: tuple[int, ...]  # one for each of the target's tensors
-    stats: ErrorStats
+class Result(msgspec.Struct, gc=False):
+    """What was found in one piece of a weight. The sum of its pieces' results is the weight's."""
 
-
-class WeightResult(msgspec.Struct, gc=False):
     stats: ErrorStats
-    source_checksum: str  # in hexadecimal
-    extents: tuple[Extent, ...]
+    source_checksum: str
+    extents: tuple[Extent, ...]  # the target's tensors, each with the checksum of its bytes in the piece
+
+    @property
+    def checksums(self) -> list[str]:
+        return [extent.checksum for extent in self.extents]
 
 
 class Job(msgspec.Struct, eq=False, gc=False):
@@ -101,7 +97,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     spec: JobSpec
     source: Weight
     target: Weight
-    done: dict[int, PieceResult] = {}  # by the piece's first row
+    done: dict[int, Result] = {}  # by the piece's first row
     given: Weight | None = None  # where the codes to repack are, if not in the source
 
 
@@ -111,6 +107,18 @@ class JobGroup(NamedTuple):
     spec: JobSpec
     first: int
     jobs: list[Job]
+
+    def results(self, stats: list[ErrorStats], source_checksums: list[str], checksums: list[list[str]]) -> list[Result]:
+        """One for each job. `checksums` is by the spec's stored tensor, and then by job."""
+        targets = [job.target for job in self.jobs]
+        matrices = int(self.first == 0)  # so that the pieces add up to one
+        by_view = []
+        for view, of_view in zip(self.spec.stored, checksums, strict=True):
+            piece_bytes = view.piece_bytes(self.spec.piece_rows)
+            pairs = zip(view.locator.within_each(targets), of_view, strict=True)
+            by_view.append([Extent(t.name, t.file, t.offset, t.size, piece_bytes, matrices, c) for t, c in pairs])
+        extents = zip(*by_view, strict=True) if by_view else repeat(())
+        return list(map(Result, stats, source_checksums, extents))
 
 
 Batch = list[JobGroup]
@@ -134,44 +142,34 @@ def batches(jobs: Iterable[Job], capacity: int) -> Iterator[Batch]:
         yield [JobGroup(*key, members) for key, members in groups.items()]
 
 
-def take_results(queue: list[Job]) -> Iterator[tuple[str, WeightResult]]:
+def take_results(queue: list[Job]) -> Iterator[tuple[str, Result]]:
     """Each target's name and result, last first. The queue is emptied on the way, which frees its memory."""
+    pieces: list[Result] = []
     while queue:
         job = queue.pop()
-        results = [_job_result(job)]
-        while queue and queue[-1].target is job.target:
-            results.append(_job_result(queue.pop()))
-        yield job.target.name, results[0] if len(results) == 1 else _stack_result(results[::-1])
+        pieces[:0] = job.done.values() or _without_rows(job)
+        if not queue or queue[-1].target is not job.target:  # or else another matrix of its stack follows
+            yield job.target.name, pieces[0] if len(pieces) == 1 else _total(pieces)
+            pieces = []
 
 
-def _job_result(job: Job) -> WeightResult:
-    total = job.done[0] if len(job.done) == 1 else _total(list(job.done.values()), len(job.spec.stored))
-    extents = []
-    for number, (locator, piece_bytes) in enumerate(job.spec.piece_bytes):
-        tensor, checksum = locator.within(job.target), in_hex(total.checksums[number])
-        extents.append(Extent(tensor.name, tensor.file, tensor.offset, tensor.size, piece_bytes, 1, checksum))
-    return WeightResult(total.stats, in_hex(total.source_checksum), tuple(extents))
+def _without_rows(job: Job) -> list[Result]:
+    checksums = [[EMPTY_CHECKSUM]] * len(job.spec.stored)
+    return JobGroup(job.spec, 0, [job]).results([ErrorStats()], [EMPTY_CHECKSUM], checksums)
 
 
-def _total(pieces: list[PieceResult], views: int) -> PieceResult:
-    return PieceResult(
-        sum(piece.source_checksum for piece in pieces),
-        tuple(sum(piece.checksums[view] for piece in pieces) for view in range(views)),
+def _total(pieces: list[Result]) -> Result:
+    by_name: dict[str, list[Extent]] = defaultdict(list)
+    for piece in pieces:
+        for extent in piece.extents:
+            by_name[extent.name].append(extent)
+    return Result(
         ErrorStats.total(piece.stats for piece in pieces),
+        add_checksums(piece.source_checksum for piece in pieces),
+        tuple(map(_whole_extent, by_name.values())),
     )
 
 
-def _stack_result(matrices: list[WeightResult]) -> WeightResult:
-    """The sum of the results of a stack's matrices, which may share their stored tensors."""
-    extents: dict[str, Extent] = {}
-    for extent in (extent for matrix in matrices for extent in matrix.extents):
-        if earlier := extents.get(extent.name):
-            checksum = _sum_in_hex([earlier.checksum, extent.checksum])
-            extent = msgspec.structs.replace(extent, matrices=earlier.matrices + 1, checksum=checksum)
-        extents[extent.name] = extent
-    stats = ErrorStats.total(matrix.stats for matrix in matrices)
-    return WeightResult(stats, _sum_in_hex(matrix.source_checksum for matrix in matrices), tuple(extents.values()))
-
-
-def _sum_in_hex(checksums: Iterable[str]) -> str:
-    return in_hex(sum(int(checksum, 16) for checksum in checksums))
+def _whole_extent(parts: list[Extent]) -> Extent:
+    matrices = sum(part.matrices for part in parts)
+    return msgspec.structs.replace(parts[0], matrices=matrices, checksum=add_checksums(part.checksum for part in parts))

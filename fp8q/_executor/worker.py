@@ -6,11 +6,11 @@ from fp8q._errors import CheckpointError
 from fp8q._executor.actions import Chunk
 from fp8q._executor.devices import NO_KERNELS, Devices
 from fp8q._executor.files import Files, Transfer
-from fp8q._executor.job import Batch, JobGroup, PieceResult
+from fp8q._executor.job import Batch, JobGroup, Result
 from fp8q._executor.packing import MatrixFault
 from fp8q._executor.views import ALIGNMENT, Region, WorkerBuffer
 from fp8q._kernels.interface import Bytes, ErrorStats, Kernels
-from fp8q._output.checksum import Hasher
+from fp8q._output.checksum import EMPTY_CHECKSUM, Hasher
 from fp8q._schemes import WHOLE
 from fp8q._weights import Weight
 
@@ -30,7 +30,7 @@ class Worker:
         if self._buffer and self._buffer.size > most:
             self._buffer = None
 
-    def run(self, batch: Batch, files: Files, capacity: int) -> tuple[list[list[PieceResult]], int]:
+    def run(self, batch: Batch, files: Files, capacity: int) -> tuple[list[list[Result]], int]:
         """Return the results, by group and then by job, and how many bytes were written."""
         buffer = self._prepare(batch, capacity)
         runs = [_GroupRun(group) for group in batch]
@@ -64,7 +64,7 @@ class _GroupRun:
 
     def __init__(self, group: JobGroup) -> None:
         spec, first, jobs = group
-        self._spec, self._jobs = spec, jobs
+        self._group, self._spec, self._jobs = group, spec, jobs
         self._targets = [job.target for job in jobs]
         self.rows = first, spec.end_of(first)
         # Every piece sees a scale that is for the whole matrix, so only the first piece checksums it.
@@ -123,16 +123,15 @@ class _GroupRun:
                 _update(hashers, transfer.matrices)
         return stored if spec.action.writes else []
 
-    def results(self) -> list[PieceResult]:
+    def results(self) -> list[Result]:
         """One for each job."""
         count = len(self._jobs)
         by_view = [_digests(hashers, count) for hashers in self._target_hashers]
-        checksums = list(zip(*by_view, strict=True)) if by_view else [()] * count
         source_checksums = by_view[0] if self._spec.keeps_bytes else _digests(self._source_hashers, count)
         errors = self._errors[0] if self._errors else [ErrorStats()] * count
         if len(self._errors) > 1:
             errors = [ErrorStats.total(chunks) for chunks in zip(*self._errors, strict=True)]
-        return list(map(PieceResult, source_checksums, checksums, errors))
+        return self._group.results(errors, source_checksums, by_view)
 
 
 def _reserve(regions: list[Region], weights: list[Weight], buffer: WorkerBuffer) -> list[Transfer]:
@@ -152,6 +151,6 @@ def _update(hashers: list[Hasher], matrices: Bytes) -> None:
         hasher.update(matrix)
 
 
-def _digests(hashers: list[Hasher], count: int) -> list[int]:
-    """Each hasher's digest, or `count` zeros if nothing was hashed. A zero leaves a sum of checksums unchanged."""
-    return [hasher.intdigest() for hasher in hashers] or [0] * count
+def _digests(hashers: list[Hasher], count: int) -> list[str]:
+    """Each hasher's digest, or `count` checksums that add nothing if nothing was hashed."""
+    return [hasher.hexdigest() for hasher in hashers] or [EMPTY_CHECKSUM] * count

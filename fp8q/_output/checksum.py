@@ -5,9 +5,11 @@ offset. Pieces follow from shapes alone, so no buffer size or worker count chang
 the manifest's format.
 """
 
+from collections.abc import Iterable
+
 import xxhash
 
-_MODULUS = 2**64
+EMPTY_CHECKSUM = "0" * 16  # of no pieces
 # Pieces are large because each costs a few hand-overs of the GIL, and with sixteen threads those set the pace.
 PIECE_BYTES = 2**24  # for plain bytes
 _PIECE_WEIGHTS = 2**23  # for a matrix
@@ -24,9 +26,9 @@ def piece_rows(columns: int, multiple: int) -> int:
 
 def checksum(content: bytes) -> str:
     starts = range(0, len(content), PIECE_BYTES)
-    return in_hex(sum(Hasher(content[at : at + PIECE_BYTES], at).intdigest() for at in starts))
+    return add_checksums(Hasher(content[at : at + PIECE_BYTES], at).hexdigest() for at in starts)
 
 
-def in_hex(total: int) -> str:
-    """A sum of pieces' hashes, as the checksum that a manifest holds: sixteen hexadecimal digits."""
-    return (total % _MODULUS).to_bytes(8, "big").hex()
+def add_checksums(checksums: Iterable[str]) -> str:
+    """The checksum of several pieces together. Each is sixteen hexadecimal digits, as a manifest holds it."""
+    return f"{sum(int(each, 16) for each in checksums) % 2**64:016x}"

@@ -9,7 +9,7 @@ from math import inf
 from fp8q._checkpoint.header import Tensor
 from fp8q._executor.actions import CompareBytes
 from fp8q._executor.executor import Executor, waves
-from fp8q._executor.job import JobSpec, WeightResult, take_results
+from fp8q._executor.job import JobSpec, Result, take_results
 from fp8q._executor.specs import Pair, coded_specs, make_jobs, plain_specs
 from fp8q._formats.reading import Model
 from fp8q._kernels.interface import ErrorStats
@@ -44,7 +44,7 @@ class Comparison:
         self._rescaling: Rescaling | None = None
         self._rescaling_problems: list[str] = []
         self._log = FindingsLog()
-        self._results: dict[str, WeightResult] = {}
+        self._results: dict[str, Result] = {}
         self.size = sum(original.size for original, _ in self._pairs)
 
     @property

@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import isclose
 
 from fp8q._activations import ActivationScale, key_weights, stored_cache_scales
-from fp8q._executor.job import WeightResult
+from fp8q._executor.job import Result
 from fp8q._executor.specs import Pair
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model
@@ -20,7 +20,7 @@ _TOLERANCE = 2.0**-22  # relative. A reciprocal in fp32 is within a quarter of i
 _Multipliers = dict[tuple[str, str, float], tuple[str, float]]
 
 
-def changed_weights(pairs: list[Pair], results: Mapping[str, WeightResult]) -> list[str]:
+def changed_weights(pairs: list[Pair], results: Mapping[str, Result]) -> list[str]:
     """The weights that differ from their quantized source's, where most do not. That tells a conversion from others."""
     alike = [target.name for source, target in pairs if _may_be_repacked(source, target)]
     changed = [name for name in alike if not has_same_values(results[name].stats)]

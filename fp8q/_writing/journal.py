@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
 from io import FileIO
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -16,13 +17,21 @@ import xxhash
 from fp8q._checkpoint.disk import unwritable
 from fp8q._executor.actions import Checksum
 from fp8q._executor.executor import Executor
-from fp8q._executor.job import Batch, Job, JobSpec, PieceResult
+from fp8q._executor.job import Batch, Job, JobSpec, Result
 from fp8q._kernels.interface import ErrorStats
 from fp8q._output.staging import StagedFiles
 from fp8q._progress import Advance
 from fp8q._writing.writeback import Writeback
 
-_LAYOUT = 1  # of a line. It seeds the seal, so a line in another layout counts as torn.
+_LAYOUT = 2  # of a line. It seeds the seal, so a line in another layout counts as torn.
+
+
+class _Claim(NamedTuple):
+    """What a journal says of one piece."""
+
+    stats: ErrorStats
+    source_checksum: str
+    checksums: list[str]
 
 
 @dataclass
@@ -42,7 +51,7 @@ class Resumable:
             restored = sum(journals[name].restore(jobs, self.executor) for name, jobs in queues.items())
             self.advance(restored)
 
-            def record(queue: int, batch: Batch, results: list[list[PieceResult]], size: int) -> None:
+            def record(queue: int, batch: Batch, results: list[list[Result]], size: int) -> None:
                 journals[names[queue]].append(batch, results)
                 self.writeback.wrote(names[queue], size)
 
@@ -58,10 +67,10 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def append(self, batch: Batch, results: list[list[PieceResult]]) -> None:
+    def append(self, batch: Batch, results: list[list[Result]]) -> None:
         rows = [
-            (_label(spec), first, _names(jobs), dones)
-            for (spec, first, jobs), dones in zip(batch, results, strict=True)
+            (_label(spec), first, _names(jobs), [(each.stats, each.source_checksum, each.checksums) for each in pieces])
+            for (spec, first, jobs), pieces in zip(batch, results, strict=True)
         ]
         text = msgspec.json.encode(rows)
         try:
@@ -80,19 +89,19 @@ class Journal:
         checks = [Job(reading_back(job.spec), job.source, job.target, _others(job, c)) for job, c in claimed]
         executor.run([checks])
         for (job, pieces), check in zip(claimed, checks, strict=True):
-            job.done |= {first: done for first, done in pieces.items() if check.done[first].checksums == done.checksums}
+            for first, claim in pieces.items():
+                if (found := check.done[first]).checksums == claim.checksums:
+                    job.done[first] = Result(claim.stats, claim.source_checksum, found.extents)
         return sum(job.spec.progress(first) for job, _ in claimed for first in job.done)
 
-    def _read(self) -> dict[tuple[str, str], dict[int, PieceResult]]:
+    def _read(self) -> dict[tuple[str, str], dict[int, _Claim]]:
         """The recorded pieces, by the weight's name and its spec's label, and then by the piece's first row."""
-        claims: dict[tuple[str, str], dict[int, PieceResult]] = {}
+        claims: dict[tuple[str, str], dict[int, _Claim]] = {}
         for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
-            for label, first, names, dones in json.loads(text) if seal == _seal(text) else ():
-                for name, (source, checksums, stats) in zip(names, dones, strict=True):
-                    claims.setdefault((name, label), {})[first] = PieceResult(
-                        source, tuple(checksums), ErrorStats(*stats)
-                    )
+            for label, first, names, pieces in json.loads(text) if seal == _seal(text) else ():
+                for name, (stats, source, checksums) in zip(names, pieces, strict=True):
+                    claims.setdefault((name, label), {})[first] = _Claim(ErrorStats(*stats), source, checksums)
         return claims
 
     def _forget_cached(self) -> None:
@@ -120,6 +129,6 @@ def _reading_back(spec: JobSpec) -> JobSpec:
     return replace(spec, action=Checksum(), source=None, given=None)
 
 
-def _others(job: Job, pieces: dict[int, PieceResult]) -> dict[int, PieceResult]:
+def _others(job: Job, pieces: dict[int, _Claim]) -> dict[int, Result]:
     """The job's pieces that are not in `pieces`, marked as done so that reading back skips them."""
-    return {first: PieceResult(0, (), ErrorStats()) for first in job.spec.pieces if first not in pieces}
+    return {first: Result(ErrorStats(), "", ()) for first in job.spec.pieces if first not in pieces}

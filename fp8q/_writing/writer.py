@@ -7,14 +7,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
 from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
 from fp8q._executor.executor import FILES_AT_ONCE, Executor, waves
-from fp8q._executor.job import Job, JobSpec, WeightResult, take_results
+from fp8q._executor.job import Job, JobSpec, Result, take_results
 from fp8q._executor.smoothing import Smoothing
 from fp8q._executor.specs import amax_specs, coded_specs, make_queues, plain_specs, repack_specs
 from fp8q._output.checksum import PIECE_BYTES, checksum
@@ -32,7 +32,7 @@ _CONSTANT_ROLES = {role for role, cut in CUTS.items() if cut is Cut.CONSTANT}
 
 @dataclass
 class Written:
-    weights: dict[str, WeightResult] = field(default_factory=dict)
+    weights: dict[str, Result] = field(default_factory=dict)
     files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
     resumed: int = 0  # the source's bytes that an earlier run had done
     devices: Counter[str] = field(default_factory=Counter)  # bytes computed on each
@@ -162,19 +162,18 @@ class Writer:
         with open(self.staged.path(name), "ab") as file:
             os.ftruncate(file.fileno(), self._sizes[name])
 
-    def _seal(self, name: str, done: dict[str, WeightResult], written: Written) -> None:
+    def _seal(self, name: str, done: dict[str, Result], written: Written) -> None:
         """Write a shard's constant tensors and, last of all, its header: until then it is no safetensors file."""
         if name not in self._headers:
             written.files[name] = done[name].extents[0]
             return
+        constants = []
+        for step in filter(_has_constants, self._steps[name]):
+            for tensor, content in self._constants(step):
+                constants.append((tensor.offset, content))
+                done[step.target.name].extents += (constant_extent(tensor.name, name, tensor.offset, content),)
         with open(self.staged.path(name), "r+b") as file:
-            for step in filter(_has_constants, self._steps[name]):
-                for tensor, content in self._constants(step):
-                    file.seek(tensor.offset)
-                    file.write(content)
-                    done[step.target.name].extents += (constant_extent(tensor.name, name, tensor.offset, content),)
-            file.seek(0)
-            file.write(self._headers[name])
+            _write_at(file, [*sorted(constants), (0, self._headers[name])])
         written.weights |= done
         written.files[name] = constant_extent(name, name, 0, self._headers[name])
 
@@ -189,6 +188,15 @@ class Writer:
             if role in _CONSTANT_ROLES:
                 content = self.plan.format.constant(role, weight)
                 yield from ((module.tensors[role], content) for module in weight.modules)
+
+
+def _write_at(file: BinaryIO, contents: list[tuple[int, bytes]]) -> None:
+    """Write each content at its offset. Neighbours share a system call, since only a seek flushes the buffer."""
+    end = None
+    for offset, content in contents:
+        if offset != end:
+            file.seek(offset)
+        end = offset + file.write(content)
 
 
 def _has_constants(step: Step) -> bool:

@@ -24,8 +24,9 @@ def load_commands(
         VLLM: f"vllm serve {shlex.quote(path)}",
         SGLANG: f"python -m sglang.launch_server --model-path {shlex.quote(path)}",
         TRANSFORMERS: f"transformers.{model_class}.from_pretrained({path!r})",
-        COMFYUI: f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(tensors)}/",
     }
+    if COMFYUI in engines:
+        commands[COMFYUI] = f"cp {shlex.quote(path)}/*.safetensors ComfyUI/models/{_comfyui_folder(tensors)}/"
     known = {engine: command for engine, command in commands.items() if engine in engines}
     return known or {"fp8q": f"fp8q.load({path!r})"}
 

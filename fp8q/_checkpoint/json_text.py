@@ -76,8 +76,10 @@ def render(document: dict[str, Any]) -> bytes:
 
 
 def render_index(total_size: int, weight_map: dict[str, str]) -> bytes:
-    """One tensor to a line, by json's fast path, which `indent` turns off."""
-    rows = json.dumps(weight_map, sort_keys=True, separators=(",\n    ", ": "))[1:-1]
+    """One tensor to a line. It is built by hand, since json is slow to sort and to indent."""
+    quote = json.encoder.encode_basestring_ascii
+    files = {file: quote(file) for file in set(weight_map.values())}
+    rows = ",\n    ".join([f"{quote(name)}: {files[weight_map[name]]}" for name in sorted(weight_map)])
     return f'{{\n  "metadata": {{"total_size": {total_size}}},\n  "weight_map": {{\n    {rows}\n  }}\n}}\n'.encode()
 
 

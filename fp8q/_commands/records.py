@@ -15,7 +15,7 @@ from fp8q._output.manifest_reading import recorded_smoothing
 from fp8q._planning.plan import Step
 from fp8q._results import CalibrationRun, TensorReport
 from fp8q._version import VERSION
-from fp8q._writing.writer import Written, constant_extent
+from fp8q._writing.writer import Written, leading_extent
 
 # What is recorded of a calibration. The rest of its summary depends on the memory that is free, or on an earlier run.
 _CALIBRATION_FIELDS = ("method", "seed", "text", "text_digest", "tokens", "sequence_length")
@@ -41,7 +41,7 @@ def make_manifest(
 ) -> Manifest:
     """`reports` has one report for each step of the prepared plan. `output` is the folder's real path."""
     plan = prepared.plan
-    files = written.files | {name: constant_extent(name, name, 0, text) for name, text in plan.documents.items()}
+    files = written.files | {name: leading_extent(name, text) for name, text in plan.documents.items()}
     return Manifest(
         format=plan.format.name if plan.format else None,
         options=request.recorded,
@@ -64,6 +64,8 @@ def _calibration(run: CalibrationRun | None) -> dict[str, Any] | None:
 
 
 def _entry(step: Step, tensor: TensorReport, result: Result) -> Entry:
+    # Devices sum in different orders, but agree to two decimals. round() is several times slower to give those.
+    sqnr_db = tensor.sqnr_db and round(tensor.sqnr_db * 100) / 100
     return Entry(
         name=tensor.name,
         file=step.target.file,
@@ -71,7 +73,7 @@ def _entry(step: Step, tensor: TensorReport, result: Result) -> Entry:
         dtype=step.source.dtype,
         scheme=tensor.scheme,
         reason=tensor.reason,
-        sqnr_db=tensor.sqnr_db and round(tensor.sqnr_db, 2),  # devices sum in different orders; rounded, they agree
+        sqnr_db=sqnr_db,
         max_abs_error=tensor.max_abs_error,
         source_checksum=result.source_checksum,
         stored=result.extents,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -46,6 +47,7 @@ def _encoding(scheme: Scheme) -> Encoding:
     return Encoding(scheme._replace(swizzled=scheme.scales != F32), packing, global_scale_divides=False)
 
 
+@cache
 def _marker(scheme: Scheme) -> bytes:
     # Without a calibrated input scale ComfyUI casts activations to FP8 at scale 1, so ask for weight-only.
     weight_only = {"full_precision_matrix_mult": True} if scheme.name == FP8_TENSOR.name else {}

@@ -97,8 +97,10 @@ class CompressedTensors(Format):
         return ActivationScale(keys, "keys", attention), ActivationScale(values, "values", attention)
 
     def constant(self, role: Role, weight: Quantized) -> bytes:
-        part = next(weight.parts())
-        return _SHAPES[part.module.tensors[role].dtype].pack(part.rows, part.columns)
+        rows, columns = weight.stored_sides
+        if weight.projections:
+            rows = len(weight.projections[0])
+        return _SHAPES[weight.modules[0].tensors[role].dtype].pack(rows, columns)
 
     def quantization_config(self, layout: Layout) -> dict[str, Any]:
         first, *rest = layout.quantized

@@ -5,7 +5,7 @@ can share it, and treats each on its own. A matrix is a chunk of whole rows that
 """
 
 from collections.abc import Iterable, Sequence
-from math import fsum, isfinite, isnan, log10, nan
+from math import fsum, inf, isfinite, isnan, log10, nan
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -110,18 +110,22 @@ class ErrorStats(NamedTuple):
     @property
     def sqnr_db(self) -> float | None:
         """None where the error is zero, and minus infinity where there is nothing but error."""
-        if self.noise == 0:
+        signal, noise = self.signal, self.noise
+        if noise == 0:
             return None
-        return 10 * log10(self.signal / self.noise) if self.finite and self.signal else float("-inf")
+        return 10 * log10(signal / noise) if 0 < signal < inf and noise < inf else -inf
 
     @staticmethod
     def total(parts: Iterable["ErrorStats"]) -> "ErrorStats":
         """The parts' sum, which does not depend on their order."""
         if len(parts := list(parts)) == 1:
             return parts[0]
-        signal, noise, max_abs_error, mismatches = zip(ErrorStats(), *parts, strict=True)
+        largest = [part.max_abs_error for part in parts]
         return ErrorStats(
-            fsum(signal), fsum(noise), nan if any(map(isnan, max_abs_error)) else max(max_abs_error), sum(mismatches)
+            signal=fsum([part.signal for part in parts]),
+            noise=fsum([part.noise for part in parts]),
+            max_abs_error=nan if any(map(isnan, largest)) else max(largest, default=0.0),
+            mismatches=sum(part.mismatches for part in parts),
         )
 
 
@@ -164,7 +168,5 @@ def importance_table(contexts: Sequence[Context], config: KernelConfig, columns:
 
 def error_stats(sums: NDArray[np.float64]) -> list[ErrorStats]:
     """One `ErrorStats` for each row of `sums`, which is [matrices, 4]."""
-    return [
-        ErrorStats(signal, noise, max_abs_error, int(mismatches))
-        for signal, noise, max_abs_error, mismatches in sums.tolist()
-    ]
+    signal, noise, max_abs_error, mismatches = sums.T.tolist()
+    return list(map(ErrorStats._make, zip(signal, noise, max_abs_error, map(int, mismatches), strict=True)))

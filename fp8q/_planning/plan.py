@@ -24,44 +24,44 @@ class Method(msgspec.Struct, frozen=True, cache_hash=True):
     name: ClassVar[str]  # in the manifest
 
 
-class Copy(Method):
+class Copy(Method, frozen=True):
     """The source's bytes, unchanged."""
 
     name = "copy"
 
 
-class Smooth(Method):
+class Smooth(Method, frozen=True):
     """The source's values, times the powers of two that smoothing chose. Calibration replaces `Copy` with this."""
 
     name = "smooth"
 
 
-class Cast(Method):
+class Cast(Method, frozen=True):
     """A plain source's values, in another float type."""
 
     name = "cast"
 
 
-class Decode(Method):
+class Decode(Method, frozen=True):
     """A quantized source's values, as floats."""
 
     name = "decode"
 
 
-class Round(Method):
+class Round(Method, frozen=True):
     """The nearest code to each of the source's values."""
 
     name = "round"
     config: KernelConfig
 
 
-class Repack(Method):
+class Repack(Method, frozen=True):
     """A quantized source's own codes and scales, laid out as the target's format stores them. No value changes."""
 
     name = "repack"
 
 
-class Gptq(Method):
+class Gptq(Method, frozen=True):
     """The codes and scales that calibration chose. Calibration replaces `Round` with this in the steps that it does."""
 
     name = "gptq"

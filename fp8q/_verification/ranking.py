@@ -59,8 +59,8 @@ def _by_kl(mix: Mix | None) -> Ranking | None:
 
 
 def _by_output_error(tensors: Sequence[TensorReport]) -> Ranking | None:
-    by_name = {tensor.name: tensor for tensor in tensors}
-    return _by_share(OUTPUT_ERROR, "tensor", output_shares(tensors), by_name)
+    calibrated = [tensor for tensor in tensors if tensor.output_error is not None]
+    return _by_share(OUTPUT_ERROR, "tensor", output_shares(calibrated), {tensor.name: tensor for tensor in calibrated})
 
 
 def _by_share(measure: str, unit: str, shares: dict[str, float], tensors: dict[str, TensorReport]) -> Ranking | None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import BinaryIO, NamedTuple
 
@@ -54,8 +54,9 @@ class GivenCodes(NamedTuple):
     activation_amaxes: Mapping[str, float] = {}  # by the name of each stored activation scale
 
 
-def constant_extent(name: str, file: str, offset: int, content: bytes) -> Extent:
-    return Extent(name, file, offset, len(content), PIECE_BYTES, 1, checksum(content))
+def leading_extent(file: str, content: bytes) -> Extent:
+    """The extent of what a file starts with: a shard's header, or all of a document."""
+    return Extent(file, file, 0, len(content), PIECE_BYTES, 1, checksum(content))
 
 
 class Writer:
@@ -167,15 +168,16 @@ class Writer:
         if name not in self._headers:
             written.files[name] = done[name].extents[0]
             return
-        constants = []
+        constants, checksum_of = [], cache(checksum)  # most are the same few bytes
         for step in filter(_has_constants, self._steps[name]):
             for tensor, content in self._constants(step):
                 constants.append((tensor.offset, content))
-                done[step.target.name].extents += (constant_extent(tensor.name, name, tensor.offset, content),)
+                extent = Extent(tensor.name, name, tensor.offset, len(content), PIECE_BYTES, 1, checksum_of(content))
+                done[step.target.name].extents += (extent,)
         with open(self.staged.path(name), "r+b") as file:
             _write_at(file, [*sorted(constants), (0, self._headers[name])])
         written.weights |= done
-        written.files[name] = constant_extent(name, name, 0, self._headers[name])
+        written.files[name] = leading_extent(name, self._headers[name])
 
     def _constants(self, step: Step) -> Iterator[tuple[Tensor, bytes]]:
         """A step's stored tensors that do not follow from its source's values."""
@@ -187,7 +189,8 @@ class Writer:
         for role in weight.modules[0].tensors:
             if role in _CONSTANT_ROLES:
                 content = self.plan.format.constant(role, weight)
-                yield from ((module.tensors[role], content) for module in weight.modules)
+                for module in weight.modules:
+                    yield module.tensors[role], content
 
 
 def _write_at(file: BinaryIO, contents: list[tuple[int, bytes]]) -> None:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -50,3 +51,10 @@ def test_a_damaged_record_of_the_source_is_not_blamed_on_the_source(output, chan
     edit(output, change)
     with pytest.raises(fp8q.CheckpointError, match="the manifest is damaged"):
         fp8q.verify(output)
+
+
+def test_a_report_has_every_field_and_the_figures_of_its_entry(source):
+    result = fp8q.quantize(source)
+    for report, entry in zip(result.tensors, read_manifest(LocalFolder(Path(result.output))).tensors, strict=True):
+        assert vars(report) == vars(dataclasses.replace(report))
+        assert entry.sqnr_db == (report.sqnr_db and round(report.sqnr_db, 2))

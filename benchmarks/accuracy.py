@@ -78,7 +78,8 @@ class Judge:
             placement = place([model], self._architecture, windows.length, self._device, None)
             if serving:
                 serving.attach(placement.models[0])
-            predict(replace(placement, batch=BATCH_WINDOWS[placement.device.type]), windows, consume)
+            placement = replace(placement, batch=BATCH_WINDOWS[placement.device.type])
+            predict(placement, windows, lambda logits, following: consume(logits[0], following))
 
 
 def _open(location: str) -> Model:

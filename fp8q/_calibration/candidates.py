@@ -12,7 +12,10 @@ from fp8q._weights import Quantized
 
 
 class Candidates:
-    """The weights that are to be rounded along their inputs, in a fused set of which the model uses a member."""
+    """The weights that GPTQ can round: those with a `Round` step, in any scheme that is not stored transposed.
+
+    A fused set is taken whole, if the model uses any of its members and has those in one layer.
+    """
 
     def __init__(self, steps: list[Step], model: StreamedModel) -> None:
         self._model = model

@@ -23,8 +23,8 @@ from fp8q._dtypes import F16, FLOATS
 from fp8q._executor.smoothing import Smoothing
 from fp8q._folds import LEAST_EXPONENT, MOST_EXPONENT, Fold
 from fp8q._inference.lockstep import Call
-from fp8q._inference.state_dict import rescale
 from fp8q._inference.streaming import StreamedModel
+from fp8q._inference.weight_reader import rescale
 from fp8q._kernels.interface import ChannelFactors
 from fp8q._planning.plan import Copy, Round, Step
 
@@ -56,10 +56,10 @@ class FoldFinder:
         self._unused = [name for name in self._steps if name not in model.places]
 
     def sites(self, layer: str, call: Call) -> Iterator[Site]:
-        """The sites of a layer that is loaded, and that a short batch is about to call."""
+        """Find the folds of a loaded layer. `call` has the arguments with which a short batch is about to call it."""
         with self._recording(layer) as inputs:
             expected = self._run(layer, call)
-        order, unseen = list(inputs), self._unseen_sides(layer, inputs)
+        order, unseen = list(inputs), self._uncalled_widths(layer, inputs)
         for readers in self._sharing_an_input(inputs):
             width = inputs[readers[0]].shape[-1]
             columns = [self._columns(reader, width) for reader in readers]
@@ -91,8 +91,8 @@ class FoldFinder:
                     hooks.enter_context(module.register_forward_pre_hook(partial(record, name), with_kwargs=True))
             yield inputs
 
-    def _unseen_sides(self, layer: str, called: Container[str]) -> set[int]:
-        """The sides of the layer's matrices that text does not reach. Images, or an engine's own code, may use them."""
+    def _uncalled_widths(self, layer: str, called: Container[str]) -> set[int]:
+        """The row and column counts of the layer's matrices that were not called. Images or an engine may use those."""
         modules = [name for name, _ in self._module(layer).named_modules(prefix=layer) if name not in called]
         shapes = [tuple(matrix.shape) for name in modules for matrix in self._matrices(name).values()]
         prefix = self._prefix_on_disk(layer)
@@ -118,13 +118,13 @@ class FoldFinder:
         return groups
 
     def _columns(self, reader: str, width: int) -> dict[str, int]:
-        """The weights that a module's input meets first, each with the axis that the input runs along."""
+        """The weights of a module's first matrix, each with its input axis. Empty unless it has `width` inputs."""
         parameter, matrix = next(iter(self._matrices(reader).items()))
         axis = _input_axis(self._module(reader))
         return self._on_disk(parameter, axis) if matrix.shape[axis] == width else {}
 
     def _guesses(self, maker: str, reader: str, width: int, multiplied: dict[str, int]) -> Iterator[Fold]:
-        """The ways in which a module's output channels might be the columns of a reader's input."""
+        """Folds with random factors, one for each way in which `maker`'s outputs might be `reader`'s inputs."""
         module, parent = self._module(maker), reader.rpartition(".")[0]
         weight = module._parameters.get("weight")
         if weight is None:
@@ -143,7 +143,7 @@ class FoldFinder:
                 yield fold
 
     def _on_disk(self, parameter: str, axis: int) -> dict[str, int]:
-        """The weights that make up a parameter, each with its own axis for this one, if the writer can rescale them."""
+        """The weights that make up a parameter and can be rescaled, each with its axis that matches `axis`."""
         if parameter not in self._weights_of or parameter in self._tied:
             return {}
         shape = self._model.module.get_parameter(parameter).shape
@@ -179,7 +179,7 @@ class FoldFinder:
         return len(found) == len(expected) and all(map(torch.equal, found, expected))
 
     def _loaded(self, layer: str, fold: Fold) -> list[str]:
-        """The fold's weights, but for experts that are loaded in parts."""
+        """The fold's weights, except those of experts that are loaded in parts."""
         loaded = set(self._model.plan.layers[layer])
         return [name for name in fold.weights if self._model.places[name].parameters[0] in loaded]
 

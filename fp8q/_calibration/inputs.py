@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8q._calibration.residual import ResidualStream
 from fp8q._calibration.statistics import Statistics
+from fp8q._inference.lockstep import Call
 from fp8q._inference.matmuls import MatmulHook
 from fp8q._inference.residency import Matrices
 from fp8q._inference.streaming import Pause, StreamedModel
@@ -56,8 +57,8 @@ class RoutedInputs:
         self._module: Any = pause.module
         self._name, self._model = pause.name, model
         self._first_loaded = pause.experts.start if pause.experts else 0
-        self._hidden, chosen, weights = (torch.cat([_rows(call.inputs[n]) for call in pause.calls]) for n in range(3))
-        self._source_hidden = torch.cat([_rows(call.inputs[0]) for call in pause.source_calls])
+        self._hidden, self._source_hidden = _argument(pause.calls, 0), _argument(pause.source_calls, 0)
+        chosen, weights = _argument(pause.calls, 1), _argument(pause.calls, 2)
         corrections = [residual.correction(pause.name, call.batch) for call in pause.calls]
         known = [correction for correction in corrections if correction is not None]
         self._correction = torch.cat(known) if known else None
@@ -73,6 +74,7 @@ class RoutedInputs:
 
     @staticmethod
     def fits(pause: Pause) -> bool:
+        """Whether the module has transformers' common interface for experts, and both models have called it."""
         arguments = pause.calls[0].inputs
         is_common = hasattr(pause.module, "has_gate") and len(arguments) == 3
         return is_common and arguments[1].shape == arguments[2].shape and len(pause.calls) == len(pause.source_calls)
@@ -120,6 +122,11 @@ class ObservedInputs:
         with MatmulHook(self._model, observe):
             for call in self._pause.calls:
                 self._pause.module(*call.args, **call.kwargs)
+
+
+def _argument(calls: list[Call], position: int) -> Tensor:
+    """One argument of all the calls, as [tokens, width]."""
+    return torch.cat([_rows(call.inputs[position]) for call in calls])
 
 
 def _rows(activations: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from fp8q._calibration.modules import ModuleRounder
 from fp8q._calibration.store import LayerStore
 from fp8q._dtypes import F32
 from fp8q._executor.executor import Executor
-from fp8q._inference.state_dict import read_weights, select_experts
+from fp8q._inference.state_dict import read_weights
 from fp8q._inference.streaming import Pause, StreamedModel
+from fp8q._inference.weight_reader import select_experts
 from fp8q._progress import Advance
 
 

@@ -136,7 +136,7 @@ class Smoother:
             return next(result for result in results if result is not None)
 
     def _result_in(self, event: Pause | Finished, batch: int) -> Tensor | None:
-        """What a batch gives the head, which no fold touches, or else its logits. None if it is not that far yet."""
+        """A batch's input to the head or, in a model with no head, its logits. None for any earlier event."""
         if isinstance(event, Finished):
             return event.logits if event.batch == batch else None
         at_head = (call.inputs[0] for call in event.calls if event.name in self._head and call.batch == batch)

@@ -1,16 +1,15 @@
 """`fp8q card`."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fp8q._card.composition import README, Draft, is_repo_id, recorded_source
+from fp8q._card.earlier import earlier_card
 from fp8q._card.privacy import without_paths
 from fp8q._card.sections import Facts, sections
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
 from fp8q._checkpoint.folder import MANIFEST, Folder
-from fp8q._checkpoint.source import SECRET_TEXT
 from fp8q._commands.command_line import path_placeholder, quantize_command
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.inspect import inspect
@@ -21,10 +20,8 @@ from fp8q._output.evaluations import Measurement, model_digest, read_measurement
 from fp8q._output.manifest import Manifest
 from fp8q._output.manifest_reading import read_manifest
 from fp8q._results import Card
-from fp8q._verification.integrity import MODEL_CARDS, Integrity
-from fp8q._verification.source import read_source
+from fp8q._verification.integrity import Integrity
 
-_MOST_CARD_BYTES = 2**24
 # The options in a manifest from before it had `arguments`, with the values that need no flag.
 _RELEASED_DEFAULTS: dict[str, Any] = {"scheme": None, "group_size": None, "skip": [], "rules": [], "scales": "absmax"}
 
@@ -42,7 +39,7 @@ def card(output: Location = ".", *, base_model: str | None = None, progress: boo
     destination = Destination(folder.path(README), follow_link=False)
     notices = _check_files(folder, manifest, progress)
     measurements, about_measurements = _measurements(folder, manifest)
-    content, from_source = _earlier_card(folder, manifest)
+    content, from_source = earlier_card(folder, manifest)
     draft = Draft(content, root, manifest, from_source)
     base_model = draft.set_base_model(base_model)
     facts = Facts(
@@ -103,39 +100,6 @@ def _measurements(folder: Folder, manifest: Manifest) -> tuple[list[Measurement]
     current = [measurement for measurement in found if measurement.model_digest == digest]
     stale = "The figures from fp8q eval are for other weights or another config, and are left out. Run it again."
     return current, [stale] if len(current) < len(found) else []
-
-
-def _earlier_card(folder: Folder, manifest: Manifest) -> tuple[bytes, bool]:
-    """The card to start from, and whether it came from the source."""
-    if name := _find_card(folder.sizes):
-        return _read_card(folder, name), _find_card(manifest.sizes) is not None
-    with suppress(CheckpointError):  # a card needs no source
-        return _card_at_source(folder, manifest), True
-    return b"", True
-
-
-def _card_at_source(folder: Folder, manifest: Manifest) -> bytes:
-    """A local source's card, if it was deleted from the output or left behind for a secret. Otherwise nothing."""
-    if "path" not in manifest.source:
-        return b""
-    source = read_source(folder, manifest, None)
-    is_same = {weight.name for weight in source.weights} == {entry.name for entry in manifest.tensors}
-    if not (is_same and (name := _find_card(source.checkpoint.folder.sizes))):
-        return b""
-    content = _read_card(source.checkpoint.folder, name)
-    was_excluded = name not in manifest.sizes and not SECRET_TEXT.search(content)
-    return b"" if was_excluded else content
-
-
-def _find_card(files: dict[str, int]) -> str | None:
-    cards = (name for wanted in MODEL_CARDS for name in files if name.lower() == wanted)
-    return README if README in files else next(cards, None)
-
-
-def _read_card(folder: Folder, name: str) -> bytes:
-    if folder.sizes[name] > _MOST_CARD_BYTES:
-        raise CheckpointError(f"{folder.label}: its {name} is too large to be a model card. Shorten or remove it.")
-    return folder.read(name, 0, folder.sizes[name])
 
 
 def _command(manifest: Manifest, base_model: str | None, output: str) -> str:

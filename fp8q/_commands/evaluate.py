@@ -8,7 +8,7 @@ from math import inf
 from typing_extensions import Unpack
 
 from fp8q._checkpoint.checkpoint import Location, open_folder, read_checkpoint
-from fp8q._checkpoint.folder import EVALUATIONS, MANIFEST, Folder, locate
+from fp8q._checkpoint.folder import EVALUATIONS, MANIFEST, locate
 from fp8q._commands.feedback import announce, progress_bar
 from fp8q._commands.options import TextOptions, device_and_memory, sequence_length, token_limit
 from fp8q._errors import CheckpointError, OutputError, UsageError
@@ -47,12 +47,7 @@ def evaluate(
     device, max_memory = device_and_memory(options)
     max_tokens, length, text_file = token_limit(options), sequence_length(options), TextFile(text)
     progress = options.get("progress", False)
-
-    folder = open_folder(output)
-    model = read_model(read_checkpoint(folder))
-    model.require_sound()
-    manifest = _read_manifest(folder, needed=not source)
-    original = read_source(folder, manifest, source)
+    model, manifest, original = _open_models(output, source)
 
     with quiet_transformers("eval"):
         from fp8q._inference.architecture import find_architecture
@@ -73,7 +68,7 @@ def evaluate(
 
     problems = list(_max_kl_problems(served.kl, max_kl, comparison))
     result = Evaluation(
-        output=folder.label,
+        output=model.checkpoint.folder.label,
         source=original.checkpoint.folder.label,
         format=model.format_name,
         kl=divergence.kl,
@@ -111,14 +106,18 @@ def _max_kl_problems(served_kl: float, max_kl: float | None, comparison: Compari
         yield "--max-kl cannot be met by comparing a checkpoint with itself. Pass its source with --source."
 
 
-def _read_manifest(folder: Folder, needed: bool) -> Manifest | None:
-    """The output's manifest, or None if it has none. A damaged one raises only if it is `needed` to find the source."""
+def _open_models(output: Location, source: Location | None) -> tuple[Model, Manifest | None, Model]:
+    """The output, its manifest and its source. A damaged manifest raises only if it is needed to find the source."""
+    folder = open_folder(output)
+    model = read_model(read_checkpoint(folder))
+    model.require_sound()
     try:
-        return read_manifest(folder) if MANIFEST in folder.sizes else None
+        manifest = read_manifest(folder) if MANIFEST in folder.sizes else None
     except CheckpointError:
-        if needed:
+        if not source:
             raise
-        return None
+        manifest = None
+    return model, manifest, read_source(folder, manifest, source)
 
 
 def _check_source(source: Model, output: Model, manifest: Manifest | None, progress: bool) -> Comparison:

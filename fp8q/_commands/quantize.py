@@ -92,13 +92,15 @@ def _default_output(source: Folder, choices: Choices, mix: "MixStage | None") ->
 
 
 def _with_calibration(request: Request, model: Model, options: QuantizeOptions) -> Request:
-    from fp8q._calibration.stage import CalibrationRequest, CalibrationStage
+    from fp8q._calibration.preparation import CalibrationRequest, set_up
+    from fp8q._calibration.stage import CalibrationStage
     from fp8q._inference.text.text_file import TextFile
 
     text = None if (file := options.get("text")) is None else TextFile(file)
     asked = CalibrationRequest(text, token_limit(options), sequence_length(options), *device_and_memory(options))
-    stage = CalibrationStage(model, request.plan, asked)
-    notices = [*request.notices, *stage.notices]
+    setup = set_up(model, request.plan, asked)
+    stage = CalibrationStage(setup)
+    notices = [*request.notices, *setup.notices]
     if options.get("ray"):
         notices.append(
             f"Calibration runs here, on {stage.summary.device}, because each layer needs the result of the one before. "

@@ -22,12 +22,12 @@ class Absent(torch.Tensor):
     @classmethod
     def like(
         cls,
-        blank: torch.Tensor,
+        meta: torch.Tensor,
         device: torch.device,
         load: Callable[[], torch.Tensor],
         load_expert: Callable[[int], torch.Tensor] | None = None,
     ) -> "Absent":
-        absent = torch.Tensor._make_wrapper_subclass(cls, blank.shape, dtype=blank.dtype, device=device)
+        absent = torch.Tensor._make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=device)
         absent.load, absent.load_expert = load, load_expert
         return absent
 

@@ -10,19 +10,19 @@ _MOST_NATS = 700.0  # exp() of more would overflow
 
 
 @dataclass
-class Predictor:
-    loss: float = 0.0  # Σ −log p(the token that follows)
+class _Loss:
+    total: float = 0.0  # Σ −log p(the token that follows)
 
     def add(self, logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
         """Add the loss of predicting `following` from `logits`, and return the log-probabilities."""
         log_p = logits.float().log_softmax(-1)
-        self.loss -= log_p.gather(-1, following[:, None].to(log_p.device)).sum().item()
+        self.total -= log_p.gather(-1, following[:, None].to(log_p.device)).sum().item()
         return log_p
 
 
 class Divergence:
     def __init__(self) -> None:
-        self._source, self._quantized = Predictor(), Predictor()
+        self._source, self._quantized = _Loss(), _Loss()
         self._kl = 0.0
         self._agreed = self.tokens = self._windows = 0
         self._kl_squares = self._kl_tokens = self._token_squares = 0.0  # sums over the windows, for the standard error
@@ -69,8 +69,8 @@ class Divergence:
 
     @property
     def perplexity(self) -> float:
-        return exp(min(self._quantized.loss / self.tokens, _MOST_NATS))
+        return exp(min(self._quantized.total / self.tokens, _MOST_NATS))
 
     @property
     def source_perplexity(self) -> float:
-        return exp(min(self._source.loss / self.tokens, _MOST_NATS))
+        return exp(min(self._source.total / self.tokens, _MOST_NATS))

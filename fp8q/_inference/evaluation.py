@@ -53,7 +53,7 @@ class Evaluator:
         return found[0], found[-1]
 
 
-def _compare(divergences: list[Divergence], source_logits: Tensor, *others: Tensor) -> None:
-    *logits, following = others
-    for divergence, each in zip(divergences, logits, strict=True):
+def _compare(divergences: list[Divergence], logits: list[Tensor], following: Tensor) -> None:
+    source_logits, *others = logits
+    for divergence, each in zip(divergences, others, strict=True):
         divergence.add(source_logits, each, following)

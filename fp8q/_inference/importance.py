@@ -25,7 +25,8 @@ class InputSquares(MatmulHook):
             if place is None or (mean := means.get(place.parameters[0])) is None:
                 continue
             if not decision.stack:
-                mean = mean.squeeze(0) if place.expert is None or place.expert >= len(mean) else mean[place.expert]
+                is_one_expert = place.expert is not None and place.expert < len(mean)
+                mean = mean[place.expert] if is_one_expert else mean.squeeze(0)
             if mean.shape == (*weight.shape[:-2], decision.sides[1]) and mean.any():
                 found[weight.name] = mean.float().numpy()
         return found

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from fp8q._inference.state_dict import WeightReader
 from fp8q._inference.weight_map import Slice, WeightMap
+from fp8q._inference.weight_reader import WeightReader
 
 
 class Loader:
     """Reads parameters onto a device. An `experts` argument limits a stacked one to that range of its first axis."""
 
     def __init__(self, model: Any, weight_map: WeightMap, reader: WeightReader, device: torch.device) -> None:
-        self.blanks: dict[str, torch.Tensor] = model.state_dict()  # each parameter's shape and dtype
+        self.meta_tensors: dict[str, torch.Tensor] = model.state_dict()  # each parameter's shape and dtype
         self._model, self._map, self._reader, self._device = model, weight_map, reader, device
 
     def load(self, parameters: Iterable[str], experts: range | None = None) -> dict[str, torch.Tensor]:
@@ -22,9 +22,9 @@ class Loader:
         views: dict[str, list[torch.Tensor]] = {}  # by weight: where its values go
         for name in parameters:
             if self.is_sliced(name):
-                blank = self.blanks[name]
-                shape = (len(experts), *blank.shape[1:]) if experts else blank.shape
-                values[name] = torch.empty(shape, dtype=blank.dtype, device=self._device)
+                meta = self.meta_tensors[name]
+                shape = (len(experts), *meta.shape[1:]) if experts else meta.shape
+                values[name] = torch.empty(shape, dtype=meta.dtype, device=self._device)
                 for weight in self._map.conversion(name).patterns:
                     if where := self.slice_of(weight, experts):
                         views.setdefault(weight, []).append(where.of(values[name]))
@@ -47,9 +47,9 @@ class Loader:
         converted = conversion.apply({**weights, **given}, self._model)
         converted[parameter] = converted[self._map.origin(parameter)]
         return {
-            name: value.to(self.blanks[name].dtype).contiguous()
+            name: value.to(self.meta_tensors[name].dtype).contiguous()
             for name, value in converted.items()
-            if name in self.blanks
+            if name in self.meta_tensors
         }
 
     def is_sliced(self, parameter: str) -> bool:
@@ -59,11 +59,11 @@ class Loader:
 
     def is_divisible(self, parameter: str) -> bool:
         """Whether this parameter is a stack from which a range of experts can be loaded."""
-        blank = self.blanks[parameter]
-        if blank.ndim != 3 or not self.is_sliced(parameter):
+        meta = self.meta_tensors[parameter]
+        if meta.ndim != 3 or not self.is_sliced(parameter):
             return False
         places = (self._map.places[weight] for weight in self._map.conversion(parameter).patterns)
-        whole_axis = len(blank), blank.stride(0)
+        whole_axis = len(meta), meta.stride(0)
         return all(
             place.expert is not None or (place.slice and (place.slice.shape[0], place.slice.strides[0]) == whole_axis)
             for place in places
@@ -78,5 +78,5 @@ class Loader:
             return place.slice._replace(shape=(len(experts), *place.slice.shape[1:]))
         if place.expert not in experts:
             return None
-        skipped = experts.start * prod(self.blanks[place.parameters[0]].shape[1:])
+        skipped = experts.start * prod(self.meta_tensors[place.parameters[0]].shape[1:])
         return place.slice._replace(offset=place.slice.offset - skipped)

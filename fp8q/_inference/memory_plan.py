@@ -30,17 +30,17 @@ class MemoryPlan:
 
 def plan_memory(model: Any, is_divisible: Callable[[str], bool], budget: int | None) -> MemoryPlan:
     """Plan how to load the layers of a meta-device `model` within `budget` bytes of parameters."""
-    blanks = model.state_dict()
+    meta_tensors = model.state_dict()
     layers, stacks, sizes = {}, {}, {}
     for layer, names in find_layers(model).items():
-        size = sum(blanks[name].nbytes for name in names)
+        size = sum(meta_tensors[name].nbytes for name in names)
         divisible = _stacks_by_module(model, names, is_divisible) if budget and size > budget else {}
         divided = {name for parameters in divisible.values() for name in parameters}
         layers[layer] = [name for name in names if name not in divided]
-        sizes[layer] = rest = size - sum(blanks[name].nbytes for name in divided)
+        sizes[layer] = rest = size - sum(meta_tensors[name].nbytes for name in divided)
         for module, parameters in divisible.items():
-            count = len(blanks[parameters[0]])
-            expert_bytes = sum(blanks[name].nbytes for name in parameters) // count
+            count = len(meta_tensors[parameters[0]])
+            expert_bytes = sum(meta_tensors[name].nbytes for name in parameters) // count
             step = min(max(1, ((budget or 0) - rest) // expert_bytes), count)
             stacks[module] = Stacks(parameters, [range(at, min(at + step, count)) for at in range(0, count, step)])
             sizes[layer] = max(sizes[layer], rest + step * expert_bytes)

@@ -18,14 +18,14 @@ _USABLE = 0.75  # of the free memory, since the sizes of activations are estimat
 _WEIGHTS_SHARE = 0.75  # the most that weights take of the memory, if they can do with less
 
 
-class _Pace(NamedTuple):
+class _Tokens(NamedTuple):
     """How many tokens a kind of device needs to stay busy. More would only take memory."""
 
     batch: int  # in one call of a layer
     sweep: int  # for each time that the weights are read
 
 
-_PACES = {"cpu": _Pace(batch=512, sweep=2**14), "cuda": _Pace(batch=4096, sweep=2**17)}
+_ENOUGH_TOKENS = {"cpu": _Tokens(batch=512, sweep=2**14), "cuda": _Tokens(batch=4096, sweep=2**17)}
 
 
 class TokenBytes(NamedTuple):
@@ -74,9 +74,10 @@ def place(
         )
     for model in streamed:
         model.limit(max(1, int((room - waiting - running) * _WEIGHTS_SHARE) // len(models)))
-    left, pace = room - sum(model.plan.bytes for model in streamed), _PACES[device.type]
-    batch = max(1, min(pace.batch // window, left // 2 // running))
-    windows = min(pace.sweep // window, (left - batch * running) // waiting)
+    left = room - sum(model.plan.bytes for model in streamed)
+    enough = _ENOUGH_TOKENS[device.type]
+    batch = max(1, min(enough.batch // window, left // 2 // running))
+    windows = min(enough.sweep // window, (left - batch * running) // waiting)
     fits_in_fp32 = dtype == torch.float32 and least <= room
     return Placement(device, streamed, batch, max(1, windows // batch), fits_in_fp32, notices)
 

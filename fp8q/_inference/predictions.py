@@ -14,9 +14,12 @@ from fp8q._progress import Advance
 
 
 def predict(
-    placement: Placement, windows: Windows, consume: Callable[..., object], advance: Advance = lambda tokens: None
+    placement: Placement,
+    windows: Windows,
+    consume: Callable[[list[torch.Tensor], torch.Tensor], object],
+    advance: Advance = lambda tokens: None,
 ) -> None:
-    """Call `consume(*logits, following)` for each batch, with each model's logits and the tokens that they predict.
+    """Call `consume(logits, following)` for each batch, with each model's logits and the tokens that they predict.
 
     Logits are [windows, tokens, vocabulary], and only one batch's exist at a time. `advance` is told of progress.
     """
@@ -31,7 +34,7 @@ def predict(
             with ExitStack() as runs:
                 outputs = [runs.enter_context(closing(_logits(model, sweep, progress.step))) for model in models]
                 for batch in sweep:
-                    consume(*(next(each)[:, windows.given - 1 :] for each in outputs), batch[:, windows.given :])
+                    consume([next(each)[:, windows.given - 1 :] for each in outputs], batch[:, windows.given :])
             progress.finish()
 
 

@@ -41,9 +41,9 @@ class Residency:
         self._prefetched: tuple[str, Future[dict[str, torch.Tensor]]] | None = None
         divided = {name for stacks in plan.stacks.values() for name in stacks.parameters}
         self._absent: dict[str, Absent] = {}
-        for name, blank in loader.blanks.items():
+        for name, meta in loader.meta_tensors.items():
             load_expert = partial(self._expert, name) if name in divided else None
-            self._absent[name] = Absent.like(blank, device, partial(self._whole, name), load_expert)
+            self._absent[name] = Absent.like(meta, device, partial(self._whole, name), load_expert)
             self._bind(name)
 
     def load_layer(self, layer: str, keep: Collection[str]) -> None:
@@ -98,7 +98,7 @@ class Residency:
         parameter = self._map.places[name].parameters[0]
         if not self._loader.is_sliced(parameter):
             [(_, tensor)] = self._loader.read([name])
-            return tensor.to(self._loader.blanks[parameter].dtype)
+            return tensor.to(self._loader.meta_tensors[parameter].dtype)
         if (where := self._loader.slice_of(name, self._ranges.get(parameter))) is None:
             raise KeyError(f"{name} is not among the experts that are loaded")
         return where.of(self.value(parameter, replaced))
@@ -124,7 +124,7 @@ class Residency:
         for name, value in (*self._source.items(), *self._replaced.items()):
             if 0 <= (offset := address - value.data_ptr()) < value.nbytes and value.ndim in (2, 3):
                 first = offset * value.shape[:-2].numel() // value.nbytes + self._ranges.get(name, range(0)).start
-                return Matrices(name, first, self._loader.blanks[name].shape[:-2].numel())
+                return Matrices(name, first, self._loader.meta_tensors[name].shape[:-2].numel())
         return None
 
     def _whole(self, parameter: str) -> torch.Tensor:

@@ -44,9 +44,9 @@ from fp8q._inference.lockstep import Call, ModuleState, Pass, current_pass
 from fp8q._inference.memory_plan import plan_memory
 from fp8q._inference.residency import Matrices, Residency
 from fp8q._inference.skeleton import bind, build_skeleton, find_text_model
-from fp8q._inference.state_dict import WeightReader
 from fp8q._inference.transformers_extra import failing_clearly
 from fp8q._inference.weight_map import WeightMap
+from fp8q._inference.weight_reader import WeightReader
 from fp8q._text import listed
 
 
@@ -72,7 +72,7 @@ class Finished:
 
 
 class _Turn(NamedTuple):
-    """Orders the modules at which passes wait."""
+    """A sort key for the modules at which passes wait. Those that a batch may skip come first."""
 
     is_always_called: bool
     position: int  # in the model
@@ -83,7 +83,7 @@ class StreamedModel:
     """A model to enter and run. The constructor reads no tensor's data, so a dry run can ask for `plan.bytes`.
 
     budget: the bytes of parameters that may be loaded at once. Replaced values take as much again.
-    source: the unquantized model, which tells the shapes from which a format has padded its weights.
+    source: the unquantized model. Weights that a format has padded are cut to its shapes.
     experts_implementation: "eager", or transformers' "grouped_mm", which is faster on a GPU. Parts are always eager.
     """
 
@@ -110,8 +110,9 @@ class StreamedModel:
             )
         self.places = weight_map.places  # by weight; those that the model has no use for are absent
         self.interceptor: AbstractContextManager[object] = nullcontext()  # around the passes on replaced weights
-        self._map, self._loader = weight_map, Loader(self.module, weight_map, reader, device)
-        self._reader, self._experts_implementation = reader, experts_implementation
+        self._map, self._reader = weight_map, reader
+        self._loader = Loader(self.module, weight_map, reader, device)
+        self._experts_implementation = experts_implementation
         self.limit(budget)
         self._weights_of: dict[str, list[str]] = {}
         for name, place in self.places.items():
@@ -128,7 +129,7 @@ class StreamedModel:
             if self._experts_implementation != "eager" and can_choose:
                 self.module.set_experts_implementation(self._experts_implementation)
             for name, buffer in list(self.module.named_buffers(remove_duplicate=False)):
-                if name not in self._loader.blanks:
+                if name not in self._loader.meta_tensors:
                     bind(self.module, name, buffer.to(self.device))
             self._residency = Residency(self.module, self._map, self._loader, self.plan, self.device)
         self._exits.enter_context(self._checkpoint.folder.fetching([shard.name for shard in self._checkpoint.shards]))

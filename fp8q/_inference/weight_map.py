@@ -70,18 +70,18 @@ class WeightMap:
 
     def __init__(self, model: Any, weights: Iterable[Weight]) -> None:
         needed = model.state_dict()
-        blanks = {weight.name: torch.empty(weight.shape, device="meta") for weight in weights}
+        meta_tensors = {weight.name: torch.empty(weight.shape, device="meta") for weight in weights}
         self.places: dict[str, Place] = {}
         self.conversions: dict[str, Conversion] = {}
-        for conversion in _match(model, blanks, needed):
+        for conversion in _match(model, meta_tensors, needed):
             try:
-                converted = conversion.apply(blanks, model)
+                converted = conversion.apply(meta_tensors, model)
             except RuntimeError:  # their shapes cannot be stacked or joined
                 continue
             conversion.shapes = {name: tuple(value.shape) for name, value in converted.items() if name in needed}
             if conversion.shapes:
                 self.conversions |= dict.fromkeys(conversion.shapes, conversion)
-                self.places |= _places(conversion, blanks)
+                self.places |= _places(conversion, meta_tensors)
         self._origins = _tied_origins(model, self.conversions)
         self.unfit = sorted(name for name, value in needed.items() if self._shape(name) != tuple(value.shape))
 
@@ -125,7 +125,7 @@ def _tied_origins(model: Any, filled: Mapping[str, Conversion]) -> dict[str, str
     return origins
 
 
-def _places(conversion: Conversion, blanks: Mapping[str, torch.Tensor]) -> dict[str, Place]:
+def _places(conversion: Conversion, meta_tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
     parameters = tuple(conversion.shapes)
     operations = conversion.converter.operations if conversion.converter else []
     stacked = bool(operations) and isinstance(operations[0], loading.MergeModulelist)
@@ -133,7 +133,7 @@ def _places(conversion: Conversion, blanks: Mapping[str, torch.Tensor]) -> dict[
     for weight, pattern in conversion.patterns.items():
         lists[pattern].append(weight)
     ordered = [lists[pattern] for pattern in sorted(lists, key=lambda pattern: _rank(conversion, pattern))]
-    views = _views(conversion, operations, ordered, blanks)
+    views = _views(conversion, operations, ordered, meta_tensors)
     places = {}
     for names in ordered:
         for index, name in enumerate(names):
@@ -148,7 +148,7 @@ def _rank(conversion: Conversion, pattern: str) -> int:
 
 
 def _views(
-    conversion: Conversion, operations: list[Any], lists: list[list[str]], blanks: Mapping[str, torch.Tensor]
+    conversion: Conversion, operations: list[Any], lists: list[list[str]], meta_tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Each weight as a view of its parameter, on the meta device. Empty if the operations leave no such views."""
     if len(conversion.shapes) > 1:
@@ -159,14 +159,14 @@ def _views(
         case []:
             views = [parameter]
         case [loading.Transpose() as swap]:
-            as_it_is = swap.check_dims and blanks[names[0]].shape == parameter.shape
+            as_it_is = swap.check_dims and meta_tensors[names[0]].shape == parameter.shape
             views = [parameter if as_it_is else parameter.transpose(swap.dim0, swap.dim1)]
         case [loading.Concatenate() as join]:
-            views = list(parameter.split([blanks[name].shape[join.dim] for name in names], join.dim))
+            views = list(parameter.split([meta_tensors[name].shape[join.dim] for name in names], join.dim))
         case [loading.MergeModulelist(dim=0)]:
             views = list(parameter.unbind())
         case [loading.MergeModulelist(dim=0), loading.Concatenate() as join] if join.dim > 0:
-            stacks = parameter.split([blanks[names[0]].shape[join.dim - 1] for names in lists], join.dim)
+            stacks = parameter.split([meta_tensors[names[0]].shape[join.dim - 1] for names in lists], join.dim)
             views = [matrix for stack in stacks for matrix in stack.unbind()]
         case _:
             return {}

@@ -38,7 +38,10 @@ class Ranking(NamedTuple):
 
 
 def rank(tensors: Sequence[TensorReport], mix: Mix | None, failed: bool = False) -> Ranking | None:
-    """None if there is nothing to compare. After a failure the lowest are listed, since all may be too low alike."""
+    """The tensors or sets that stand out, or None if no error was measured.
+
+    If `verify` has failed, every tensor is listed by its SQNR, since none stands out where all are equally bad.
+    """
     if failed and (lowest := _lowest_first(tensors)):
         return Ranking("SQNR", None, lowest)
     return _by_kl(mix) or _by_output_error(tensors) or _by_sqnr(tensors)

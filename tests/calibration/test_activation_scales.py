@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 import fp8q
-from fp8q._calibration import stage
+from fp8q._calibration import preparation
 from fp8q._calibration.store import LayerStore
 from fp8q._inference.streaming import StreamedModel
 from tests.language_models import FAMILIES, build, load_fp32, publish, write_text
@@ -132,7 +132,9 @@ def test_experts_that_are_multiplied_together_as_on_a_gpu_get_the_same_scales(tm
     source = publish(tmp_path / "model", build("mixtral", num_hidden_layers=1))
     quantize(source, tmp_path / "eager", text, scheme="fp8-static")
     monkeypatch.setattr(
-        stage, "StreamedModel", lambda *arguments, **_: StreamedModel(*arguments, experts_implementation="grouped_mm")
+        preparation,
+        "StreamedModel",
+        lambda *arguments, **_: StreamedModel(*arguments, experts_implementation="grouped_mm"),
     )
     quantize(source, tmp_path / "grouped", text, scheme="fp8-static")
     assert amaxes_in(tmp_path / "grouped") == pytest.approx(amaxes_in(tmp_path / "eager"), rel=0.01)

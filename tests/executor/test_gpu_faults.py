@@ -108,7 +108,7 @@ def test_a_driver_older_than_the_compiler_is_named_before_anything_is_staged(sou
 
 
 def test_calibration_stays_off_a_gpu_that_only_torch_can_use(language_model, text, tmp_path, cuda, monkeypatch):
-    monkeypatch.setattr("fp8q._calibration.stage.find_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("fp8q._calibration.preparation.find_device", lambda name: torch.device("cuda", 0))
     cuda.failing = {"cuModuleLoadData"}
     options = {"scheme": "fp8-row", "text": text, "dry_run": True}
     planned = fp8q.quantize(language_model, tmp_path / "out", **options)

@@ -12,7 +12,7 @@ from fp8q._checkpoint.folder import Folder
 from fp8q._errors import OutputError
 from fp8q._output.destination import Destination
 from fp8q._results import TensorReport, Verification
-from fp8q._text import printable
+from fp8q._text import printable, significant
 from fp8q._verification.ranking import output_shares
 from fp8q._verification.report import sections
 from fp8q._verification.report.markup import join
@@ -62,17 +62,10 @@ def _row(tensor: TensorReport, share: float | None) -> list[object]:
     """One tensor's values, in the order of the table's columns."""
     fate = (tensor.scheme or "kept") + (f": {tensor.reason}" if tensor.reason else "")
     sqnr_db = tensor.sqnr_db and round(tensor.sqnr_db, 3)
-    max_abs_error = tensor.max_abs_error and float(f"{tensor.max_abs_error:.3g}")
+    max_abs_error = tensor.max_abs_error and significant(tensor.max_abs_error)
     sizes = tensor.input_bytes, tensor.output_bytes
-    return [
-        printable(tensor.name),
-        tensor.shape,
-        printable(fate),
-        *sizes,
-        sqnr_db,
-        max_abs_error,
-        share and float(f"{share:.3g}"),
-    ]
+    share = share and significant(share)
+    return [printable(tensor.name), tensor.shape, printable(fate), *sizes, sqnr_db, max_abs_error, share]
 
 
 def _asset(name: str) -> str:

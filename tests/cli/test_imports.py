@@ -1,5 +1,6 @@
 """Imports are most of a short run's time, so each kind of run imports only what it uses."""
 
+import platform
 import subprocess
 import sys
 
@@ -33,6 +34,8 @@ def test_a_run_whose_kernels_are_cached_imports_no_compiler(source, tmp_path):
     modules = imported_by("quantize", source, "--device", "cpu")
     assert "fp8q._kernels.cpu.machine_code" in modules
     assert not modules & {"numba", "torch", "triton", "huggingface_hub"}
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        assert "llvmlite.binding" not in modules
 
 
 def test_inspect_imports_no_torch(tmp_path):

@@ -1,8 +1,10 @@
 """The kernel caches save time when they are sound, and cost only time when they are not."""
 
+import ctypes
 import errno
 import math
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,7 @@ from fp8q._dtypes import BF16
 from fp8q._errors import DeviceError
 from fp8q._kernels import cache_files
 from fp8q._kernels.cpu import cache as cpu_cache
-from fp8q._kernels.cpu import compiler
+from fp8q._kernels.cpu import compiler, linker
 from fp8q._kernels.cpu.kernel import Kernel
 from fp8q._kernels.cuda import cache, plans
 
@@ -79,11 +81,25 @@ def test_each_constant_and_signature_has_its_own_cpu_entry():
         assert run_on_cpu(3, np.int64) == (21, cached)
 
 
-def test_another_processor_setting_or_source_has_its_own_cpu_entries(monkeypatch):
+def test_another_processor_setting_or_source_has_its_own_cpu_entries(tmp_path, monkeypatch):
+    info = tmp_path / "cpuinfo"
+    monkeypatch.setattr(cpu_cache, "_CPU_INFO", info)
+
+    def describe(model=85, flags="avx2", megahertz=2000):
+        core = f"vendor_id\t: Some\ncpu family\t: 6\nmodel\t\t: {model}\ncpu MHz\t\t: {megahertz}\nflags\t\t: {flags}\n"
+        info.write_text(f"{core}\n{core}")
+
+    describe(megahertz=3000)
     digests = [cpu_cache.toolchain.__wrapped__()]
+    describe()
+    assert cpu_cache.toolchain.__wrapped__() == digests[0]
     for change in (
+        lambda: describe(model=106),
+        lambda: describe(flags="avx2 avx512f"),
+        lambda: monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": {"found": ["emulated"]}}),
+        lambda: info.write_text("processor\t: 0\nFeatures\t: fp asimd\n"),  # not x86, so LLVM is asked
         lambda: monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(avx2=False)),
-        lambda: monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "another"),
+        lambda: (info.unlink(), monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "another")),
         lambda: monkeypatch.setenv("NUMBA_CPU_NAME", "generic"),
         lambda: monkeypatch.setattr(
             Path, "read_bytes", lambda path, read=Path.read_bytes: read(path) + b"#" * (path.name == "lanes.py")
@@ -91,7 +107,36 @@ def test_another_processor_setting_or_source_has_its_own_cpu_entries(monkeypatch
     ):
         change()
         digests.append(cpu_cache.toolchain.__wrapped__())
-    assert len(set(digests)) == 5
+    assert len(set(digests)) == len(digests)
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="LLVM links every file here")
+@pytest.mark.parametrize(
+    ("body", "code_model", "needs_llvm"),
+    [
+        ("%r = load i64, ptr getelementptr (i64, ptr @table, i64 1)", "large", False),
+        ("%r = call i64 @atol(ptr @text)", "large", False),
+        ("%r = load i64, ptr getelementptr (i64, ptr @table, i64 1)", "small", True),  # a relative address
+        ("store i64 42, ptr @variable\n %r = load volatile i64, ptr @variable", "large", True),
+    ],
+    ids=["constant", "C function", "other relocation", "variable"],
+)
+def test_llvm_links_only_the_files_that_need_it(body, code_model, needs_llvm):
+    module = llvm.parse_assembly(f"""
+        @table = internal constant [2 x i64] [i64 7, i64 42]
+        @text = internal constant [3 x i8] c"42\\00"
+        @variable = internal global i64 1
+        declare i64 @atol(ptr)
+        define i64 @other() nounwind {{ ret i64 0 }}
+        define i64 @answer() nounwind {{ {body}\n ret i64 %r }}""")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    relocation = "static" if code_model == "large" else "pic"
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, reloc=relocation, codemodel=code_model)
+    with mock.patch.object(linker, "_link_with_llvm", wraps=linker._link_with_llvm) as with_llvm:
+        address = linker.link(machine.emit_object(module), "answer")
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == 42
+    assert with_llvm.called == needs_llvm
 
 
 def test_machine_code_gets_its_arguments_and_reports_an_exception(caplog):

@@ -8,7 +8,7 @@ from typing import Any
 from fp8q._errors import only_own_errors
 from fp8q._kernels.cache_files import warn_uncached
 from fp8q._kernels.cpu import cache
-from fp8q._kernels.cpu.machine_code import LoadedFunction, argument_types
+from fp8q._kernels.cpu.machine_code import LoadedFunction, MachineCode, argument_types
 
 
 @functools.cache
@@ -42,11 +42,15 @@ class Kernel:
 
     def _load(self, types: Hashable, arguments: tuple[Any, ...]) -> Callable[..., int]:
         key = repr((self._constants, types))
-        if (code := cache.read(self._name, key)) is None:
-            from fp8q._kernels.cpu import compiler
+        if stored := cache.cache_folder().find(self._name, key, lambda: self._compile(arguments)):
+            return LoadedFunction(MachineCode.from_bytes(stored), arguments)
+        from fp8q._kernels.cpu import compiler
 
-            if (code := compiler.compile_kernel(self._name, self._constants, arguments)) is None:
-                warn_uncached(f"fp8q cannot load what Numba {compiler.NUMBA_VERSION} compiles")
-                return compiler.plain_kernel(self._name, self._constants)
-            cache.write(self._name, key, code)
-        return LoadedFunction(code, arguments)
+        warn_uncached(f"fp8q cannot load what Numba {compiler.NUMBA_VERSION} compiles")
+        return compiler.plain_kernel(self._name, self._constants)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> bytes | None:
+        from fp8q._kernels.cpu import compiler
+
+        code = compiler.compile_kernel(self._name, self._constants, arguments)
+        return code.to_bytes() if code else None

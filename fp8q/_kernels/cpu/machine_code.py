@@ -9,7 +9,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import binding as llvm
+
+from fp8q._kernels.cpu.linker import link
 
 _RETURNED = (0, -2)  # the status after returning a value, and after returning None
 
@@ -17,6 +18,14 @@ _RETURNED = (0, -2)  # the status after returning a value, and after returning N
 class MachineCode(NamedTuple):
     symbol: str
     object_file: bytes
+
+    def to_bytes(self) -> bytes:
+        return self.symbol.encode() + b"\n" + self.object_file
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "MachineCode":
+        symbol, _, object_file = content.partition(b"\n")
+        return MachineCode(symbol.decode(), object_file)
 
 
 def argument_types(value: Any) -> Hashable:
@@ -46,14 +55,7 @@ def _spread(values: tuple[Any, ...]) -> list[int]:
 class LoadedFunction:
     def __init__(self, code: MachineCode, examples: tuple[Any, ...]) -> None:
         """`examples` are arguments of the types that `code` was compiled for."""
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
-        engine.finalize_object()
-        address = engine.get_function_address(code.symbol)
-        engine.detach()  # it is never freed, since a thread may be in the kernel when Python exits
+        address = link(code.object_file, code.symbol)
         words = [ctypes.c_int64] * len(_spread(examples))
         self._function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *words)(address)
         self._symbol = code.symbol

@@ -12,14 +12,10 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-import xxhash
-
 from fp8q._errors import DeviceError
-from fp8q._kernels.cache_files import read_entry, warn_uncached, write_entry
+from fp8q._kernels.cache_files import CacheFolder, toolchain_digest, user_folder
 from fp8q._kernels.cuda.launch import Variant
 
 _SHARED_BYTES = struct.Struct("<Q")  # stored in front of the cubin
@@ -32,25 +28,13 @@ class Binary(NamedTuple):
 
 
 @functools.cache
-def toolchain() -> bytes:
+def toolchain() -> str:
     """A digest of everything but the variant that decides what a kernel compiles to."""
     triton = importlib.util.find_spec("triton")
     if triton is None or triton.origin is None:
         raise DeviceError("The GPU kernels need Triton, which is not installed. Install triton, or use the CPU.")
-    cuda = Path(__file__).parent
-    kernels, package = cuda.parents[:2]
-    sources = [
-        Path(triton.origin),  # it holds Triton's version
-        package / "_dtypes.py",
-        package / "_schemes.py",
-        kernels / "config.py",
-        kernels / "interface.py",
-        cuda / "compiler.py",
-        cuda / "launch.py",
-        *sorted(cuda.glob("programs/**/*.py")),
-    ]
-    assemblers = repr([os.environ.get(name) for name in _PTXAS_VARIABLES])
-    return xxhash.xxh3_128_digest(assemblers.encode() + b"".join(map(Path.read_bytes, sources)))
+    files = [triton.origin, "compiler.py", "launch.py"]  # the first holds Triton's version
+    return toolchain_digest("cuda", files, [os.environ.get(name) for name in _PTXAS_VARIABLES])
 
 
 def find_binary(variant: Variant, arch: int) -> Binary:
@@ -67,17 +51,7 @@ def compiler_version(arch: int) -> str:
 
 def _cached(name: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Read an entry from the cache, or make it and store it there."""
-    try:
-        folder = platformdirs.user_cache_path("fp8q") / "cuda"
-    except RuntimeError:
-        warn_uncached("this user has no home folder, and XDG_CACHE_HOME is not set")
-        return make()
-    path = folder / f"{name}-{xxhash.xxh3_128_hexdigest(toolchain() + key.encode())}"
-    content = read_entry(path)
-    if content is None:
-        content = make()
-        write_entry(path, content)
-    return content
+    return CacheFolder(user_folder("cuda", "XDG_CACHE_HOME")).find(name, toolchain() + key, make)
 
 
 def _compile(variant: Variant, arch: int) -> bytes:

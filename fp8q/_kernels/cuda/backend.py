@@ -12,7 +12,7 @@ from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch
 from fp8q._kernels.cuda.stream import Stream
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense, ErrorStats, error_stats, importance_table
-from fp8q._schemes import WHOLE
+from fp8q._schemes import NO_SEARCH, WHOLE
 
 _SPACING = 256  # between the starts of buffers on the GPU
 
@@ -28,7 +28,7 @@ _UNUSED = _Buffer(np.empty((1, 0)))
 
 
 class CudaKernels:
-    """A call uploads all of its matrices, launches once for each with its own context, and waits once."""
+    """A call uploads all of its matrices, launches once for each or once for all, and waits once."""
 
     def __init__(self, index: int) -> None:
         self.device = f"cuda:{index}"
@@ -56,10 +56,9 @@ class CudaKernels:
         if config.block == (WHOLE, WHOLE):  # repeated, to keep each one's address aligned
             amaxes = _Buffer(np.array([[context.amax] * (ALIGNMENT // 4) for context in contexts], np.float32))
         importance = _Buffer(importance_table(contexts, config, values.columns))
-        factors = [(context.eps, context.multiplier, context.divisor) for context in contexts]
-        launches = {key: plans.quantize(_matrix(values), config, Factors(*key), measure=True) for key in set(factors)}
         outputs = _Buffer(codes, written=True), _Buffer(scales, written=True)
-        return self._measure([launches[key] for key in factors], _Buffer(values.data), *outputs, amaxes, importance)
+        launches = _quantize_launches(values, config, contexts)
+        return self._measure(launches, _Buffer(values.data), *outputs, amaxes, importance)
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if coded.irregular:
@@ -91,7 +90,8 @@ class CudaKernels:
         programs = launches[0].programs
         sums = self._borrow_results(len(launches), programs * len(ErrorStats._fields), np.float64)
         self._run(launches, *buffers, _Buffer(sums, written=True))
-        signal, noise, max_abs_error, mismatches = sums.reshape(len(launches), programs, -1).transpose(2, 0, 1)
+        by_matrix = sums.reshape(len(buffers[0].array), -1, len(ErrorStats._fields))
+        signal, noise, max_abs_error, mismatches = by_matrix.transpose(2, 0, 1)
         return error_stats(np.stack([signal.sum(1), noise.sum(1), max_abs_error.max(1), mismatches.sum(1)], 1))
 
     def _run(self, launches: list[Launch], *buffers: _Buffer) -> None:
@@ -111,6 +111,19 @@ class CudaKernels:
 
 def _matrix(values: Dense) -> plans.Matrices:
     return plans.Matrices(values.dtype, values.rows, values.columns)
+
+
+def _quantize_launches(values: Dense, config: KernelConfig, contexts: Sequence[Context]) -> list[Launch]:
+    """One for each matrix, or one that takes them all as a tall matrix, if no program would then span two."""
+    matrix = _matrix(values)
+    launch = plans.quantize(matrix, config, Factors(), measure=True)
+    shape, _ = launch.scalars
+    factors = [(context.eps, context.multiplier, context.divisor) for context in contexts]
+    alike = len(set(factors)) == 1 and config.search_range == NO_SEARCH  # a search reads each one's importance
+    if alike and config.block[0] != WHOLE and matrix.rows % (config.block[0] * launch.variant.spec.tile.down) == 0:
+        tall = matrix._replace(rows=len(contexts) * matrix.rows)
+        return [plans.quantize(tall, config, Factors(*factors[0]), measure=True)]
+    return [Launch(launch.variant, launch.programs, (shape, Factors(*each))) for each in factors]
 
 
 def _inputs(coded: Coded) -> tuple[_Buffer, ...]:

@@ -83,7 +83,7 @@ class Sums(NamedTuple):
         return (gain > _LEAST_GAIN) | (gain < 1 / _LEAST_GAIN) | (self.cross < 0)
 
 
-class Fault(NamedTuple):
+class Defect(NamedTuple):
     unit: str  # "row" or "block"
     kind: str  # completes "... has 2 rows"
 
@@ -91,21 +91,21 @@ class Fault(NamedTuple):
 ZEROED, WRONG_SCALE, UNRELATED = "of zeros in place of weights", "with a wrong scale", "unrelated to the source's"
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     matrix: int
     row: int
     column: int
 
 
-Locate = Callable[[int, int], Place]  # from the numbers of a row and a block, among those that are tested
+Locate = Callable[[int, int], Position]  # from the numbers of a row and a block, among those that are tested
 
 
 @dataclass
 class Findings:
     """What the tests found in one weight. The sum does not depend on the order of its parts."""
 
-    counts: Counter[Fault] = field(default_factory=Counter)
-    first: dict[Fault, Place] = field(default_factory=dict)
+    counts: Counter[Defect] = field(default_factory=Counter)
+    first: dict[Defect, Position] = field(default_factory=dict)
     examined: int = 0  # weights
     near_misses: int = 0  # weights that have neither their nearest code nor a mismatch
     unscaled: int = 0  # weights other than zero under a scale of zero
@@ -115,8 +115,8 @@ class Findings:
 
     def add(self, other: "Findings") -> None:
         self.counts += other.counts
-        for fault, place in other.first.items():
-            self.first[fault] = min(place, self.first.get(fault, place))
+        for defect, place in other.first.items():
+            self.first[defect] = min(place, self.first.get(defect, place))
         self.examined += other.examined
         self.near_misses += other.near_misses
         self.unscaled += other.unscaled
@@ -141,7 +141,7 @@ def examine(blocks: Blocks, codes: DType, place: Locate) -> Findings:
     if (suspects := row_sums.error > _LEAST_ERROR * row_sums.source).any():
         for kind, failed in _test_rows(blocks.where(suspects), codes).items():
             rows = np.flatnonzero(suspects)[failed & ~faulty_rows[suspects]]
-            _note(found, Fault("row", kind), place, rows, np.zeros_like(rows))
+            _note(found, Defect("row", kind), place, rows, np.zeros_like(rows))
             faulty_rows[rows] = True
 
     suspects = _suspect_blocks(sums.source, sums.error)
@@ -149,7 +149,7 @@ def examine(blocks: Blocks, codes: DType, place: Locate) -> Findings:
     if suspects.any():
         rows, numbers = np.nonzero(suspects)
         for kind, failed in _test_blocks(blocks.where(suspects), codes).items():
-            _note(found, Fault("block", kind), place, rows[failed], numbers[failed])
+            _note(found, Defect("block", kind), place, rows[failed], numbers[failed])
     return found
 
 
@@ -192,7 +192,7 @@ def _test_rows(rows: Blocks, codes: DType) -> dict[str, Mask]:
     return _test_blocks(rows, codes) | {UNRELATED: beyond_rounding & flat & significant}
 
 
-def _note(found: Findings, fault: Fault, place: Locate, rows: NDArray[np.intp], blocks: NDArray[np.intp]) -> None:
+def _note(found: Findings, defect: Defect, place: Locate, rows: NDArray[np.intp], blocks: NDArray[np.intp]) -> None:
     if len(rows):
-        found.counts[fault] = len(rows)
-        found.first[fault] = place(int(rows[0]), int(blocks[0]))
+        found.counts[defect] = len(rows)
+        found.first[defect] = place(int(rows[0]), int(blocks[0]))

@@ -8,7 +8,7 @@ from functools import partial
 from fp8q._executor import packing
 from fp8q._executor.actions import Chunk, MeasureError
 from fp8q._kernels.interface import Coded, ErrorStats, Kernels
-from fp8q._verification.blocks import Findings, Place, examine, suspect_rows
+from fp8q._verification.blocks import Findings, Position, examine, suspect_rows
 from fp8q._verification.decoding import Rows, decode_blocks
 from fp8q._verification.groups import gain_by_scale
 from fp8q._verification.rescaling import Rescaling
@@ -77,7 +77,7 @@ class Examine(MeasureError):
             self.log.add(name, examine(blocks, coded.dtype, partial(self._place, coded, chunk.first + rows)))
         return errors.stats
 
-    def _place(self, coded: Coded, rows: Rows, row: int, block: int) -> Place:
+    def _place(self, coded: Coded, rows: Rows, row: int, block: int) -> Position:
         order, edges = coded.groups(self.part.columns)
         column = edges[block] if order is None or not block else order[edges[block]]
-        return Place(self.part.expert, self.part.first_row + int(rows[row]), int(column))
+        return Position(self.part.expert, self.part.first_row + int(rows[row]), int(column))

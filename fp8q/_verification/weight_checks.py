@@ -6,7 +6,7 @@ from math import prod, sqrt
 from fp8q._kernels.interface import ErrorStats
 from fp8q._planning.plan import Gptq
 from fp8q._text import counted, listed
-from fp8q._verification.blocks import Findings, Place
+from fp8q._verification.blocks import Findings, Position
 from fp8q._verification.limits import least_sqnr_db, limits_for
 from fp8q._verification.provenance import Record
 from fp8q._weights import Quantized
@@ -100,7 +100,7 @@ def _damage(weight: Quantized, stats: ErrorStats, found: Findings) -> str | None
     return ", and ".join(faults) or None
 
 
-def _describe(weight: Quantized, place: Place) -> str:
+def _describe(weight: Quantized, place: Position) -> str:
     """A place in a weight, in words. Its row and column are those of the stored codes."""
     expert = f"expert {place.matrix}, " if len(weight.shape) > 2 else ""
     column = f", column {place.column}" if place.column else ""

@@ -73,7 +73,7 @@ def about_losses(output: Path) -> list[str]:
     """A notice of the files that someone has added to an earlier output or edited in it, if there are any."""
     if not entries(output):
         return []
-    from fp8q._output.manifest_reading import read_manifest  # only --overwrite needs msgspec
+    from fp8q._output.manifest_reading import read_manifest  # only --overwrite reads a manifest
 
     folder = LocalFolder(output)
     try:

@@ -49,11 +49,12 @@ class Native(Format):
         return Module(module_name(weight_name), tensors)
 
     def metadata(self, weights: Iterable[Weight]) -> dict[str, str]:
-        entries = [
-            f"{encode_basestring_ascii(w.name)}:{_description(w.encoding.scheme, w.dtype, w.shape, w.transposed)}"
-            for w in weights
-            if isinstance(w, Quantized)
-        ]
+        entries = []
+        for weight in weights:
+            if isinstance(weight, Quantized):
+                scheme = weight.encoding.scheme
+                description = _description(scheme.name, scheme.block, weight.dtype, weight.shape, weight.transposed)
+                entries.append(f"{encode_basestring_ascii(weight.name)}:{description}")
         text = f'{{"format_version":{_VERSION},"weights":{{{",".join(entries)}}}}}'
         return {HEADER_KEY: text} if entries else {}
 
@@ -66,9 +67,9 @@ class Native(Format):
 
 
 @lru_cache(maxsize=1024)
-def _description(scheme: Scheme, dtype: str, shape: tuple[int, ...], transposed: bool) -> str:
+def _description(scheme: str, block: tuple[int, int], dtype: str, shape: tuple[int, ...], transposed: bool) -> str:
     """A weight's entry in the header, as JSON. Most of a model's weights share a few."""
-    fields = {"scheme": scheme.name, "block": scheme.block, "dtype": dtype, "shape": shape, "transposed": transposed}
+    fields = {"scheme": scheme, "block": block, "dtype": dtype, "shape": shape, "transposed": transposed}
     return json.dumps(fields, separators=(",", ":"))
 
 

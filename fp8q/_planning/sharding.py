@@ -50,13 +50,20 @@ def place(
             f"{source.folder.label}: it already has a tensor {name}, so it looks partly quantized. "
             "Start from the unquantized model, or --skip that tensor's weight."
         )
-    carried_scales = {scale.origin.tensor.name for step in steps for scale in step.scales if scale.origin}
-    notices = replace(model, auxiliary=[name for name in model.auxiliary if name not in carried_scales]).notices
+    notices = _without_carried_scales(model, steps).notices
     plan = Plan(source, format, steps, shards, None if single else index, None if single else config, notices)
     _replace_side_files(plan, model, declared)
     _check_pieces(plan)
     _check_readable(plan)
     return plan
+
+
+def _without_carried_scales(model: Model, steps: list[Step]) -> Model:
+    """The model with only those auxiliary tensors that the output leaves out."""
+    if not model.auxiliary:
+        return model
+    carried = {scale.origin.tensor.name for step in steps for scale in step.scales if scale.origin}
+    return replace(model, auxiliary=[name for name in model.auxiliary if name not in carried])
 
 
 def _replace_side_files(plan: Plan, model: Model, declared: dict[str, Any] | None) -> None:

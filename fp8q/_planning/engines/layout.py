@@ -1,6 +1,6 @@
 """What a plan's config has to tell loaders: which modules are quantized and which are not, under every name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain
 
 from fp8q._checkpoint.checkpoint import Checkpoint
@@ -12,6 +12,7 @@ from fp8q._planning.engines.builds import Build, engine_names, expert_names
 from fp8q._planning.engines.tables import unwrapped
 from fp8q._planning.model.decisions import Decision, group_schemes, leading_scheme
 from fp8q._planning.model.selection import HEAD, TOWER
+from fp8q._schemes import Scheme
 from fp8q._weights import Quantized, Weight
 
 _USUAL_HEAD = "lm_head"
@@ -24,30 +25,25 @@ def describe_layout(
     decisions: list[Decision], targets: list[Weight], source: Checkpoint, builds: list[Build], pow2: bool
 ) -> Layout:
     loader = loader_rules(source.config)
-    groups = group_schemes(decisions)
-    schemes = dict.fromkeys(filter(None, [leading_scheme(decisions), *groups]))
+    groups, leading = group_schemes(decisions), leading_scheme(decisions)
     stacks = {target.name: target for target in targets if len(target.shape) == 3 and isinstance(target, Quantized)}
-    aliases = {scheme: engine_names(groups[scheme], builds) for scheme in schemes}
-    quantized = {
-        scheme: dict.fromkeys(chain(_all_names(_quantized_modules(groups[scheme], stacks), loader), aliases[scheme]))
-        for scheme in schemes
-    }
-
-    def unquantized(names: Iterable[str]) -> dict[str, None]:
-        return dict.fromkeys(name for name in names if not any(name in taken for taken in quantized.values()))
+    quantized: dict[Scheme, dict[str, None]] = {}  # ordered sets of names
+    aliases: list[str] = []  # the serving engines' names for the quantized modules
+    for scheme in sorted(groups, key=lambda scheme: scheme != leading):
+        modules = _all_names(_quantized_modules(groups[scheme], stacks), loader)
+        in_engines = engine_names(groups[scheme], builds)
+        quantized[scheme] = dict.fromkeys(chain(modules, in_engines))
+        aliases += in_engines
+    heads = list(dict.fromkeys(_all_names((d.module for d in decisions if d.keep is HEAD and d.scheme), loader)))
 
     kept = [decision for decision in decisions if decision.scheme is None]
-    heads = list(dict.fromkeys(_all_names((d.module for d in decisions if d.keep is HEAD and d.scheme), loader)))
-    kept_modules = _all_names((name for decision in kept for name in _kept_modules(decision, loader)), loader)
-    kept_aliases = engine_names([decision for decision in kept if decision.keep is not TOWER], builds)
-    kept_aliases = _unlike(kept_aliases, chain.from_iterable(aliases.values()))
-    dense = unquantized([*_unseen(loader, heads), *kept_modules, *kept_aliases])
+    dense = _unlisted(chain(_unseen(loader, heads), _kept_names(kept, loader, builds, aliases)), *quantized.values())
     # A pattern for a tower's `qkv_proj` might match a name in the language model that the tables lack.
-    towers = unquantized(engine_names([decision for decision in kept if decision.keep is TOWER], builds))
+    towers = engine_names([decision for decision in kept if decision.keep is TOWER], builds)
     return Layout(
         quantized={scheme: list(names) for scheme, names in quantized.items()},
-        dense=list(dense),
-        exact_dense=[name for name in towers if name not in dense],
+        dense=dense,
+        exact_dense=_unlisted(towers, set(dense), *quantized.values()),
         heads=heads,
         pow2=pow2,
         bypasses_forward=bypasses_forward(source),
@@ -64,11 +60,21 @@ def _quantized_modules(decisions: list[Decision], stacks: Mapping[str, Quantized
         yield decision.set_name  # engines ask about a fused set, or a layer's experts, under one name
 
 
-def _unlike(dense: list[str], quantized: Iterable[str]) -> list[str]:
-    """Those of the dense modules' names that are not a quantized one's under another wrapper."""
-    leaves = {name.rpartition(".")[2] for name in dense}
-    taken = {unwrapped(name) for name in quantized if name.rpartition(".")[2] in leaves}
-    return [name for name in dense if unwrapped(name) not in taken]
+def _kept_names(kept: list[Decision], loader: LoaderRules, builds: list[Build], aliases: list[str]) -> Iterator[str]:
+    """The unquantized modules' names: on disk, in transformers and, except for towers, in the serving engines.
+
+    An engine's name is left out if it is one of the quantized modules' `aliases` under another wrapper.
+    """
+    yield from _all_names((name for decision in kept for name in _kept_modules(decision, loader)), loader)
+    names = engine_names([decision for decision in kept if decision.keep is not TOWER], builds)
+    leaves = {name.rpartition(".")[2] for name in names}
+    taken = {unwrapped(alias) for alias in aliases if alias.rpartition(".")[2] in leaves}
+    yield from (name for name in names if unwrapped(name) not in taken)
+
+
+def _unlisted(names: Iterable[str], *lists: Container[str]) -> list[str]:
+    """The names that are in none of the lists, each once."""
+    return [name for name in dict.fromkeys(names) if not any(name in listed for listed in lists)]
 
 
 def bypasses_forward(source: Checkpoint) -> bool:

@@ -1,9 +1,18 @@
-"""What a release wrote opens in every later one. The files under `released` are never regenerated."""
+"""What a release wrote opens in every later one. The files under `released` are never regenerated.
+
+`1` is from release 0.1.0. `0.2.0` has what that release added, from a one-layer mixture of experts:
+
+- `calibrated` has GPTQ, smoothing, input and KV cache scales, split experts, the figures of `eval` and a card.
+- `modelopt` is its conversion to that format.
+- `int4` has one rounded weight.
+"""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import fp8q
 from fp8q._output.checksum import PIECE_BYTES, piece_rows
@@ -11,6 +20,7 @@ from tests import reference
 from tests.models import raw, stored
 
 VERSION_1 = Path(__file__).with_name("released") / "1"
+RELEASE_0_2 = VERSION_1.with_name("0.2.0")
 
 
 @pytest.mark.parametrize("name", ["native", "compressed-tensors"])
@@ -36,3 +46,61 @@ def test_a_version_1_importance_file_still_weights_the_search(tmp_path):
 def test_pieces_are_cut_as_version_1_checksums_assume():
     assert PIECE_BYTES == 16_777_216
     assert [piece_rows(14336, 1), piece_rows(14336, 128), piece_rows(2**20, 128)] == [585, 512, 128]
+
+
+def recorded(name):
+    return json.loads((RELEASE_0_2 / name / "fp8q-manifest.json").read_text())
+
+
+def smoothed(weights, folds):
+    """The weights with the manifest's folds applied, as the manual describes them."""
+    for fold in folds:
+        factors = torch.tensor([2.0 ** (int(digit) - 3) for digit in fold["exponents"]])
+        for name, axis in fold["divided"].items():
+            weights[name].movedim(axis, -1)[..., -len(factors) :] /= factors
+        for name, axis in fold["multiplied"].items():
+            weights[name].movedim(axis, -1).mul_(factors)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("name", "methods"),
+    [("calibrated", {"gptq", "smooth", "copy"}), ("modelopt", {"repack", "copy"}), ("int4", {"round", "copy"})],
+)
+def test_a_0_2_output_verifies_by_its_methods(name, methods):
+    result = fp8q.verify(RELEASE_0_2 / name)
+    assert result.problems == [] and result.checksums > 10
+    assert {tensor.method for tensor in result.tensors + result.kept} == methods
+    assert fp8q.verify(RELEASE_0_2 / name, RELEASE_0_2 / "source").problems == []
+
+
+@pytest.mark.parametrize(("name", "made_as"), [("calibrated",) * 2, ("modelopt", "calibrated"), ("int4",) * 2])
+def test_a_0_2_output_loads_as_it_was_measured(name, made_as):
+    manifest, loaded = recorded(made_as), fp8q.load(RELEASE_0_2 / name, "float32")
+    original = {key: tensor.float() for key, tensor in stored(RELEASE_0_2 / "source").items()}
+    original = smoothed(original, manifest.get("smoothing", []))
+    assert set(loaded) == set(original)
+    for row in manifest["tensors"]:
+        before, after = original[row["name"]], loaded[row["name"]]
+        if row["scheme"]:
+            assert reference.sqnr_db(before, after) == pytest.approx(row["sqnr_db"], abs=0.01)
+        else:
+            assert raw(before) == raw(after)
+
+
+def test_a_0_2_output_keeps_its_activation_scales_through_a_conversion(tmp_path):
+    result = fp8q.quantize(RELEASE_0_2 / "modelopt", tmp_path / "out", format="compressed-tensors")
+    before, after = stored(RELEASE_0_2 / "calibrated"), stored(tmp_path / "out")
+    scales = [name for name in before if name.endswith((".input_global_scale", ".k_scale", ".v_scale"))]
+    assert len(scales) == 12 and result.calibration is None
+    for name in scales:
+        assert after[name].item() == pytest.approx(before[name].item(), rel=2**-22)
+
+
+def test_a_0_2_card_is_rewritten_in_place_with_its_evaluation(tmp_path):
+    folder = shutil.copytree(RELEASE_0_2 / "calibrated", tmp_path / "renamed")
+    [figures] = json.loads((folder / "fp8q-eval.json").read_text())["evaluations"]
+    assert fp8q.card(folder).evaluations == 1
+    text = (folder / "README.md").read_text()
+    assert "# renamed" in text and "# calibrated" not in text
+    assert text.count(f"| {figures['served_kl']:.4g} |") == 1

@@ -23,10 +23,15 @@ from fp8q._schemes import SCHEMES
 FP8Q = [sys.executable, "-m", "fp8q"]
 FLOOR = [sys.executable, Path(__file__).with_name("io_floor.py")]
 PEER_PRESETS = {"fp8-row": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK", "mxfp8": "MXFP8"}
-PEER_IMPORT = "import sys; from llmcompressor import model_free_ptq"
-PEER_CALL = (
-    "model_free_ptq(*sys.argv[1:4], ignore=['lm_head', 'model.embed_tokens'], max_workers=4, device=sys.argv[4])"
-)
+PEER = """
+import pathlib, sys, time
+from llmcompressor import model_free_ptq
+
+model, output, preset, device, seconds = sys.argv[1:]
+start = time.perf_counter()
+model_free_ptq(model, output, preset, ignore=["lm_head", "model.embed_tokens"], max_workers=4, device=device)
+pathlib.Path(seconds).write_text(str(time.perf_counter() - start))
+"""
 
 
 class Bench:
@@ -93,7 +98,7 @@ class Bench:
     def race(self) -> None:
         self.time("floor", [*FLOOR, self.model, self.output])
         self.time("floor, synced", [*FLOOR, self.model, self.output, "sync"])
-        for scheme in PEER_PRESETS:
+        for scheme in self.arguments.schemes:
             for device in self.devices:
                 self.time(f"{scheme}, {device}", self.quantize("-s", scheme, "--device", device, "--no-fsync"))
             self.time(f"{scheme}, verify", [*FP8Q, "verify", self.output], before=os.sync)
@@ -101,12 +106,14 @@ class Bench:
 
     def peer(self) -> None:
         python, device = self.arguments.peer_python, self.devices[:2][-1]
-        if subprocess.run([python, "-c", PEER_IMPORT], capture_output=True).returncode:
+        # This import also brings its files into the page cache.
+        if subprocess.run([python, "-c", "import llmcompressor"], capture_output=True).returncode:
             return print("llm-compressor: not run, since it is not installed")
-        self.time("llm-compressor, imports alone", [python, "-c", PEER_IMPORT], repeats=1)
-        for scheme, preset in PEER_PRESETS.items():
-            command = [python, "-c", f"{PEER_IMPORT}; {PEER_CALL}", self.model, self.output, preset, device]
-            self.time(f"llm-compressor, {scheme}, {device}", command, repeats=1)
+        seconds = self.scratch / "seconds"
+        for scheme in self.arguments.schemes:
+            label, preset = f"llm-compressor, {scheme}, {device}", PEER_PRESETS[scheme]
+            self.time(label, [python, "-c", PEER, self.model, self.output, preset, device, seconds], repeats=1)
+            print(f"{label + ', without imports':<52}{float(seconds.read_text()):7.2f} s", flush=True)
         return None
 
     def schemes(self) -> None:
@@ -143,6 +150,7 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, default=4096, help="the hidden size; the other sides follow it")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--schemes", nargs="+", choices=PEER_PRESETS, default=PEER_PRESETS, help="for race and peer")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(fp8q.__file__).parent, quiet=2)  # as `pip install` does

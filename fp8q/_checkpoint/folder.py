@@ -6,11 +6,11 @@ import re
 import stat
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Protocol
 
+import msgspec
 import xxhash
 
 from fp8q._checkpoint.disk import absolute
@@ -143,10 +143,9 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # unlike mtime, ctime cannot be set back
 
 
-@dataclass
-class _Listing:
-    files: dict[str, os.stat_result] = field(default_factory=dict)
-    unlisted: dict[str, str] = field(default_factory=dict)
+class _Listing(msgspec.Struct):
+    files: dict[str, os.stat_result] = {}
+    unlisted: dict[str, str] = {}
 
     def add_file(self, path: Path, name: str) -> None:
         """Pipes and devices are passed over. A dangling link is listed, so that reading it fails by name."""

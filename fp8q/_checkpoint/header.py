@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import lru_cache
 from math import isfinite, prod
 from operator import attrgetter
@@ -50,12 +49,11 @@ class Tensor(msgspec.Struct, gc=False):
         return Tensor(self.name, dtype, self.shape, self.file, self.offset)
 
 
-@dataclass
-class Shard:
+class Shard(msgspec.Struct):
     name: str
     tensors: list[Tensor]  # in file order
     size: int
-    metadata: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str] = {}
     header: bytes = b""  # kept only for a shard that is to be written
 
 

@@ -1,9 +1,9 @@
 """Importance files: for each linear, the mean square of every input column, as safetensors."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -42,8 +42,7 @@ def is_importance_file(path: Path) -> bool:
         return False
 
 
-@dataclass
-class Importance:
+class Importance(msgspec.Struct):
     folder: LocalFolder
     tensors: dict[str, Tensor]  # by weight name: [inputs], or [experts, inputs] for a stack
     digest: str

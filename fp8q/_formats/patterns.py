@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -34,6 +33,8 @@ def first_matches(lists: Sequence[Sequence[str]], names: Collection[str]) -> dic
     """For each name whose start some pattern matches, the number of the first list that holds such a pattern."""
     if not (names and any(lists)):
         return {}
+    import subprocess  # few runs need it
+
     seconds = _PATIENCE_SECONDS + _SECONDS_PER_NAME * len(names)
     request = json.dumps([seconds, [_combined(patterns) for patterns in lists], list(names)])
     done = subprocess.run([sys.executable, "-I", "-S", "-c", _MATCHER], input=request.encode(), capture_output=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -57,8 +56,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     stored: Sequence[Extent]
 
 
-@dataclass
-class Manifest:
+class Manifest(msgspec.Struct):
     format: str | None  # None for dequantized weights
     options: dict[str, Any]
     source: dict[str, str]
@@ -70,8 +68,8 @@ class Manifest:
     arguments: dict[str, Any] | None = None  # the options as `quantize` was given them, without local paths
     sqnr_db: float | None = None  # of all the quantized weights
     source_bytes: int | None = None  # of its safetensors files
-    smoothing: list[Fold] = field(default_factory=list)  # the tensors were made from the source with these applied
-    source_smoothing: list[Fold] = field(default_factory=list)  # what earlier runs had applied to the source
+    smoothing: list[Fold] = []  # the tensors were made from the source with these applied
+    source_smoothing: list[Fold] = []  # what earlier runs had applied to the source
     version: str = VERSION  # of the fp8q that wrote it
 
     @property

@@ -20,9 +20,9 @@ import shutil
 import stat
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from fp8q._checkpoint.disk import check_file_system, check_space, sync, unwritable
@@ -33,8 +33,7 @@ from fp8q._output.lock import Lock
 from fp8q._output.replacing import GIT_FILES, STAGING_SUFFIX, check_replaceable, entries
 
 
-@dataclass(frozen=True)
-class StagedFiles:
+class StagedFiles(msgspec.Struct, frozen=True):
     """The output's files while they are being written. A run that has lost its lock is given no path."""
 
     folder: Path

@@ -1,6 +1,5 @@
 """The options that decide an output's bytes, checked and spelled one way."""
 
-import difflib
 import fnmatch
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -234,6 +233,8 @@ def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
 
 
 def _nearest(glob: str, names: Collection[str]) -> list[str]:
+    import difflib
+
     wanted = module_name(glob).strip("*.")
     depth = wanted.count(".") + 1
 

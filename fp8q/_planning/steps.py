@@ -1,8 +1,9 @@
 """From a weight's decision to its step: the tensors that it becomes, and how their values are made."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from fp8q._checkpoint.config import Config
 from fp8q._checkpoint.header import Tensor
@@ -73,8 +74,7 @@ class _Template:
         return Step(weight, target, self._method, decision.reason, decision.joined)
 
 
-@dataclass
-class _StepMaker:
+class _StepMaker(msgspec.Struct):
     format: Format
     config: Config
     choices: Choices

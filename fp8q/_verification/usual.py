@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 from typing import NamedTuple
+
+import msgspec
 
 from fp8q._dtypes import E2M1, E4M3, E8M0, INT4, INT8, DType
 from fp8q._planning.plan import Gptq
@@ -39,8 +39,7 @@ _USUAL = (
 )
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(msgspec.Struct, frozen=True, dict=True):
     """The tensors that share a scheme and were, or were not, calibrated."""
 
     scheme: str
@@ -49,7 +48,8 @@ class Verdict:
 
     @cached_property
     def median_db(self) -> float:
-        return median(tensor.sqnr_db or 0 for tensor in self.tensors)
+        ranked = sorted(tensor.sqnr_db or 0 for tensor in self.tensors)  # importing `statistics` would take 2 ms
+        return (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
 
     @property
     def usual(self) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ It is never trusted alone: a piece counts only if its line is whole and the stag
 import json
 import os
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from io import FileIO
 from typing import NamedTuple
@@ -34,8 +34,7 @@ class _Claim(NamedTuple):
     checksums: list[str]
 
 
-@dataclass
-class Resumable:
+class Resumable(msgspec.Struct):
     """An executor's runs, each with a journal for every staged file."""
 
     executor: Executor

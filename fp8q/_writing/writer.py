@@ -4,10 +4,11 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
 from typing import BinaryIO, NamedTuple
+
+import msgspec
 
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
@@ -30,13 +31,12 @@ from fp8q._writing.writeback import Writeback
 _CONSTANT_ROLES = {role for role, cut in CUTS.items() if cut is Cut.CONSTANT}
 
 
-@dataclass
-class Written:
-    weights: dict[str, Result] = field(default_factory=dict)
-    files: dict[str, Extent] = field(default_factory=dict)  # shards' headers, and other files
+class Written(msgspec.Struct):
+    weights: dict[str, Result] = {}
+    files: dict[str, Extent] = {}  # shards' headers, and other files
     resumed: int = 0  # the source's bytes that an earlier run had done
-    devices: Counter[str] = field(default_factory=Counter)  # bytes computed on each
-    notices: list[str] = field(default_factory=list)
+    devices: Counter[str] = msgspec.field(default_factory=Counter)  # bytes computed on each
+    notices: list[str] = []
 
     def add(self, other: "Written") -> None:
         self.weights |= other.weights

@@ -33,7 +33,7 @@ def test_a_run_whose_kernels_are_cached_imports_no_compiler(source, tmp_path):
     fp8q.quantize(source, tmp_path / "first", device="cpu")
     modules = imported_by("quantize", source, "--device", "cpu")
     assert "fp8q._kernels.cpu.machine_code" in modules
-    assert not modules & {"numba", "torch", "triton", "huggingface_hub"}
+    assert not modules & {"numba", "torch", "triton", "huggingface_hub", "subprocess", "statistics"}
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
         assert "llvmlite.binding" not in modules
 

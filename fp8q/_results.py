@@ -1,9 +1,16 @@
 """What the commands return. `--json` prints these same fields."""
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from math import nan
+from typing import Any
 
 DEQUANTIZED = "dequantized"  # the reason given for a tensor that `dequantize` restored
+
+
+def _unpickle(result: Any, state: dict[str, Any]) -> None:
+    """Fill in the fields that an earlier release's pickle lacks. A class needs this if it has a `default_factory`."""
+    empty = {each.name: each.default_factory() for each in fields(result) if each.default_factory is not MISSING}
+    vars(result).update(empty | state)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ class Conversion:
     mix: Mix | None = None
     kv_cache: str | None = None  # "fp8" if the output has scales for its KV cache
 
+    __setstate__ = _unpickle
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -152,6 +161,8 @@ class Evaluation:
     rounded: list[str] = field(default_factory=list)  # besides the weights: "activations" and "KV cache"
     ok: bool = True  # False if `served_kl` is above `max_kl`
     problems: list[str] = field(default_factory=list)
+
+    __setstate__ = _unpickle
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@
 """
 
 import json
+import pickle
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,29 @@ def test_a_version_1_importance_file_still_weights_the_search(tmp_path):
 def test_pieces_are_cut_as_version_1_checksums_assume():
     assert PIECE_BYTES == 16_777_216
     assert [piece_rows(14336, 1), piece_rows(14336, 128), piece_rows(2**20, 128)] == [585, 512, 128]
+
+
+# The fields of each result in release 0.1.0, in their order.
+FIELDS_0_1 = {
+    "Calibration": "output source tokens covered uncovered device seconds notices",
+    "Conversion": "output format architecture dry_run input_bytes output_bytes sqnr_db tensor_parallel engines devices "
+    "resumed_bytes seconds notices tensors",
+    "Evaluation": "output source format kl top1_agreement perplexity source_perplexity tokens device seconds notices",
+    "Inspection": "source format schemes bytes weights bits_per_weight tensor_parallel engines problems notices "
+    "tensors",
+    "TensorReport": "name shape scheme reason input_bytes output_bytes sqnr_db max_abs_error",
+    "Verification": "ok problems output source format checksums sqnr_db max_abs_error input_bytes output_bytes seconds "
+    "notices tensors kept",
+}
+
+
+@pytest.mark.parametrize("name", FIELDS_0_1)
+def test_a_result_that_0_1_pickled_has_every_field(name):
+    result_class, names = getattr(fp8q, name), FIELDS_0_1[name].split()
+    earlier = object.__new__(result_class)
+    vars(earlier).update(zip(names, names, strict=True))
+    restored = pickle.loads(pickle.dumps(earlier))
+    assert asdict(restored) == asdict(result_class(*names))
 
 
 def recorded(name):

@@ -8,7 +8,7 @@ import torch
 from fp8q._checkpoint.checkpoint import Location
 from fp8q._errors import ArgumentError, only_own_errors
 from fp8q._in_memory.layout import find_layout
-from fp8q._in_memory.stream import Pass, check_pair
+from fp8q._in_memory.stream import StreamQuantizer, check_pair
 
 
 def quantize_tensors(
@@ -29,14 +29,14 @@ def quantize_tensors(
     if hasattr(named_tensors, "__getitem__"):  # a container can be read twice, so a wrong one is refused at once
         for pair in islice(pairs, 1):
             check_pair(pair)
-    return _results(pairs, Pass(find_layout(like), allow_missing_mtp))
+    return _results(pairs, StreamQuantizer(find_layout(like), allow_missing_mtp))
 
 
-def _results(pairs: Iterable[object], current: Pass) -> Iterator[tuple[str, torch.Tensor]]:
+def _results(pairs: Iterable[object], quantizer: StreamQuantizer) -> Iterator[tuple[str, torch.Tensor]]:
     for pair in pairs:  # what the caller's iterator raises is the caller's own, and passes through
         with only_own_errors():
-            complete = current.add(pair)
+            complete = quantizer.add(pair)
         yield from complete
     with only_own_errors():
-        complete = current.finish()
+        complete = quantizer.finish()
     yield from complete

@@ -16,7 +16,7 @@ _ACTIVATION_SCALES = (".act.scales", ".act_fn.scales", ".gelu_impl.scales", ".ac
 _PACKING = in_words(INT4)._replace(along="outputs", inputs_first=True, order=(0, 2, 4, 6, 1, 3, 5, 7))
 
 
-class Awq(ReadOnlyFormat):
+class AutoAwq(ReadOnlyFormat):
     name = "awq"
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:

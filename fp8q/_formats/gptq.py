@@ -19,7 +19,7 @@ _MOST_REQUESTS = 8  # for zero points on the Hub
 _PLAIN_BYTES = {4: bytes(byte for byte in range(0xF0) if byte & 0xF != 0xF), 8: bytes(range(0xFF))}
 
 
-class Gptq(ReadOnlyFormat):
+class AutoGptq(ReadOnlyFormat):
     name = "gptq"
 
     def reader(self, checkpoint: Checkpoint) -> Reader | None:

@@ -35,7 +35,7 @@ class Expected(NamedTuple):
     fused_set: str
 
 
-class Layout:
+class ReleaseLayout:
     def __init__(self, release: Release) -> None:
         if scales := next(iter(release.scales.values()), None):
             raise UsageError(
@@ -75,14 +75,14 @@ class Layout:
         return Expected(target, torch_dtype(dense_target(target)), quantizer, step.fused_set)
 
 
-def find_layout(like: Location) -> Layout:
+def find_layout(like: Location) -> ReleaseLayout:
     """A local release is read again once any of its files has changed. A Hub id stays at the commit that it had."""
     return _read_layout(like if isinstance(like, str) else Path(like), _identity(like))
 
 
 @lru_cache(maxsize=4)  # a large model's layout takes hundreds of megabytes
-def _read_layout(like: str | Path, identity: Hashable) -> Layout:
-    return Layout(open_release(like))
+def _read_layout(like: str | Path, identity: Hashable) -> ReleaseLayout:
+    return ReleaseLayout(open_release(like))
 
 
 def _identity(like: Location) -> Hashable:

@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 
 from fp8q._errors import UsageError
-from fp8q._in_memory.layout import Layout
+from fp8q._in_memory.layout import ReleaseLayout
 from fp8q._in_memory.stacks import Unstacker
 from fp8q._in_memory.weights import Pair
 
@@ -18,7 +18,7 @@ _MOST_COMPARED = 2000  # difflib is slow
 class Renamer:
     """It serves one pass, since a stack may have to wait for the next."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ReleaseLayout) -> None:
         self._layout = layout
         self._unstacker = Unstacker(layout.expected, layout.release.config)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8q._errors import ArgumentError, DeviceError, UsageError
-from fp8q._in_memory.layout import Expected, Layout
+from fp8q._in_memory.layout import Expected, ReleaseLayout
 from fp8q._in_memory.names import Renamer
 from fp8q._in_memory.weights import Pair, WeightQuantizer
 from fp8q._ops.library import find_amaxes
@@ -34,10 +34,10 @@ class _FusedSet:
     waiting: list[_Waiting] = field(default_factory=list)
 
 
-class Pass:
-    """No tensor that is passed in is needed after `add` returns, so its memory may be used again."""
+class StreamQuantizer:
+    """Quantizes tensors as they come. None is needed after `add` returns, so the caller may reuse its memory."""
 
-    def __init__(self, layout: Layout, allow_missing_mtp: bool) -> None:
+    def __init__(self, layout: ReleaseLayout, allow_missing_mtp: bool) -> None:
         self._layout, self._label = layout, layout.release.label
         self._allow_missing_mtp = allow_missing_mtp
         self._renamer = Renamer(layout)

@@ -25,7 +25,7 @@ class Loader:
                 meta = self.meta_tensors[name]
                 shape = (len(experts), *meta.shape[1:]) if experts else meta.shape
                 values[name] = torch.empty(shape, dtype=meta.dtype, device=self._device)
-                for weight in self._map.conversion(name).patterns:
+                for weight in self._map.group(name).patterns:
                     if where := self.slice_of(weight, experts):
                         views.setdefault(weight, []).append(where.of(values[name]))
             elif name not in values:
@@ -42,9 +42,9 @@ class Loader:
 
     def convert(self, parameter: str, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Run transformers' conversion for this parameter, on the `given` weights and the checkpoint's others."""
-        conversion = self._map.conversion(parameter)
-        weights = dict(self.read(name for name in conversion.patterns if name not in given))
-        converted = conversion.apply({**weights, **given}, self._model)
+        group = self._map.group(parameter)
+        weights = dict(self.read(name for name in group.patterns if name not in given))
+        converted = group.apply({**weights, **given}, self._model)
         converted[parameter] = converted[self._map.origin(parameter)]
         return {
             name: value.to(self.meta_tensors[name].dtype).contiguous()
@@ -54,7 +54,7 @@ class Loader:
 
     def is_sliced(self, parameter: str) -> bool:
         """Whether each weight that makes up this parameter is a view of the parameter."""
-        first = next(iter(self._map.conversion(parameter).patterns))
+        first = next(iter(self._map.group(parameter).patterns))
         return self._map.places[first].slice is not None
 
     def is_divisible(self, parameter: str) -> bool:
@@ -62,7 +62,7 @@ class Loader:
         meta = self.meta_tensors[parameter]
         if meta.ndim != 3 or not self.is_sliced(parameter):
             return False
-        places = (self._map.places[weight] for weight in self._map.conversion(parameter).patterns)
+        places = (self._map.places[weight] for weight in self._map.group(parameter).patterns)
         whole_axis = len(meta), meta.stride(0)
         return all(
             place.expert is not None or (place.slice and (place.slice.shape[0], place.slice.strides[0]) == whole_axis)

@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Conversion:
+class WeightGroup:
     """Some weights, and the parameters that they become."""
 
     name: str  # of the first parameter
@@ -63,7 +63,7 @@ class Conversion:
 
 
 class WeightMap:
-    """`places` has every weight that the model uses, and `conversions` every parameter that the weights fill.
+    """`places` has every weight that the model uses, and `groups` every parameter that the weights fill.
 
     `unfit` names the parameters for which the checkpoint has nothing, or something of another shape.
     """
@@ -72,48 +72,48 @@ class WeightMap:
         needed = model.state_dict()
         meta_tensors = {weight.name: torch.empty(weight.shape, device="meta") for weight in weights}
         self.places: dict[str, Place] = {}
-        self.conversions: dict[str, Conversion] = {}
-        for conversion in _match(model, meta_tensors, needed):
+        self.groups: dict[str, WeightGroup] = {}
+        for group in _match(model, meta_tensors, needed):
             try:
-                converted = conversion.apply(meta_tensors, model)
+                converted = group.apply(meta_tensors, model)
             except RuntimeError:  # their shapes cannot be stacked or joined
                 continue
-            conversion.shapes = {name: tuple(value.shape) for name, value in converted.items() if name in needed}
-            if conversion.shapes:
-                self.conversions |= dict.fromkeys(conversion.shapes, conversion)
-                self.places |= _places(conversion, meta_tensors)
-        self._origins = _tied_origins(model, self.conversions)
+            group.shapes = {name: tuple(value.shape) for name, value in converted.items() if name in needed}
+            if group.shapes:
+                self.groups |= dict.fromkeys(group.shapes, group)
+                self.places |= _places(group, meta_tensors)
+        self._origins = _tied_origins(model, self.groups)
         self.unfit = sorted(name for name, value in needed.items() if self._shape(name) != tuple(value.shape))
 
     def origin(self, parameter: str) -> str:
         """The parameter that this one is tied to, if it has no weights of its own; otherwise itself."""
         return self._origins.get(parameter, parameter)
 
-    def conversion(self, parameter: str) -> Conversion:
-        return self.conversions[self.origin(parameter)]
+    def group(self, parameter: str) -> WeightGroup:
+        return self.groups[self.origin(parameter)]
 
     def _shape(self, parameter: str) -> tuple[int, ...] | None:
         origin = self.origin(parameter)
-        return self.conversions[origin].shapes[origin] if origin in self.conversions else None
+        return self.groups[origin].shapes[origin] if origin in self.groups else None
 
 
-def _match(model: Any, weights: Iterable[str], needed: dict[str, torch.Tensor]) -> list[Conversion]:
+def _match(model: Any, weights: Iterable[str], needed: dict[str, torch.Tensor]) -> list[WeightGroup]:
     """Group the weights as `convert_and_load_state_dict_in_model` does."""
     rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found: dict[str, Conversion] = {}
+    found: dict[str, WeightGroup] = {}
     for weight in sorted(weights, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(weight, renamings, converters, prefix, needed)
         if name not in needed and weight in needed:
             name, pattern = weight, None
         if name in needed and (pattern or name not in found):
-            found.setdefault(name, Conversion(name, by_pattern.get(pattern))).patterns[weight] = pattern
+            found.setdefault(name, WeightGroup(name, by_pattern.get(pattern))).patterns[weight] = pattern
     return list(found.values())
 
 
-def _tied_origins(model: Any, filled: Mapping[str, Conversion]) -> dict[str, str]:
+def _tied_origins(model: Any, filled: Mapping[str, WeightGroup]) -> dict[str, str]:
     """For each tied parameter that the checkpoint lacks, the member of its set that the checkpoint holds."""
     sets: dict[str, list[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
@@ -125,15 +125,15 @@ def _tied_origins(model: Any, filled: Mapping[str, Conversion]) -> dict[str, str
     return origins
 
 
-def _places(conversion: Conversion, meta_tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
-    parameters = tuple(conversion.shapes)
-    operations = conversion.converter.operations if conversion.converter else []
+def _places(group: WeightGroup, meta_tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
+    parameters = tuple(group.shapes)
+    operations = group.converter.operations if group.converter else []
     stacked = bool(operations) and isinstance(operations[0], loading.MergeModulelist)
     lists: dict[str, list[str]] = defaultdict(list)
-    for weight, pattern in conversion.patterns.items():
+    for weight, pattern in group.patterns.items():
         lists[pattern].append(weight)
-    ordered = [lists[pattern] for pattern in sorted(lists, key=lambda pattern: _rank(conversion, pattern))]
-    views = _views(conversion, operations, ordered, meta_tensors)
+    ordered = [lists[pattern] for pattern in sorted(lists, key=lambda pattern: _rank(group, pattern))]
+    views = _views(group, operations, ordered, meta_tensors)
     places = {}
     for names in ordered:
         for index, name in enumerate(names):
@@ -143,17 +143,17 @@ def _places(conversion: Conversion, meta_tensors: Mapping[str, torch.Tensor]) ->
     return places
 
 
-def _rank(conversion: Conversion, pattern: str) -> int:
-    return conversion.converter.source_patterns.index(pattern) if conversion.converter else 0
+def _rank(group: WeightGroup, pattern: str) -> int:
+    return group.converter.source_patterns.index(pattern) if group.converter else 0
 
 
 def _views(
-    conversion: Conversion, operations: list[Any], lists: list[list[str]], meta_tensors: Mapping[str, torch.Tensor]
+    group: WeightGroup, operations: list[Any], lists: list[list[str]], meta_tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Each weight as a view of its parameter, on the meta device. Empty if the operations leave no such views."""
-    if len(conversion.shapes) > 1:
+    if len(group.shapes) > 1:
         return {}
-    parameter = torch.empty(conversion.shapes[conversion.name], device="meta")
+    parameter = torch.empty(group.shapes[group.name], device="meta")
     names = [name for names in lists for name in names]
     match operations:
         case []:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fp8q._executor.smoothing import Smoothing
-from fp8q._formats.awq import Awq
+from fp8q._formats.awq import AutoAwq
 from fp8q._formats.reading import Model
 from fp8q._output.manifest import Entry, Manifest
 from fp8q._output.manifest_reading import recorded_smoothing
@@ -73,6 +73,6 @@ class Provenance:
     @property
     def rescaled_by(self) -> str | None:
         """The method that moved them, if the config or the format that the output was converted from names one."""
-        if self._source_format == Awq.name:
+        if self._source_format == AutoAwq.name:
             return "AWQ"
         return self._output.reader.rescaled_by if self._output.reader else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fp8q._checkpoint.config import Config
 from fp8q._formats.format import Format
-from fp8q._formats.registry import COMFYUI
+from fp8q._formats.registry import COMFYUI_FORMAT
 from fp8q._planning.model import families
 from fp8q._schemes import WHOLE
 from fp8q._weights import Quantized, module_name
@@ -36,7 +36,7 @@ def unquantized_sizes(config: Config) -> list[int]:
 
 def sizes(weights: Iterable[Quantized], config: Config, format: Format | None) -> list[int]:
     """The sizes at which no slice cuts through a block."""
-    if format is COMFYUI:  # it runs a model on one GPU
+    if format is COMFYUI_FORMAT:  # it runs a model on one GPU
         return []
     if format and format.only_experts_of:  # its loaders pad each slice to whole blocks
         return unquantized_sizes(config)

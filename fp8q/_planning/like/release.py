@@ -15,7 +15,7 @@ from fp8q._dtypes import F32, FLOATS
 from fp8q._errors import CheckpointError, LayoutError, UsageError
 from fp8q._formats.format import Fault
 from fp8q._formats.reading import Model, read_model
-from fp8q._formats.registry import COMFYUI, FORMATS
+from fp8q._formats.registry import COMFYUI_FORMAT, FORMATS
 from fp8q._kernels.config import KernelConfig
 from fp8q._planning.choices import Choices
 from fp8q._planning.dequantization import dense_target
@@ -118,7 +118,7 @@ class Release:
             return "one scale for a whole stack of experts"
         if "global_scale" in tensors and tensors["global_scale"].dtype != F32.name:
             return f"global scales in {tensors['global_scale'].dtype}"
-        if self.format is COMFYUI and not self._has_own_marker(weight):
+        if self.format is COMFYUI_FORMAT and not self._has_own_marker(weight):
             return "another tool's layer settings for ComfyUI"
         return None
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fp8q._checkpoint.header import Tensor
 from fp8q._dtypes import BYTE_CODES, E4M3, E8M0, F32, FLOATS, INT4, INT8, DType
-from fp8q._formats.format import Fault, scales_shape
+from fp8q._formats.format import Fault, Unsupported, scales_shape
 from fp8q._schemes import INT4_GROUP, SCHEMES, WHOLE, Scheme, find_scheme
 from fp8q._weights import Encoding, Module, Packing, Quantized
 
@@ -24,6 +24,13 @@ def describe(codes: DType, block: tuple[int, int], scales: DType) -> Scheme:
     family = {INT4: "int4", INT8: "int8", E4M3: "fp8"}.get(codes, "fp4" if codes.bits == 4 else codes.torch_name)
     granularity = {(WHOLE, WHOLE): "tensor", (1, WHOLE): "row"}.get(block, "group" if block[0] == 1 else "block")
     return Scheme(f"{family}-{granularity}", codes, block, scales)
+
+
+def integer_scheme(codes: DType, group_size: object) -> Scheme:
+    """The scheme for a `group_size` in GPTQ's or AWQ's config, where -1 stands for a whole row."""
+    if type(group_size) is not int or not (group_size == -1 or (group_size > 0 and group_size % 8 == 0)):
+        raise Unsupported(f"groups of {group_size}")
+    return describe(codes, (1, WHOLE if group_size == -1 else group_size), F32)
 
 
 def in_words(codes: DType) -> Packing:

@@ -4,10 +4,9 @@ from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import F32, INT4
-from fp8q._formats.assembly import assemble_inputs_first, companion, describe, in_words, require_words
+from fp8q._dtypes import INT4
+from fp8q._formats.assembly import assemble_inputs_first, companion, in_words, integer_scheme, require_words
 from fp8q._formats.format import Fault, Reader, ReadOnlyFormat, Unsupported
-from fp8q._schemes import WHOLE
 from fp8q._weights import Encoding, Module, Quantized, Role
 
 _SIDE_FILES = ("quant_config.json", "quantize_config.json")  # AutoAWQ's and GPTQModel's
@@ -43,11 +42,9 @@ class _Reader(Reader):
             raise Unsupported("llm-awq's layout")
         if bits != INT4.bits:
             raise Unsupported(f"{bits}-bit codes")
-        if type(group_size) is not int or not (group_size == -1 or (group_size > 0 and group_size % 8 == 0)):
-            raise Unsupported(f"groups of {group_size}")
+        scheme = integer_scheme(INT4, group_size)
         if name := next((name for name in self.tensors if name.endswith(_ACTIVATION_SCALES)), None):
             raise Unsupported(f"scales inside an activation function, such as {name}")
-        scheme = describe(INT4, (1, WHOLE if group_size == -1 else group_size), F32)
         self._encoding = Encoding(scheme, _PACKING, zeros=_PACKING, irregular=True)
 
     def weight(self, codes: Tensor) -> Quantized | None:

@@ -184,21 +184,30 @@ class _Reader(Reader):
         As the library decides: the ignore list, then exact names, then patterns, then the class.
         """
         names = {module: self._loader.names(module) for module in modules}
-        exact = {name: number for number, (targets, _) in reversed(list(enumerate(self._targets))) for name in targets}
+        exact: dict[str, int] = {}
+        for number, (targets, _) in enumerate(self._targets):
+            for name in targets:
+                exact.setdefault(name, number)
         patterns = [[t.removeprefix(REGEX) for t in targets if t.startswith(REGEX)] for targets, _ in self._targets]
         matched = first_matches(patterns, [name for each in names.values() for name in each])
 
         def place(spellings: list[str]) -> int:
             hits = [table[name] for table in (exact, matched) for name in spellings if name in table]
-            return 0 if 0 in hits else next(iter(hits), exact.get(_EVERY_LINEAR, 0))
+            if 0 in hits:
+                return 0
+            return hits[0] if hits else exact.get(_EVERY_LINEAR, 0)
 
         return {module: place(spellings) for module, spellings in names.items()}
+
+    def _group_of(self, module: str) -> dict[str, Any]:
+        """The entry of `config_groups` that targets a quantized module."""
+        return self._groups[self._numbers[module] - 1]
 
     def unlisted(self, modules: Collection[str]) -> list[str]:
         return [module for module, number in self._resolve(modules).items() if number]
 
     def input_scale_names(self, module: str) -> tuple[str, ...]:
-        match self._groups[self._numbers[module] - 1].get("input_activations"):
+        match self._group_of(module).get("input_activations"):
             case {"dynamic": True}:
                 return ()
             case {"strategy": "tensor_group", "dynamic": "local"}:
@@ -208,7 +217,7 @@ class _Reader(Reader):
         return ()
 
     def input_rounding(self, module: str) -> InputRounding | None:
-        declared = self._groups[self._numbers[module] - 1].get("input_activations")
+        declared = self._group_of(module).get("input_activations")
         if not declared:
             return None
         if (scheme := _input_scheme(declared)) is None:
@@ -263,7 +272,7 @@ class _Reader(Reader):
             encoding = Encoding(scheme, in_words(scheme.codes))
             tensors["shape"] = companion(self.tensors, codes, f"{name}_shape")
             columns = self._columns(tensors["shape"], codes)
-        declared = self._groups[self._numbers[module] - 1]["weights"]
+        declared = self._group_of(module)["weights"]
         if declared.get("symmetric") is False:
             tensors["zeros"] = companion(self.tensors, codes, f"{name}_zero_point")
             # Older versions stored one zero point in each byte, even beside packed codes.
@@ -345,5 +354,7 @@ def _declared_scheme(weights: Any, storage: Any) -> Scheme:
         raise Unsupported(f"{storage} {kind}{bits} weights")
     if weights.get("symmetric") is False and (kind != "int" or block[0] > 1):
         raise Unsupported(f"zero points for {kind}{bits} weights by {weights['strategy']}")
+    if weights["strategy"] == "tensor_group":
+        return describe(codes, block, E4M3)
     microscaled = str(storage).startswith("mx") or weights.get("scale_dtype") == _MX_SCALE_DTYPE
-    return describe(codes, block, E4M3 if weights["strategy"] == "tensor_group" else E8M0 if microscaled else F32)
+    return describe(codes, block, E8M0 if microscaled else F32)

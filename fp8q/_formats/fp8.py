@@ -22,6 +22,7 @@ from fp8q._weights import Encoding, Module, Packing, Quantized, module_name
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
 _PIECE = re.compile(r"(.+)\.shard_\d+")  # of a large table, whose pieces share one scale
 _PLAIN_NAME = re.compile(r"[\w.]+")
+_GLOB_STAR = re.compile(r"(?<![.)\]])\*|(?<=\.)\*(?=\.)")  # a star that is not a pattern's quantifier
 
 
 class Fp8(Format):
@@ -71,14 +72,17 @@ def _skip_list(layout: Layout) -> list[str]:
     """
     quantized = layout.quantized_but()
     endings = Endings(quantized)
-    entries = [
-        f".*{as_pattern(name)}" if NUMBER in name else f"{name}$" if name in endings else name for name in layout.dense
-    ]
+
+    def entry(name: str) -> str:
+        if NUMBER in name:
+            return f".*{as_pattern(name)}"
+        return f"{name}$" if name in endings else name
+
     # In the bare model, as AutoModel builds it, the layers' names lack their first segment.
     prefixes = {name.partition(".")[0] for name in quantized}
     bare = [rest for first, _, rest in (name.partition(".") for name in layout.dense) if first in prefixes and rest]
-    entries += layout.exact_dense
-    return entries + [f"{name}$" for name in bare if NUMBER not in name and f".{name}" not in endings]
+    bare_entries = [f"{name}$" for name in bare if NUMBER not in name and f".{name}" not in endings]
+    return [*map(entry, layout.dense), *layout.exact_dense, *bare_entries]
 
 
 class _Reader(Reader):
@@ -124,6 +128,7 @@ class _Reader(Reader):
             yield f"the skip list in config.json covers {counted(len(names), 'quantized module')}: {listed(names)}"
 
     def _covered(self, name: str) -> bool:
+        """Whether the skip list has an ending of this module's name, or of one of its parents'."""
         while name and self._skipped.isdisjoint(suffixes(name)) and f"model.{name}" not in self._skipped:
             name = name.rpartition(".")[0]
         return bool(name)
@@ -175,6 +180,4 @@ class _Reader(Reader):
 
 def _as_regex(entry: str) -> str:
     """A skip list's entry as a regular expression. Tools write globs, and patterns with or without `re:`."""
-    return (
-        entry.removeprefix(REGEX) if entry.startswith(REGEX) else re.sub(r"(?<![.)\]])\*|(?<=\.)\*(?=\.)", ".*", entry)
-    )
+    return entry.removeprefix(REGEX) if entry.startswith(REGEX) else _GLOB_STAR.sub(".*", entry)

@@ -4,11 +4,11 @@ from typing import Any
 
 from fp8q._checkpoint.checkpoint import Checkpoint
 from fp8q._checkpoint.header import Tensor
-from fp8q._dtypes import F32, INT4, INT8
-from fp8q._formats.assembly import assemble_inputs_first, companion, describe, in_words, require_words
+from fp8q._dtypes import INT4, INT8
+from fp8q._formats.assembly import assemble_inputs_first, companion, in_words, integer_scheme, require_words
 from fp8q._formats.format import Reader, ReadOnlyFormat, Unsupported
 from fp8q._formats.model_types import CONV1D_TYPES
-from fp8q._schemes import WHOLE, Scheme
+from fp8q._schemes import Scheme
 from fp8q._weights import Encoding, Module, Quantized, Role
 
 _SIDE_FILE = "quantize_config.json"
@@ -77,9 +77,11 @@ class _Reader(Reader):
         return weight
 
     def warnings(self) -> list[str]:
-        """The first version stores each zero point less one. Its tools packed a -1 over the neighbouring fields."""
+        """Version 1 stores each zero point minus one. For a zero point of 0, the -1 overwrote its neighbours' bits."""
+        if not self._may_wrap:
+            return []
         most = _MOST_REQUESTS if self._folder.remote else None
-        for zeros, bits in self._zeros[:most] if self._may_wrap else ():
+        for zeros, bits in self._zeros[:most]:
             if self._folder.read(zeros.file, zeros.offset, zeros.size).translate(None, delete=_PLAIN_BYTES[bits]):
                 return [
                     f"Warning: {zeros.name} has zero points of 0, which version 1 of GPTQ's format cannot store. fp8q "
@@ -98,9 +100,7 @@ def _scheme(settings: dict[str, Any]) -> Scheme:
     bits, group_size = settings["bits"], settings.get("group_size", -1)
     if type(bits) is not int or bits not in _CODES:
         raise Unsupported(f"{bits}-bit codes")
-    if type(group_size) is not int or not (group_size == -1 or (group_size > 0 and group_size % 8 == 0)):
-        raise Unsupported(f"groups of {group_size}")
-    return describe(_CODES[bits], (1, WHOLE if group_size == -1 else group_size), F32)
+    return integer_scheme(_CODES[bits], group_size)
 
 
 def _scatters_groups(settings: dict[str, Any]) -> bool:

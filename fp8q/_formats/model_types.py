@@ -51,7 +51,10 @@ class LoaderRules:
 
     def _renamings(self, module: str) -> list[str]:
         stem, number, tail = split_at_number(module)
-        for text, rest in ((module, ""), (stem + NUMBER + tail, ""), (stem + NUMBER, tail))[: 3 if number else 1]:
+        spellings = [(module, "")]  # the text that a rule may end, and what follows it
+        if number:
+            spellings += [(stem + NUMBER + tail, ""), (stem + NUMBER, tail)]
+        for text, rest in spellings:
             if old := next((suffix for suffix in suffixes(text) if suffix in self.renamed), None):
                 # A file can hold the new names already.
                 news = [new for new in self.renamed[old] if not (new.endswith(old) and text.endswith(new))]

@@ -54,7 +54,9 @@ def refuse_leftover_codes(checkpoint: Checkpoint, format: Format | None, weights
     # Where no config describes them, scales under the usual names mean that a config or a marker was lost.
     usual = ("weight_scale", "weight_scale_inv") if format and format.needs_config else ()
     scale_leaves = [leaf for leaf in (*_SCALE_LEAVES, *usual) if leaf in checkpoint.leaves]
-    for weight in weights if scale_leaves else ():
+    if not scale_leaves:
+        return
+    for weight in weights:
         if not isinstance(weight, Tensor) or weight.dtype[0] not in "IU" or not weight.name.endswith(".weight"):
             continue
         module = weight.name.removesuffix("weight")

@@ -171,8 +171,9 @@ class LayerStore:
         codes, unnamed = self.files.path(record.file), self.files.path("record")
         record.checksum = _checksum(codes)
         unnamed.write_bytes(msgspec.json.encode(record))
-        for path in (codes, unnamed) if self._durable else ():
-            sync(path)
+        if self._durable:
+            sync(codes)
+            sync(unnamed)
         unnamed.rename(self._record_path(number))
 
     def _restore(self, spared: str) -> None:

@@ -91,14 +91,24 @@ class Config:
 
     def rewritten(self, quantization: dict[str, Any] | None, dtype: DType | None = None) -> dict[str, Any]:
         """The document with another `quantization_config`, or none, and optionally another dtype."""
+        document = _unquantized(self.document, dtype)
+        if quantization:
+            document["quantization_config"] = quantization
+        if dtype and self.model_type and not any(self.document.get(key) for key in _DTYPE_KEYS):
+            document["dtype"] = dtype.torch_name
+        if "deepseek_v4" in self.model_types and quantization and quantization.get("quant_method") == "fp8":
+            document[_EXPERT_DTYPE] = "fp8"
+        elif self.quantization:
+            document.pop(_EXPERT_DTYPE, None)
+        return document
 
-        def clean(section: dict[str, Any]) -> dict[str, Any]:
-            kept = {k: clean(v) if type(v) is dict else v for k, v in section.items() if k not in _QUANTIZATION_KEYS}
-            return kept | {key: dtype.torch_name for key in _DTYPE_KEYS if dtype and type(kept.get(key)) is str}
 
-        unnamed = dtype and self.model_type and not any(self.document.get(key) for key in _DTYPE_KEYS)
-        added = {"quantization_config": quantization, "dtype": dtype.torch_name if dtype and unnamed else None}
-        document = clean(self.document) | {key: value for key, value in added.items() if value}
-        if "deepseek_v4" in self.model_types and (quantization or {}).get("quant_method") == "fp8":
-            return document | {_EXPERT_DTYPE: "fp8"}
-        return {key: value for key, value in document.items() if key != _EXPERT_DTYPE or not self.quantization}
+def _unquantized(section: dict[str, Any], dtype: DType | None) -> dict[str, Any]:
+    """A copy with no quantization config at any depth, and with `dtype` wherever it names one."""
+    copy: dict[str, Any] = {}
+    for key, value in section.items():
+        if dtype and key in _DTYPE_KEYS and type(value) is str:
+            copy[key] = dtype.torch_name
+        elif key not in _QUANTIZATION_KEYS:
+            copy[key] = _unquantized(value, dtype) if type(value) is dict else value
+    return copy

@@ -1,6 +1,5 @@
 """Results as a few lines for a terminal."""
 
-import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from fp8q._engines import COMFYUI, TRANSFORMERS
 from fp8q._load_commands import load_commands
+from fp8q._planning.model.names import layer_pattern
 from fp8q._results import (
     DEQUANTIZED,
     Calibration,
@@ -31,7 +31,6 @@ _RANKINGS = {
     None: "",
 }
 _OTHERS = "(others)"
-_NUMBER = re.compile(r"\.\d+(?![^.])")
 
 
 def summary(result: object) -> Iterator[str]:
@@ -172,7 +171,7 @@ def _sqnr(sqnr_db: float | None) -> str:
 
 def _judgement(tensors: Sequence[TensorReport], mix: Mix | None, most: int, failed: bool = False) -> Iterator[str]:
     """Whether the error is usual, and where most of it is."""
-    from fp8q._verification.ranking import rank  # --help does not wait for these
+    from fp8q._verification.ranking import rank  # a dry run needs neither
     from fp8q._verification.usual import explanations, verdicts
 
     found = verdicts(tensors)
@@ -251,15 +250,15 @@ def _load_commands(result: Conversion) -> list[str]:
 def _treatment(tensor: TensorReport) -> str:
     if tensor.reason == DEQUANTIZED:
         return DEQUANTIZED
-    return f"{tensor.scheme or 'kept'}: {tensor.reason}" if tensor.reason else tensor.scheme or "kept"
+    scheme = tensor.scheme or "kept"
+    return f"{scheme}: {tensor.reason}" if tensor.reason else scheme
 
 
 def _groups(tensors: Sequence[TensorReport]) -> Iterator[str]:
     """One line for all the layers and experts that are treated alike, and no more lines than fit a screen."""
     groups: dict[tuple[str, str], list[TensorReport]] = defaultdict(list)
     for tensor in tensors:
-        pattern = _NUMBER.sub(".*", f".{tensor.name}").removeprefix(".")  # the dot lets a leading number match
-        groups[pattern, _treatment(tensor)].append(tensor)
+        groups[layer_pattern(tensor.name), _treatment(tensor)].append(tensor)
     largest_first = sorted(groups, key=lambda key: -sum(tensor.input_bytes for tensor in groups[key]))
     for pattern, treatment in largest_first[_MOST_GROUPS:]:
         groups[_OTHERS, treatment] += groups.pop((pattern, treatment))

@@ -123,7 +123,9 @@ class Staging:
 
     def read_effects(self) -> bytes | None:
         """What `write_effects` was given, unless that is missing or damaged."""
-        digest, _, content = self.effects.read_bytes().partition(b" ") if self.effects.exists() else (b"",) * 3
+        if not self.effects.exists():
+            return None
+        digest, _, content = self.effects.read_bytes().partition(b" ")
         return content if digest == xxhash.xxh3_64_hexdigest(content).encode() else None
 
     def write_effects(self, content: bytes) -> None:
@@ -141,7 +143,7 @@ class Staging:
 
     def publish(self, names: Iterable[str]) -> None:
         """Turn these parts, all written and synced, into OUTPUT."""
-        for name in sorted(names, key=_loadability):
+        for name in sorted(names, key=_arrival_order):
             part = self.staged.path(name)
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
             os.rename(part, self._new / name)
@@ -195,7 +197,7 @@ class Staging:
             os.rename(self._old, self.output)
 
     def _take_back_new(self) -> None:
-        for path in sorted(self._new.rglob("*"), key=lambda path: -_loadability(path.name)):
+        for path in sorted(self._new.rglob("*"), key=lambda path: -_arrival_order(path.name)):
             if path.is_file():
                 os.rename(path, self.staged.path(path.relative_to(self._new).as_posix()))
         shutil.rmtree(self._new)
@@ -214,7 +216,7 @@ class Staging:
         """Move a model file by file, so that it loads only while it is whole."""
         target.mkdir(exist_ok=True)
         names = [name for name in entries(source) if only is None or name in only]
-        for name in sorted(names, key=_loadability, reverse=not arriving):
+        for name in sorted(names, key=_arrival_order, reverse=not arriving):
             self._sync(source, target)
             os.rename(source / name, target / name)
         self._sync(source, target)
@@ -224,13 +226,20 @@ class Staging:
         self._sync(path)
 
     def _sync(self, *paths: Path) -> None:
-        for path in paths if self.staged.durable else ():
-            sync(path)
+        if self.staged.durable:
+            for path in paths:
+                sync(path)
 
 
-def _loadability(name: str) -> int:
-    """The order in which files arrive: the manifest claims the folder, and what a loader opens first comes last."""
-    return (name != MANIFEST) + name.endswith(".safetensors") + 2 * name.endswith(INDEX_SUFFIX) + 3 * (name == CONFIG)
+def _arrival_order(name: str) -> int:
+    """The manifest comes first, to mark the folder as an output. What a loader opens first comes last."""
+    if name == MANIFEST:
+        return 0
+    if name == CONFIG:
+        return 4
+    if name.endswith(INDEX_SUFFIX):
+        return 3
+    return 2 if name.endswith(".safetensors") else 1
 
 
 def _stages_inside(output: Path, inside: Path, beside: Path) -> bool:

@@ -46,7 +46,8 @@ def factorize(hessian: Tensor, usable: Tensor, damping: Tensor, block_cols: int,
     outcomes = [Outcome.SOLVED] * len(hessian)
     for index in (~(usable & succeeded)).nonzero().flatten().tolist():
         one = slice(index, index + 1)
-        for extra in _EXTRA_DAMPING if usable[index] else ():
+        retries = _EXTRA_DAMPING if usable[index] else ()
+        for extra in retries:
             factor[one], retry_succeeded = _try_cholesky(hessian[one], order[one], median[one], damping[one] + extra)
             if retry_succeeded:
                 outcomes[index] = Outcome.DAMPED

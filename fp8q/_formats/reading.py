@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from fp8q._formats.format import Fault, Format, Reader, Unsupported
 from fp8q._formats.registry import READABLE
 from fp8q._formats.unread import refuse_leftover_codes, refuse_unknown_format, unread
 from fp8q._text import listed
-from fp8q._weights import Quantized, Weight, stored_tensors
+from fp8q._weights import Module, Quantized, Weight, stored_tensors
 
 _COMPANIONS = (".qzeros", ".g_idx", ".qscale_weight", "_proj_scales")
 _SCALE = re.compile(r"(.+\.weight)_(scale|scale_inv|scale_2|global_scale|packed)")
@@ -52,6 +53,11 @@ class Model:
     @cached_property
     def quantized(self) -> list[Quantized]:
         return [weight for weight in self.weights if isinstance(weight, Quantized)]
+
+    @property
+    def modules(self) -> Iterator[Module]:
+        """The stored modules of every quantized weight."""
+        return (module for weight in self.quantized for module in weight.modules)
 
     def require_sound(self) -> None:
         if self.faults:

@@ -25,7 +25,8 @@ class Divergence:
         self._source, self._quantized = _Loss(), _Loss()
         self._kl = 0.0
         self._agreed = self.tokens = self._windows = 0
-        self._kl_squares = self._kl_tokens = self._token_squares = 0.0  # sums over the windows, for the standard error
+        # For the standard error: Σ kl², Σ kl·tokens and Σ tokens², over the windows.
+        self._kl_squares = self._kl_tokens = self._token_squares = 0.0
 
     def add(self, source_logits: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> None:
         """Logits are [windows, tokens, vocabulary], and the tokens that they should predict [windows, tokens]."""

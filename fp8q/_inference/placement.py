@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8q._dtypes import F32
 from fp8q._errors import DeviceError
 from fp8q._formats.reading import Model
 from fp8q._inference.architecture import Architecture
@@ -55,7 +56,7 @@ def place(
     device = find_device(device_name)
     room = usable_memory(device, max_memory)
     # fp16 is never used, since the activations of sound models overflow it.
-    is_fp32 = getattr(models[0].checkpoint.config.dtype, "torch_name", None) == "float32"
+    is_fp32 = models[0].checkpoint.config.dtype == F32
     for dtype in [torch.float32] if is_fp32 else [torch.float32, torch.bfloat16]:
         streamed = [StreamedModel(model, architecture, device, dtype, budget=1, source=models[0]) for model in models]
         token = token_bytes(architecture.config, window, dtype, _holds_scores(streamed[0]))

@@ -63,8 +63,9 @@ class Serving:
         self._values = {name: value.to(streamed.device) for name, value in self._read_values()}
         by_parameter: dict[str, list[InputRounding]] = defaultdict(list)
         for weight, roundings in self._inputs.items():
-            for parameter in streamed.places[weight].parameters if weight in streamed.places else ():
-                by_parameter[parameter] += roundings
+            if place := streamed.places.get(weight):
+                for parameter in place.parameters:
+                    by_parameter[parameter] += roundings
         for parameter, roundings in by_parameter.items():
             # Engines run all the experts of a layer with the largest of their scales.
             scales = [self._multiplier(each.scale) for each in roundings if each.scale]

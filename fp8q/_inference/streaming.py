@@ -25,7 +25,6 @@ Weights go by their names, shapes and orientation on disk. `places` says which p
   part, with the same calls, and `Pause.experts` is the range that is loaded.
 """
 
-import re
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -232,8 +231,8 @@ class StreamedModel:
                 if name in self.plan.layers:
                     cleanup.enter_context(module.register_forward_hook(self._leave_layer))
                 # Batches part ways where each calls its own choice from a list of experts, so those go first.
-                optional = len(re.findall(r"\.\d+(?=\.|$)", name)) > 1
-                turns[name] = _Turn(not optional, index, name)
+                in_expert_list = sum(segment.isdigit() for segment in name.split(".")[1:]) > 1
+                turns[name] = _Turn(is_always_called=not in_expert_list, position=index, module=name)
         return turns
 
     def _enter(self, name: str, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -113,7 +113,7 @@ def _about_stacks(plan: Plan) -> Iterator[str]:
         return
     is_split = bool(stacks[0].projections)
     layout = "split into a module for each expert and projection" if is_split else "quantized in place"
-    text = f"The stacked experts are {layout}, as {' and '.join(able)} {'load' if able[1:] else 'loads'} them."
+    text = f"The stacked experts are {layout}, as {' and '.join(able)} {'load' if len(able) > 1 else 'loads'} them."
     if VLLM in plan.engines and is_split and not split.older_vllm_reads:
         text += f" vLLM {OLDER_VLLM} fails on these names, and the versions in between were not checked."
     elif VLLM in plan.engines:

@@ -22,7 +22,7 @@ def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[s
     if not (model.format and model.reader and model.format.needs_config):
         return faults
     decisions = decisions or survey(model.weights, model.checkpoint.config)
-    modules = [module.name for weight in model.quantized for module in weight.modules]
+    modules = [module.name for module in model.modules]
     return [
         *faults,
         *model.reader.config_faults(modules),
@@ -37,7 +37,7 @@ def find_faults(model: Model, decisions: list[Decision] | None = None) -> list[s
 def _missing_input_scales(model: Model) -> Iterator[str]:
     assert model.reader
     missing = []
-    for module in (module for weight in model.quantized for module in weight.modules):
+    for module in model.modules:
         names = model.reader.input_scale_names(module.name)
         # Tools have no common name for the input scales of stacked experts.
         if names and len(module.codes.shape) == 2 and model.checkpoint.tensors.keys().isdisjoint(names):

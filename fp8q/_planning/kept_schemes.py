@@ -84,7 +84,7 @@ def _equivalent(scheme: Scheme, names: tuple[str, ...], wanted: Scheme | None) -
     group_sizes = INT4_GROUP_SIZES if scheme.codes == INT4 else scheme.block[1:]
     candidates = (find_scheme(name, size) for name in names for size in group_sizes)
     # Input scales that the source lacks would need calibration, which nobody asked for.
-    holding = [each for each in candidates if holds(each, scheme) and each.static_inputs <= scheme.static_inputs]
+    holding = [each for each in candidates if holds(each, scheme) and (scheme.static_inputs or not each.static_inputs)]
     return max(holding, key=lambda other: (other.name == scheme.name, other.scales == scheme.scales), default=None)
 
 

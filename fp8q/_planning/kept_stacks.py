@@ -34,12 +34,11 @@ def about_kept_stacks(model: Model, plan: Plan, choices: Choices, command: Calla
     if (found := quantizing_stacks(model, choices)) is None:
         return [f"{warning} no loader is known to read them quantized in this format. --format native quantizes them."]
     changes, other = found
-    source_size = sum(shard.size for shard in model.checkpoint.shards)
     why = "no loader reads them in this format" if TRANSFORMERS in other.engines else _ENGINES_ONLY
     servers = " or ".join(engine for engine in SWEPT if engine in other.engines)
     return [
         f"{warning} {why}. For {servers}, this command "
-        f"reaches {format_size(other.size)}, {other.size / source_size:.0%} of the source: {command(changes)}"
+        f"reaches {format_size(other.size)}, {other.size / plan.source.size:.0%} of the source: {command(changes)}"
     ]
 
 

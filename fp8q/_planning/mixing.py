@@ -30,7 +30,7 @@ _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
 
 
 class Move(NamedTuple):
-    """Sets that go to FP8 together, or not at all. Most moves have one."""
+    """Fused sets that go to FP8 together, or not at all. Usually there is just one."""
 
     sets: tuple[str, ...]
     extra_bytes: int
@@ -76,7 +76,7 @@ class Mixes:
         return {name: [steps[member.weight.name] for member in self._members[name]] for name in self.extra_bytes}
 
     def choose(self, effects: Mapping[str, float]) -> list[str]:
-        """The sets to widen. No other would still fit. A set that is not in `effects` has none."""
+        """The sets to widen, by their effect for each byte, until no other fits. A missing effect counts as zero."""
         if self.all_fit:
             return list(self.extra_bytes)
 

@@ -57,7 +57,7 @@ def can_repack(source: Weight, target: Quantized) -> bool:
 
 def changes_to_pow2(model: Model, choices: Choices) -> bool:
     """Whether `--scales pow2` asks for other scales than the source has."""
-    is_pow2 = (model.checkpoint.config.quantization or {}).get("scale_fmt") == "ue8m0"
+    is_pow2 = model.reader and model.reader.declares_pow2_scales
     has_floats = any(weight.encoding.scheme.scales == F32 for weight in model.quantized)
     return choices.scales == "pow2" and has_floats and not is_pow2
 

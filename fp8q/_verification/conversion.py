@@ -21,7 +21,7 @@ _Multipliers = dict[tuple[str, str, float], tuple[str, float]]
 
 
 def changed_weights(pairs: list[Pair], results: Mapping[str, Result]) -> list[str]:
-    """The weights that differ from their quantized source's, where most do not. That tells a conversion from others."""
+    """The weights that a conversion changed. If half or more differ, it was no conversion, and none is named."""
     alike = [target.name for source, target in pairs if _may_be_repacked(source, target)]
     changed = [name for name in alike if not has_same_values(results[name].stats)]
     return changed if 2 * len(changed) < len(alike) else []
@@ -59,7 +59,7 @@ def _multipliers(model: Model) -> _Multipliers:
 def _scales(model: Model) -> Iterator[ActivationScale]:
     for attention in key_weights(weight.name for weight in model.weights):
         yield from stored_cache_scales(model.checkpoint.tensors, attention)
-    for module in (module for weight in model.quantized for module in weight.modules):
+    for module in model.modules:
         assert model.reader
         with suppress(Fault):
             if (rounding := model.reader.input_rounding(module.name)) and rounding.scale:

@@ -70,7 +70,9 @@ class Integrity:
                 self.faults.append((name, f"{name} is missing. Download or copy it again."))
             elif found[name] != size:
                 self._note_change(name, f"{name} is damaged or edited: it has {found[name]:,} bytes, not {size:,}.")
-        for name in found if self._listed else ():
+        if not self._listed:
+            return
+        for name in found:
             loadable = ".safetensors" in name and "/" not in name and not name.startswith(".")
             if loadable and name not in self._listed:
                 problem = f"{name} is not part of this output, and a loader may pick it up. Remove it."

@@ -36,8 +36,7 @@ def _not_positive(output: Model, parameters: Container[str]) -> Iterator[str]:
 def _not_shared(output: Model) -> Iterator[str]:
     if not (output.format and output.format.needs_config):
         return
-    modules = (module for weight in output.quantized for module in weight.modules)
-    modules = (module for module in modules if len(module.codes.shape) == 2)  # a whole stack is in no fused set
+    modules = (module for module in output.modules if len(module.codes.shape) == 2)  # a whole stack is in no fused set
     scales = [scale for module in modules if (scale := module.tensors.get("global_scale"))]
     for name in _sets_that_differ(output.checkpoint.folder, scales):
         yield f"The members of the fused set {name} have different global scales, but engines apply one to them all."
@@ -65,8 +64,7 @@ def _sets_that_differ(folder: Folder, scales: Iterable[Tensor]) -> list[str]:
 def _not_powers_of_two(output: Model) -> Iterator[str]:
     if not (output.reader and output.reader.declares_pow2_scales):
         return
-    scales = (module.scales for weight in output.quantized for module in weight.modules)
-    read = read_floats(output.checkpoint.folder, scales)
+    read = read_floats(output.checkpoint.folder, (module.scales for module in output.modules))
     if names := [tensor.name for tensor, values in read if (np.frexp(values[values != 0])[0] != 0.5).any()]:
         yield (
             f"config.json says that the scales are powers of two, and loaders round them to that, but in "

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import time
 
 import pytest
 
@@ -111,6 +110,5 @@ def test_thousands_of_patterns_cost_little(tmp_path):
     tensors = coded({f"{name}.weight": (64, 64) for name in modules[len(kept) :]})
     tensors |= {f"{name}.weight": (64, 64) for name in kept}
     declared = ROWS | {"ignore": [f"re:.*{name.removeprefix('model.')}$" for name in kept[1:]]}
-    started = time.monotonic()
+    # One by one they take minutes, and the matcher's own time limit would refuse the config.
     assert [problem.split()[0] for problem in problems(tmp_path, tensors, declared)] == [f"{kept[0]}.weight"]
-    assert time.monotonic() - started < 20  # one by one, they take minutes

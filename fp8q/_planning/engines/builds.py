@@ -79,7 +79,9 @@ class _Paths:
         self._has_word = re.compile("|".join(map(re.escape, sorted(words)))).search
 
     def lists_any(self, names: list[str]) -> bool:
-        for name in filter(self._has_word, names) if self._paths else ():
+        if not self._paths:
+            return False
+        for name in filter(self._has_word, names):
             pattern = unwrapped(layer_pattern(name, NUMBER))
             if pattern in self._paths or pattern.partition(".")[0] in self._paths:
                 return True
@@ -96,7 +98,9 @@ def find_builds(config: Config, decisions: list[Decision]) -> list[Build]:
 def join_sets(decisions: list[Decision], builds: list[Build]) -> None:
     """Put into one set the weights that any of the engines joins."""
     set_of = _merge_sets(dict.fromkeys(each for build in builds for each in build.sets))
-    for decision in decisions if set_of else ():
+    if not set_of:
+        return
+    for decision in decisions:
         if not decision.routed and (joined := set_of.get(decision.module)):
             decision.joined = decision.set_name = joined
 

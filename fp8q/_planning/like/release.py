@@ -55,7 +55,7 @@ class Release:
         for weight in model.quantized:
             if unwritable := self._unwritable(weight):
                 self._refuse(f"{unwritable}, as in {weight.name}")
-        uses = Counter(module.scales.name for weight in model.quantized for module in weight.modules)
+        uses = Counter(module.scales.name for module in model.modules)
         if shared := [name for name, count in uses.items() if count > 1]:
             self._refuse(f"a scale that several weights share, such as {shared[0]}")
         self.scales = self._activation_scales()
@@ -134,7 +134,7 @@ class Release:
         if not auxiliary:
             return {}
         scales = defaultdict(list)
-        for module in (weight.modules[0] for weight in self.model.quantized):
+        for module in self.model.modules:
             if scale := self._input_scale(module.name):
                 scales[module.codes.name].append(scale)
         first_tensor = {weight.name: stored_tensors(weight)[0].name for weight in self.model.weights}

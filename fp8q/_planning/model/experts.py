@@ -67,7 +67,9 @@ def find_split(config: Config) -> Split | None:
 
 def find_forms(stacks: Mapping[str, bool], split: Split | None) -> dict[str, StackForm]:
     """The form of each stack that can be split. A config records one form, so only the first that is found counts."""
-    for form in split.forms if split else ():
+    if split is None:
+        return {}
+    for form in split.forms:
         oriented = (name for name, inputs_first in stacks.items() if inputs_first == form.inputs_first)
         if names := [name for name in oriented if projection_names(name, form)]:
             return dict.fromkeys(names, form)

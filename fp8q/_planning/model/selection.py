@@ -94,7 +94,9 @@ class Selector:
         leaf = module.rpartition(".")[2]
         layer = _LAYER_MARK.search(module)
         if layer is None:
-            return HEAD if _HEAD.search(leaf) else TABLE if _TABLE.search(leaf) else OUTSIDE
+            if _HEAD.search(leaf):
+                return HEAD
+            return TABLE if _TABLE.search(leaf) else OUTSIDE
         # The prefix is left out so that "rembert." does not hide a whole model, except for lists: "embed_tokens.0".
         if _TABLE.search(module if leaf.isdigit() else module[layer.end() :]):
             return TABLE

@@ -17,6 +17,21 @@ _PACK_INT8 = tl.constexpr("""{
     cvt.pack.sat.s8.s32.b32 high, d, c, 0;
     cvt.pack.sat.s8.s32.b32 $0, b, a, high;
 }""")
+# Four bytes of E2M1 pairs, as the fp16 values of their low nibbles ($0, $1) and of their high ones ($2, $3).
+# `prmt` picks one of eight bytes for each nibble of its last operand; a nibble's top bit asks for that byte's sign.
+# The two constants list the upper bytes of the eight magnitudes in fp16, whose lower bytes are zero.
+_UNPACK_E2M1 = tl.constexpr("""{
+    .reg .b32 sizes, lows, signs, a, b;
+    and.b32 sizes, $4, 0x77777777;
+    prmt.b32 a, 0x3E3C3800, 0x46444240, sizes;
+    shr.b32 sizes, sizes, 16;
+    prmt.b32 b, 0x3E3C3800, 0x46444240, sizes;
+    shl.b32 lows, $4, 4;
+    prmt.b32 signs, lows, $4, 0xD9C8; and.b32 signs, signs, 0x80808080; or.b32 a, a, signs;
+    prmt.b32 signs, lows, $4, 0xFBEA; and.b32 signs, signs, 0x80808080; or.b32 b, b, signs;
+    prmt.b32 $0, a, 0, 0x2404; prmt.b32 $1, b, 0, 0x2404;
+    prmt.b32 $2, a, 0, 0x3414; prmt.b32 $3, b, 0, 0x3414;
+}""")
 
 
 @triton.jit
@@ -101,6 +116,8 @@ def decode(codes: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
         x = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     elif dtype.name == "F8_E5M2":  # the upper half of an fp16
         x = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    elif dtype.name == "I8":  # by way of int32, Triton 3.6 would transpose the codes, one byte at a time
+        x = codes.to(tl.int8, bitcast=True).to(tl.float32)
     elif dtype.exponent_bits == 0:
         x = (word >> (32 - dtype.bits)).to(tl.float32)
     else:
@@ -110,4 +127,15 @@ def decode(codes: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
         if dtype.bits == 8:  # FP4 has no NaN
             is_nan = tl.abs(x) > dtype.qmax if dtype.negative_zero else codes == 0x80
             x = as_floats(tl.where(is_nan, NAN, as_bits(x)))
+    return x
+
+
+@triton.jit
+def decode_pairs(pairs: tl.tensor, dtype: DType, arch: tl.constexpr) -> tl.tensor:
+    """The values of 4-bit codes, two to a byte with the first in the low nibble. The last axis doubles."""
+    if arch >= 90 and dtype.exponent_bits > 0:
+        halves = tl.inline_asm_elementwise(_UNPACK_E2M1, "=r,=r,=r,=r,r", [pairs], (tl.float16, tl.float16), True, 4)
+        x = tl.interleave(halves[0], halves[1]).to(tl.float32)
+    else:
+        x = decode(tl.interleave(pairs, pairs >> 4), dtype)
     return x

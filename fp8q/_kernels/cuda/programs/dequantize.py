@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fp8q._dtypes import DType
 from fp8q._kernels.cuda.launch import Shape, Spec
-from fp8q._kernels.cuda.programs.codec import decode
+from fp8q._kernels.cuda.programs.codec import decode, decode_pairs
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import loaded_scale
 from fp8q._kernels.cuda.programs.tiles import (
@@ -66,9 +66,7 @@ def _load_codes(codes: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.t
     byte = runs.column // in_a_byte + tl.arange(0, spec.tile.width // in_a_byte)[None, :]
     inside = runs.owned & (byte < shape.code_stride)
     coded = tl.load(codes + (runs.batch * shape.rows + runs.row) * shape.code_stride + byte, inside, 0)
-    if in_a_byte == 2:
-        coded = tl.interleave(coded, coded >> 4)
-    return decode(coded, dtype, spec.arch)
+    return decode(coded, dtype, spec.arch) if in_a_byte == 1 else decode_pairs(coded, dtype, spec.arch)
 
 
 @triton.jit

@@ -73,9 +73,6 @@ _writing = _together(
     ),
     _revision,
 )
-_sequence_length = click.option(
-    "--sequence-length", type=int, metavar="N", help="Tokens that the model reads at once. [default: 512]"
-)
 _reading_text = _together(
     click.option(
         "--text",
@@ -85,7 +82,9 @@ _reading_text = _together(
         help='Plain text, or JSONL with "text" or "messages" in each line.',
     ),
     click.option("--max-tokens", type=int, metavar="N", help="Stop after this many tokens. [default: the whole text]"),
-    _sequence_length,
+    click.option(
+        "--sequence-length", type=int, metavar="N", help="Tokens that the model reads at once. [default: 512]"
+    ),
     _device,
     click.option(
         "--max-memory", metavar="SIZE", help="Memory for one layer and its activations. [default: 75% of what is free]"
@@ -148,7 +147,8 @@ def cli() -> None:
     "--scheme",
     metavar="SCHEME",
     help=f"The number type, and which weights share a scale: {', '.join(ALL_SCHEMES)}. "
-    "Other tools' names work too, such as FP8_DYNAMIC, W8A8 and W4A16. [default: fp8-row]",
+    "Other tools' names work too, such as FP8_DYNAMIC, W8A8 and W4A16. "
+    "[default: fp8-row, unless --format or --target-size implies another]",
     **_offering(*ALL_SCHEMES),
 )
 @click.option(
@@ -224,16 +224,24 @@ def cli() -> None:
     help="Text or JSONL to calibrate on. Implies --calibrate. [default: text that the model writes]",
 )
 @click.option(
-    "--max-tokens", type=int, metavar="N", help="Tokens to calibrate on. [default: 32768 on a CPU, 131072 on a GPU]"
+    "--max-tokens",
+    type=int,
+    metavar="N",
+    help="Tokens to calibrate on. Implies --calibrate. [default: 32768 on a CPU, 131072 on a GPU]",
 )
-@_sequence_length
+@click.option(
+    "--sequence-length",
+    type=int,
+    metavar="N",
+    help="Tokens that the model reads at once. Implies --calibrate. [default: 512]",
+)
 @click.option(
     "--kv-cache",
     metavar="fp8",
     help="Also store scales for an FP8 KV cache, which takes half the memory. Implies --calibrate.",
     **_offering("fp8"),
 )
-@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address.")
+@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: auto, local or its address. Needs fp8q[ray].")
 @_together(_writing, _running("512MiB; with --calibrate, 75% of what is free"), _printing)
 def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
     """Quantize a model folder, a .safetensors file or a Hub model."""
@@ -256,7 +264,10 @@ def quantize(as_json: bool, quiet: bool, **options: Any) -> None:
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write a report as one self-contained page.")
 @_together(_running(), _printing)
 def verify(as_json: bool, quiet: bool, **options: Any) -> int:
-    """Check a quantized checkpoint against its source. Exits 1 on a problem."""
+    """Check a quantized checkpoint against its source.
+
+    OUTPUT is the current folder by default. Exits 1 if it finds a problem.
+    """
     result = fp8q.verify(**options, progress=not quiet)
     _show(result, as_json, quiet)
     return 0 if result.ok else 1
@@ -264,7 +275,7 @@ def verify(as_json: bool, quiet: bool, **options: Any) -> int:
 
 @cli.command("eval", epilog="\b\nExample:\n  fp8q eval ./model-fp8-row --text held-out.txt --max-tokens 10000")
 @click.argument("output", type=_PATH)
-@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if the KL divergence, as served, is above this.")
+@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if the served KL divergence is above this.")
 @_together(_source, _reading_text, _printing)
 def evaluate(as_json: bool, quiet: bool, **options: Any) -> int:
     """Compare a quantized model's predictions with its source's.
@@ -294,7 +305,11 @@ def card(as_json: bool, quiet: bool, **options: Any) -> None:
 @click.argument("source", type=_PATH)
 @_together(_revision, _printing)
 def inspect(as_json: bool, quiet: bool, **options: Any) -> None:
-    """Describe a checkpoint and its faults, from its headers alone."""
+    """Describe a checkpoint without reading its weights.
+
+    Gives its schemes, its size, the engines that load it and any faults in its headers. Exits 0 even if it finds a
+    fault; `verify` exits 1.
+    """
     _show(fp8q.inspect(**options), as_json, quiet)
 
 

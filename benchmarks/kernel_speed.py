@@ -72,13 +72,15 @@ KERNELS = {
     ),
     "FP8 per tensor": Kernel(ops.quantize_tensor, ops.dequantize_tensor, lambda x: in_torch(x, None, None)),
     "MXFP4": Kernel(ops.quantize_mxfp4, ops.dequantize_mxfp4, bytes_each=2.5),
-    "NVFP4, linear scales": Kernel(
-        partial(ops.quantize_nvfp4, swizzled=False), partial(ops.dequantize_nvfp4, swizzled=False), bytes_each=2.5
+    "NVFP4, linear scales, given global scale": Kernel(
+        lambda x: ops.quantize_nvfp4(x, fixed_global_scale(), swizzled=False),
+        partial(ops.dequantize_nvfp4, swizzled=False),
+        bytes_each=2.5,
     ),
-    "NVFP4, swizzled scales": Kernel(ops.quantize_nvfp4, ops.dequantize_nvfp4, bytes_each=2.5),
     "NVFP4, swizzled scales, given global scale": Kernel(
         lambda x: ops.quantize_nvfp4(x, fixed_global_scale()), ops.dequantize_nvfp4, bytes_each=2.5
     ),
+    "NVFP4, swizzled scales, own global scale": Kernel(ops.quantize_nvfp4, ops.dequantize_nvfp4, bytes_each=2.5),
 }
 KERNELS |= {
     f"{name}, {label} scales": KERNELS[name]._replace(scale_type=scale_type)

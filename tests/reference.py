@@ -104,7 +104,7 @@ def make_codes(x, scale, config):
     """One uint8 for each element of x, given each block's effective scale."""
     per_block = (*code_range(scale, config), divide(f32(1), scale))
     least, greatest, inverse = (spread(each, config.block, x.shape) for each in per_block)
-    return encode((x * inverse).clamp(least, greatest), config.codes)
+    return encode((x * inverse).clamp(least, greatest).copysign(x), config.codes)
 
 
 def absmax_scale(amax, config, context):

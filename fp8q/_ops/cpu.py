@@ -9,9 +9,9 @@ from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
-from fp8q._ops.global_scale import folded_scales
-from fp8q._ops.options import VALUE_TYPES, Options, count_rows, scale_shape
-from fp8q._schemes import WHOLE
+from fp8q._ops.global_scale import folded_scales, global_scales, nan_if_unusable
+from fp8q._ops.options import VALUE_TYPES, Options, count_rows, fp4_config, fp4_scale_shape, scale_shape
+from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 _KERNELS = CpuKernels()
 
@@ -71,14 +71,23 @@ def quantize_weight(
         raise FloatingPointError
 
 
-def find_amax(x: Tensor) -> Tensor:
-    [amax] = _KERNELS.amax(Dense(_matrices(x), VALUE_TYPES[x.dtype]))
-    return x.new_tensor(amax, dtype=torch.float32)
+def quantize_mxfp4(x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    values = Dense(_matrices(x), VALUE_TYPES[x.dtype])
+    _KERNELS.quantize(values, fp4_config(MXFP4, x.dtype), [Context()], _matrices(codes), _matrices(scales))
 
 
-def quantize_fp4(x: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, context: Tensor | None) -> None:
-    given = Context() if context is None else Context(*context.tolist())
-    _KERNELS.quantize(Dense(_matrices(x), VALUE_TYPES[x.dtype]), config, [given], _matrices(codes), _matrices(scales))
+def quantize_nvfp4(
+    x: Tensor, given: Tensor | None, codes: Tensor, scales: Tensor, used: Tensor, divides: bool, swizzled: bool
+) -> None:
+    values = Dense(_matrices(x), VALUE_TYPES[x.dtype])
+    if given is None:
+        given = global_scales(used.new_tensor(_KERNELS.amax(values)), NVFP4.codes, divides)
+    used.copy_(nan_if_unusable(given.view(())))
+    factor = used.nan_to_num(1.0).item()  # as on a GPU
+    context = Context(divisor=factor) if divides else Context(multiplier=factor)
+    grid = np.empty((1, values.rows, fp4_scale_shape(codes.shape, NVFP4)[-1]), np.uint8)
+    _KERNELS.quantize(values, fp4_config(NVFP4, x.dtype), [context], _matrices(codes), grid)
+    _matrices(scales)[:] = swizzle(grid) if swizzled else grid
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:

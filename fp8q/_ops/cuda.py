@@ -10,9 +10,9 @@ from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
 from fp8q._ops import internals
-from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options
+from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options, fp4_config
 from fp8q._ops.recording import empty, thread, zeros
-from fp8q._schemes import WHOLE
+from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 
 def run(launch: Launch, *tensors: Tensor) -> None:
@@ -57,11 +57,18 @@ def _plan(shape: torch.Size, dtype: torch.dtype, row_stride: int | None, aligned
     return plans.quantize(matrices, options.config, Factors(options.eps), pdl=options.pdl)
 
 
+def _partial_amaxes(x: Tensor, pdl: bool = True) -> Tensor:
+    """The amax of each program's share of a contiguous x."""
+    amaxes = empty(x, (plans.AMAX_PROGRAMS,), torch.float32)
+    run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), pdl), x, amaxes)
+    return amaxes
+
+
 def quantize(x: Tensor, codes: Tensor, scales: Tensor, options: Options) -> None:
     amaxes = []
     if options.block_rows == WHOLE:
-        x, amaxes = x.contiguous(), [empty(x, (plans.AMAX_PROGRAMS,), torch.float32)]
-        run(plans.amax(VALUE_TYPES[x.dtype], x.numel(), _aligned(x), options.pdl), x, *amaxes)
+        x = x.contiguous()
+        amaxes = [_partial_amaxes(x, options.pdl)]
     rows, row_stride = _as_rows(x)
     run(_plan(x.shape, x.dtype, row_stride, _aligned(rows, codes), options), rows, codes, scales, *amaxes)
 
@@ -93,12 +100,31 @@ def quantize_weight(
         run(_weight_plan(weight.shape[-2:], weight.dtype, _aligned(*tensors[:2]), config, True), *tensors)
 
 
-def find_amax(x: Tensor) -> Tensor:
-    return find_amaxes(x.view(1, -1)).view(())
+def _as_fp4_rows(x: Tensor, codes: Tensor, swizzled: bool = False) -> tuple[Tensor, plans.Matrices]:
+    rows, row_stride = _as_rows(x)
+    sizes = _split(x.shape, batched=False)
+    return rows, plans.Matrices(
+        VALUE_TYPES[x.dtype], *sizes, row_stride, swizzled=swizzled, aligned=_aligned(rows, codes)
+    )
 
 
-def quantize_fp4(x: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, context: Tensor | None) -> None:
-    quantize_weight(x.view(-1, x.shape[-1]), codes, scales, config, None if context is None else context[None])
+def quantize_mxfp4(x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    rows, matrices = _as_fp4_rows(x, codes)
+    run(plans.quantize_fp4(matrices, fp4_config(MXFP4, x.dtype)), rows, codes, scales)
+
+
+def quantize_nvfp4(
+    x: Tensor, given: Tensor | None, codes: Tensor, scales: Tensor, used: Tensor, divides: bool, swizzled: bool
+) -> None:
+    """Fill `codes` and `scales`, and `used` with the global scale."""
+    from_amaxes = given is None
+    if given is None:
+        x = x.contiguous()
+        given = _partial_amaxes(x)
+    rows, matrices = _as_fp4_rows(x, codes, swizzled)
+    run(
+        plans.quantize_fp4(matrices, fp4_config(NVFP4, x.dtype), divides, from_amaxes), rows, codes, scales, given, used
+    )
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -24,12 +24,6 @@ def nan_if_unusable(global_scale: Tensor) -> Tensor:
     return global_scale.masked_fill(global_scale != within_range, nan)
 
 
-def as_context(global_scale: Tensor, divides: bool) -> Tensor:
-    """[3]: an unused amax, the multiplier and the divisor. NaN becomes 1, so that all devices make the same codes."""
-    factor, one = global_scale.nan_to_num(1.0), torch.ones_like(global_scale)
-    return torch.stack([one, one, factor] if divides else [one, factor, one])
-
-
 def folded_scales(scales: Tensor, global_scale: Tensor, divides: bool) -> Tensor:
     """The fp32 numbers that multiply the codes, from E4M3 scales."""
     values = scales.view(torch.float8_e4m3fn).float()

@@ -12,8 +12,8 @@ from torch import Tensor
 from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
-from fp8q._ops.global_scale import as_context, global_scales, nan_if_unusable
-from fp8q._ops.options import VALUE_TYPES, Options, count_rows, empty_fp4_results, empty_results, fp4_config
+from fp8q._ops.global_scale import nan_if_unusable
+from fp8q._ops.options import VALUE_TYPES, Options, empty_fp4_results, empty_results
 from fp8q._ops.recording import empty, mark_written, thread
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
@@ -117,7 +117,7 @@ def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bo
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = empty_fp4_results(x, MXFP4)
     if x.numel():
-        _backend(x.is_cuda).quantize_fp4(x.detach().contiguous(), codes, scales, fp4_config(MXFP4, x.dtype), None)
+        _backend(x.is_cuda).quantize_mxfp4(x, codes, scales)
     return codes, scales
 
 
@@ -129,18 +129,13 @@ def _empty_nvfp4(x: Tensor, _: Tensor | None, divides: bool, swizzled: bool) -> 
 def quantize_nvfp4(
     x: Tensor, global_scale: Tensor | None, divides: bool, swizzled: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, backend = x.detach().contiguous(), _backend(x.is_cuda)
-    if global_scale is None:
-        amax = backend.find_amax(x) if x.numel() else x.new_zeros((), dtype=torch.float32)
-        global_scale = global_scales(amax, NVFP4.codes, divides)
-    global_scale = nan_if_unusable(global_scale.detach().float().view(()))
-    codes, scales = empty_fp4_results(x, NVFP4)
+    codes, scales, used = _empty_nvfp4(x, global_scale, divides, swizzled)
+    given = None if global_scale is None else global_scale.detach().float()
     if x.numel():
-        backend.quantize_fp4(x, codes, scales, fp4_config(NVFP4, x.dtype), as_context(global_scale, divides))
-    if swizzled:  # the kernel would give the padding the least E4M3 scale, where matmuls want zero
-        grid = scales.view(torch.uint8).view(count_rows(scales.shape), scales.shape[-1])
-        scales = swizzle(grid).view(scales.dtype)
-    return codes, scales, global_scale
+        _backend(x.is_cuda).quantize_nvfp4(x, given, codes, scales, used, divides, swizzled)
+    else:
+        used.copy_(used.new_ones(()) if given is None else nan_if_unusable(given.view(())))
+    return codes, scales, used
 
 
 def _empty_fp4_values(codes: Tensor, _: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:

@@ -39,6 +39,7 @@ LAUNCHES = {
     "searched-blocks": for_checkpoints(FP8_BLOCK),
     "searched-nvfp4": for_checkpoints(NVFP4),
     "nvfp4-in-memory": plans.quantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), None, pdl=True),
+    "nvfp4": plans.quantize_fp4(MATRIX._replace(swizzled=True), fp4_config(NVFP4, torch.bfloat16), True, True),
     "searched-int4": for_checkpoints(INT4_GROUP),
     "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), pdl=True)[0],
     "amax": plans.amax(BF16, 4096, pdl=True),
@@ -50,8 +51,7 @@ LAUNCHES = {
 # Other settings of the same programs, which one architecture is enough for.
 ON_HOPPER = {
     "swizzle": plans.swizzle(130, 9, False),
-    "mxfp4": plans.quantize(MATRIX, fp4_config(MXFP4, torch.bfloat16), Factors(), pdl=True),
-    "nvfp4": plans.quantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), None, pdl=True),
+    "mxfp4": plans.quantize_fp4(MATRIX, fp4_config(MXFP4, torch.bfloat16)),
     "dequantize-mxfp4": plans.dequantize(MATRIX, KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)),
     "dequantize-nvfp4": plans.dequantize(MATRIX, fp4_config(NVFP4, torch.bfloat16), divides=True, pdl=True),
     "dequantize-e8m0-blocks": plans.dequantize(MATRIX, KernelConfig(E4M3, FP8_BLOCK.block, MXFP8.scales)),

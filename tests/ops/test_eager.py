@@ -56,6 +56,7 @@ CALLS = {name: partial(round_trip, case.quantize, case.dequantize) for name, cas
     "rows of a view": lambda x: ops.quantize_rows(x[:, 1:]),
     "out": lambda x: ops.quantize_rows(x, out=buffers(x)),
     "mxfp4": partial(round_trip, ops.quantize_mxfp4, ops.dequantize_mxfp4),
+    "nvfp4": lambda x: ops.quantize_nvfp4(x, x.float().abs().sum(), swizzled=False),
     "act_quant": compat.act_quant,
     "angelslim": lambda x: compat.fp8_per_token_group_quant_triton(x, 32, column_major_scales=True),
     "flashinfer": partial(round_trip, compat.mxfp8_quantize, compat.mxfp8_dequantize_host),

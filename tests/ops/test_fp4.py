@@ -75,6 +75,25 @@ def test_the_ends_of_each_range(device, name, dtype, amax):
 
 
 @each_scheme
+def test_ties_go_to_even_and_their_neighbours_do_not(device, name):
+    ties = torch.tensor([0.0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    near = torch.stack([ties.nextafter(ties - 1), ties, ties.nextafter(ties + 1)])
+    near = torch.cat([near, -near])
+    x = torch.cat([near, torch.full_like(near, 6.0)], 1).view(3, 32)  # so that every block's scale is 1
+    check(name, x.to(device))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4-multiplies"])
+def test_no_code_passes_the_ceiling_under_any_global_scale(device, name):
+    x = torch.linspace(-65504, 65504, 64).half().view(2, 32)
+    for given in 2.0 ** -torch.arange(22.5, 27, 0.5):  # even the least E4M3 scale is near fp16's largest value
+        given = given if name == "nvfp4" else 1 / given
+        results = round_trip(name, x.to(device), given.to(device))
+        assert_same(results, expected(name, x, given))
+        assert results[-1].half().isfinite().all()
+
+
+@each_scheme
 def test_views(device, name):
     base = random((2, 3, 128)).to(device)
     for x in (base[..., :64], base[0, :, :20].T, base.flatten()[1:129].view(2, 64)):
@@ -104,8 +123,14 @@ def test_empty_and_zero(device, name, shape):
 @pytest.mark.parametrize("name", ["nvfp4", "nvfp4-multiplies"])
 @pytest.mark.parametrize("number", [2.0**-118, 0.37, 5e4, 2.0**118])
 def test_a_given_global_scale(device, name, number):
-    x, given = random((3, 64)), torch.tensor([number])
-    assert_same(round_trip(name, x.to(device), given.to(device)), expected(name, x, given[0]))
+    x, table = random((3, 128)), torch.tensor([1.0, number])
+    results = round_trip(name, x.to(device)[:, :64], table.to(device)[1:])  # views, and one is not aligned
+    assert_same(results, expected(name, x[:, :64], table[1]))
+
+
+def test_a_given_global_scale_is_returned_for_no_elements(device):
+    given = torch.tensor([3.0], dtype=torch.bfloat16, device=device)
+    assert ops.quantize_nvfp4(torch.zeros((0, 32), device=device), given)[2].tolist() == 3
 
 
 @pytest.mark.parametrize("number", [0.0, -1.0, 2.0**119, math.inf, math.nan])
@@ -149,8 +174,7 @@ def test_a_non_finite_value_leaves_no_global_scale(device, name, poison):
 def test_equals_the_command(tmp_path, name, format, suffixes):
     weights, (quantize, dequantize) = llama(), OPS[name]
     fp8q.quantize(save(tmp_path / "model", weights), tmp_path / "out", scheme=name[:5], format=format, device="cpu")
-    fp8q.dequantize(tmp_path / "out", tmp_path / "back", device="cpu")
-    written, restored = stored(tmp_path / "out"), stored(tmp_path / "back")
+    written, restored = stored(tmp_path / "out"), fp8q.load(tmp_path / "out")
     for module, fused in [("mlp.down_proj", False), ("self_attn.k_proj", True)]:
         key = f"model.layers.0.{module}.weight"
         tensors = [written[key + suffix] for suffix in suffixes]
@@ -165,6 +189,14 @@ def test_equals_the_command(tmp_path, name, format, suffixes):
 @pytest.mark.parametrize("shape", [(3000, 7168), (1001, 2049), (70000, 48)], ids=str)
 def test_large_inputs_equal_the_cpu(name, shape):
     x = random(shape)
+    assert_same(round_trip(name, x.cuda()), round_trip(name, x))
+
+
+@pytest.mark.gpu
+@each_scheme
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_large_inputs_of_other_types(name, dtype):
+    x = random((1030, 2080), dtype)
     assert_same(round_trip(name, x.cuda()), round_trip(name, x))
 
 

@@ -106,6 +106,12 @@ def test_the_least_and_the_last_e8m0_scales(device):
     assert (least.item(), most.item()) == (2.0**-127, 2.0**127) and last.isnan()
 
 
+def test_mxfp8_keeps_the_nearest_code_where_a_checkpoint_would_not():
+    codes, scales = ops.quantize_mxfp8(torch.full((1, 32), 63488, dtype=torch.float16))
+    assert (ops.dequantize_mxfp8(codes, scales) == 65536).all()
+    assert (ops.dequantize_mxfp8(codes, scales, dtype=torch.float16) == 65504).all()
+
+
 def test_dequantize_saturates(device):
     x = torch.tensor([[1e6, -1e6, 0.0]], device=device)
     assert ops.dequantize_rows(*ops.quantize_rows(x), dtype=torch.float16).tolist() == [[65504, -65504, 0]]

@@ -40,6 +40,8 @@ AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
 _STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
+_FP4_SIZE, _FP4_WARPS = 8192, 4  # for a small or unaligned input, a tile has only one block for each thread
+_FP4_ACROSS, _FP4_SWIZZLED_ACROSS = 32, 8
 _SWIZZLE = Tile(128, 8, 1, 1, 4)
 _FEEDBACK_WARPS = 4
 # The width of a panel, by the size of the group. With 8, groups of 128 are 6% faster but compile three times as long.
@@ -81,6 +83,13 @@ def _warps_for(matrices: Matrices, block_rows: int, block_cols: int) -> dict[int
     return _SMALL if few and block_rows * block_cols <= max(_SMALL) else _FAST
 
 
+def _fit_across(across: int, in_a_row: int) -> int:
+    """Halve a tile's count of blocks until little of the last tile hangs over the row's end."""
+    while -in_a_row % across > in_a_row // 8:
+        across //= 2
+    return across
+
+
 def _tile_for(matrices: Matrices, block_rows: int, block_cols: int, measure: bool) -> Tile:
     """Choose a tile. With `measure` it depends on the block alone, so that a model's shapes share a variant."""
     warps = _LEAN if measure else _warps_for(matrices, block_rows, block_cols)
@@ -97,8 +106,8 @@ def _tile_for(matrices: Matrices, block_rows: int, block_cols: int, measure: boo
     taller = warps is _FAST and (matrices.swizzled or column_major)
     run = _RUN // 2 if taller else _RUN
     across = min(max(run // block_cols, 1), blocks)
-    while not measure and -in_a_row % across > in_a_row // 8:  # too much would hang over the row's end
-        across //= 2
+    if not measure:
+        across = _fit_across(across, in_a_row)
     return Tile(blocks // across, across, block_rows, block_cols, warps[size], reread=reread)
 
 
@@ -164,6 +173,22 @@ def quantize(
     scales = "fp32" if config.scales == F32 else "u8"
     pointers = (_POINTEES[matrices.dtype.name], "u8", scales, "fp32", "fp32", "fp64")
     return _launch("quantize", pointers, spec, programs, matrices.aligned, shape, factors or Factors())
+
+
+@_cached
+def quantize_fp4(matrices: Matrices, config: KernelConfig, divides: bool = False, from_amaxes: bool = False) -> Launch:
+    """Pointers: values, codes, scales, and, for NVFP4, the given global scale and a place for the one that is used.
+
+    With `from_amaxes`, the results of the `amax` launch stand in for the given one.
+    """
+    width = config.block[1]
+    blocks = _FP4_SIZE // width if _warps_for(matrices, *config.block) is _FAST else 32 * _FP4_WARPS
+    across = _fit_across(_FP4_SWIZZLED_ACROSS if matrices.swizzled else _FP4_ACROSS, ceil_div(matrices.columns, width))
+    tile = Tile(blocks // across, across, 1, width, _FP4_WARPS)
+    amaxes = AMAX_PROGRAMS if from_amaxes else 0
+    spec, programs, shape = _cover(matrices, config, tile, amaxes=amaxes, divides=divides, pdl=True)
+    pointers = (_POINTEES[matrices.dtype.name], "u8", "u8", "fp32", "fp32")
+    return _launch("quantize_fp4", pointers, spec, programs, matrices.aligned, shape)
 
 
 def _runs_for(matrices: Matrices, config: KernelConfig, measure: bool) -> Tile:

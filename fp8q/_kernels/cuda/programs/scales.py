@@ -75,7 +75,7 @@ def code_limit(scale: tl.tensor, config: KernelConfig) -> tl.tensor:
         limit = nearest(tl.minimum(tl.div_rn(config.ceiling, scale), -config.codes.qmin), config.codes)
         limit = tl.where(limit * scale > config.ceiling, limit - 1, limit)
     else:
-        code = encode(tl.div_rn(config.ceiling, scale), config.codes)
+        code = encode(config.ceiling * reciprocal(scale, config), config.codes)
         too_large = decode(code, config.codes) * scale > config.ceiling
         limit = decode(code - too_large.to(tl.uint8), config.codes)
     return limit

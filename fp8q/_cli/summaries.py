@@ -101,7 +101,7 @@ def evaluation(result: Evaluation) -> Iterator[str]:
     yield _field("source", result.source)
     error = "" if result.served_kl_standard_error is None else f" +/- {result.served_kl_standard_error:.2g}"
     yield _field(
-        "served KL", f"{result.served_kl:.4g}{error} nats a token from the source's predictions; lower is better"
+        "served KL", f"{result.served_kl:.4g}{error} nats per token from the source's predictions; lower is better"
     )
     yield _field("top-1", f"both models pick the same next token {result.served_top1_agreement:.2%} of the time")
     change = result.served_perplexity / result.source_perplexity - 1

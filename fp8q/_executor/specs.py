@@ -48,14 +48,20 @@ def make_queues(
     queues: dict[str, list[Job]] = {file: [] for file in steps_by_file}
     for file, steps in steps_by_file.items():
         for step in steps:
-            source, target = step.source, step.target
-            kind = kind_of(source), kind_of(target), step.method if isinstance(step, Step) else None
-            if (specs := known.get(kind)) is None:
+            if (specs := known.get(kind := _kind(step))) is None:
                 specs = known[kind] = list(specs_for(step))
-            codes = given.get(target.name) if given else None
+            codes = given.get(step.target.name) if given else None
             for spec in specs:
-                queues[file].append(Job(spec, source, target, given=codes))
+                queues[file].append(Job(spec, step.source, step.target, given=codes))
     return queues
+
+
+def _kind(step: Step | Pair) -> Hashable:
+    if isinstance(step, Pair):
+        return kind_of(step.source), kind_of(step.target)
+    if step.template is not None:  # much quicker than comparing the weights
+        return step.template, step.method
+    return kind_of(step.source), kind_of(step.target), step.method
 
 
 def plain_specs(origin: Paths, source: Weight, paths: Paths, target: Tensor, action: Action) -> Iterator[JobSpec]:

@@ -10,7 +10,7 @@ from fp8q._executor.job import Batch, JobGroup, Result
 from fp8q._executor.packing import MatrixFault
 from fp8q._executor.views import ALIGNMENT, Region, WorkerBuffer
 from fp8q._kernels.interface import Bytes, ErrorStats, Kernels
-from fp8q._output.checksum import EMPTY_CHECKSUM, Hasher
+from fp8q._output.checksum import EMPTY_CHECKSUM, Hasher, piece_checksum
 from fp8q._schemes import WHOLE
 from fp8q._weights import Weight
 
@@ -67,15 +67,9 @@ class _GroupRun:
         self._group, self._spec, self._jobs = group, spec, jobs
         self._targets = [job.target for job in jobs]
         self.rows = first, spec.end_of(first)
-        # Every piece sees a scale that is for the whole matrix, so only the first piece checksums it.
-        self._target_hashers = [
-            _hashers(len(jobs), view.offset(first)) if view.block_rows != WHOLE or first == 0 else []
-            for view in spec.stored
-        ]
-        # A copy's source has the checksum of its target, and a job without a target records none.
-        self._source_hashers = []
-        if spec.source and spec.stored and not spec.keeps_bytes:
-            self._source_hashers = _hashers(len(jobs), (spec.matrix * spec.rows + first) * spec.source.width)
+        self._of_target = [_Checksums(len(jobs), view.offset(first)) for view in spec.stored]
+        width = spec.source.width if spec.source else 0
+        self._of_source = _Checksums(len(jobs), (spec.matrix * spec.rows + first) * width)
         self._errors: list[list[ErrorStats]] = []  # by chunk, then by job
 
     def chunks(self, capacity: int) -> Iterator[RowRange]:
@@ -108,7 +102,9 @@ class _GroupRun:
         spec, stored = self._spec, self._stored
         if spec.source:
             values = spec.source.dense(_arrays(self._source), *rows, buffer, kernels)
-            _update(self._source_hashers, values.data)
+            # A copy's source has the checksum of its target, and a job without a target records none.
+            if spec.stored and not spec.keeps_bytes:
+                self._of_source.add(values.data)
             if spec.smooth:
                 spec.smooth([target.name for target in self._targets], rows[0], values)
             if spec.copies:
@@ -118,20 +114,36 @@ class _GroupRun:
                 by_role = {transfer.region.locator.role: transfer.matrices for transfer in stored}
                 given = spec.given.joined(_arrays(self._given), *rows, buffer) if spec.given else None
                 self._errors.append(spec.action(kernels, Chunk(names, rows[0], values, by_role, given, buffer)))
-        for view, hashers, transfer in zip(spec.stored, self._target_hashers, stored, strict=True):
+        for view, checksums, transfer in zip(spec.stored, self._of_target, stored, strict=True):
+            # Every piece sees a scale that is for the whole matrix, so only the first piece checksums it.
             if view.block_rows != WHOLE or rows[0] == 0:
-                _update(hashers, transfer.matrices)
+                checksums.add(transfer.matrices)
         return stored if spec.action.writes else []
 
     def results(self) -> list[Result]:
         """One for each job."""
-        count = len(self._jobs)
-        by_view = [_digests(hashers, count) for hashers in self._target_hashers]
-        source_checksums = by_view[0] if self._spec.keeps_bytes else _digests(self._source_hashers, count)
-        errors = self._errors[0] if self._errors else [ErrorStats()] * count
+        by_view = [checksums.digests for checksums in self._of_target]
+        source_checksums = by_view[0] if self._spec.keeps_bytes else self._of_source.digests
+        errors = self._errors[0] if self._errors else [ErrorStats()] * len(self._jobs)
         if len(self._errors) > 1:
             errors = [ErrorStats.total(chunks) for chunks in zip(*self._errors, strict=True)]
         return self._group.results(errors, source_checksums, by_view)
+
+
+class _Checksums:
+    """The checksum of one tensor's piece, for each job of a group."""
+
+    def __init__(self, jobs: int, offset: int) -> None:
+        self.digests = [EMPTY_CHECKSUM] * jobs
+        self._offset, self._hasher = offset, Hasher(b"", offset)
+
+    def add(self, matrices: Bytes) -> None:
+        """Add the next chunk. Jobs share a group only if their pieces fit the buffer whole."""
+        if len(matrices) > 1:
+            self.digests = [piece_checksum(matrix, self._offset) for matrix in matrices]
+        else:
+            self._hasher.update(matrices[0])
+            self.digests = [self._hasher.hexdigest()]
 
 
 def _reserve(regions: list[Region], weights: list[Weight], buffer: WorkerBuffer) -> list[Transfer]:
@@ -140,17 +152,3 @@ def _reserve(regions: list[Region], weights: list[Weight], buffer: WorkerBuffer)
 
 def _arrays(transfers: list[Transfer]) -> list[Bytes]:
     return [transfer.matrices for transfer in transfers]
-
-
-def _hashers(count: int, seed: int) -> list[Hasher]:
-    return [Hasher(b"", seed) for _ in range(count)]
-
-
-def _update(hashers: list[Hasher], matrices: Bytes) -> None:
-    for hasher, matrix in zip(hashers, matrices, strict=False):
-        hasher.update(matrix)
-
-
-def _digests(hashers: list[Hasher], count: int) -> list[str]:
-    """Each hasher's digest, or `count` checksums that add nothing if nothing was hashed."""
-    return [hasher.hexdigest() for hasher in hashers] or [EMPTY_CHECKSUM] * count

@@ -16,7 +16,8 @@ _PIECE_WEIGHTS = 2**23  # for a matrix
 # A piece costs time and memory however small it is, so a manifest has only so many beyond one for each tensor.
 FREE_PIECES, BYTES_PER_PIECE = 100_000, 2**16
 
-Hasher = xxhash.xxh3_64
+Hasher = xxhash.xxh3_64  # for a piece that comes in chunks
+piece_checksum = xxhash.xxh3_64_hexdigest  # given its bytes and its offset
 
 
 def piece_rows(columns: int, multiple: int) -> int:
@@ -26,7 +27,7 @@ def piece_rows(columns: int, multiple: int) -> int:
 
 def checksum(content: bytes) -> str:
     starts = range(0, len(content), PIECE_BYTES)
-    return add_checksums(Hasher(content[at : at + PIECE_BYTES], at).hexdigest() for at in starts)
+    return add_checksums(piece_checksum(content[at : at + PIECE_BYTES], at) for at in starts)
 
 
 def add_checksums(checksums: Iterable[str]) -> str:

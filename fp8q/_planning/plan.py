@@ -76,6 +76,7 @@ class Step(msgspec.Struct, frozen=True, gc=False):
     reason: str | None = None  # why it is kept, or why its scheme is not the one asked for
     joined: str | None = None  # as in `Decision`
     scales: tuple[ActivationScale, ...] = ()  # for activations; they are stored in the target's file
+    template: int | None = None  # the steps of a plan that share it differ only in names and places
 
     @property
     def fused_set(self) -> str:

@@ -43,7 +43,8 @@ def make_steps(
             yield maker.step(decision, scheme)
         else:
             kind = scheme, kind_of(weight)
-            template = templates.get(kind) or templates.setdefault(kind, _Template(maker.step(decision, scheme)))
+            if (template := templates.get(kind)) is None:
+                template = templates[kind] = _Template(len(templates), maker.step(decision, scheme))
             yield template.step(decision)
 
 
@@ -56,9 +57,9 @@ def _renames_linears(decisions: list[Decision], config: Config) -> bool:
 class _Template:
     """The step of any linear that differs from an example only in its name."""
 
-    def __init__(self, example: Step) -> None:
+    def __init__(self, number: int, example: Step) -> None:
         assert isinstance(example.target, Quantized)
-        self._method, self._target = example.method, example.target
+        self._number, self._method, self._target = number, example.method, example.target
         [module] = example.target.modules
         self._tensors = [(role, t.name.removeprefix(module.name), t) for role, t in module.tensors.items()]
 
@@ -71,7 +72,7 @@ class _Template:
             tensors[role] = Tensor(name, old.dtype, old.shape, old.file, old.offset, old.size)
         modules = [Module(module, tensors)]
         target = Quantized(weight.name, like.dtype, like.shape, like.encoding, modules, like.transposed)
-        return Step(weight, target, self._method, decision.reason, decision.joined)
+        return Step(weight, target, self._method, decision.reason, decision.joined, template=self._number)
 
 
 class _StepMaker(msgspec.Struct):

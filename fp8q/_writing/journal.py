@@ -79,7 +79,7 @@ class Journal:
 
     def restore(self, jobs: list[Job], executor: Executor) -> int:
         """Mark the pieces that are already in the staged file as done, and return their size on the progress bar."""
-        claims = self._read()
+        claims = self._read({job.spec.action.name for job in jobs})
         if not claims:
             return 0
         self._forget_cached()
@@ -93,12 +93,14 @@ class Journal:
                     job.done[first] = Result(claim.stats, claim.source_checksum, found.extents)
         return sum(job.spec.progress(first) for job, _ in claimed for first in job.done)
 
-    def _read(self) -> dict[tuple[str, str], dict[int, _Claim]]:
-        """The recorded pieces, by the weight's name and its spec's label, and then by the piece's first row."""
+    def _read(self, actions: set[str]) -> dict[tuple[str, str], dict[int, _Claim]]:
+        """These actions' recorded pieces, by the weight's name and its spec's label, and then by their first row."""
         claims: dict[tuple[str, str], dict[int, _Claim]] = {}
         for line in self._staged.journal(self._name).read_bytes().splitlines():
             seal, _, text = line.partition(b" ")
-            for label, first, names, pieces in json.loads(text) if seal == _seal(text) else ():
+            if seal != _seal(text) or not any(action.encode() in text for action in actions):
+                continue  # it is torn, or it is from the first pass and not worth parsing
+            for label, first, names, pieces in json.loads(text):
                 for name, (stats, source, checksums) in zip(names, pieces, strict=True):
                     claims.setdefault((name, label), {})[first] = _Claim(ErrorStats(*stats), source, checksums)
         return claims

@@ -1,7 +1,7 @@
 """The cache of compiled kernels, for both back ends. It only saves time, so no fault in it may stop a run.
 
-Each file starts with a checksum of the rest. One that is damaged, or that another process is still writing, reads as
-missing, so its kernel is compiled and stored again.
+Each file starts with a checksum of its name and the rest of its content. One that is damaged, that was made for another
+kernel, or that another process is still writing, reads as missing, so its kernel is compiled and stored again.
 """
 
 import functools
@@ -64,6 +64,11 @@ def warn_uncached(cause: str) -> None:
     logging.getLogger("fp8q").warning("Compiled kernels are not cached, so every run compiles them again: %s.", cause)
 
 
+def _checksum(path: Path, content: bytes) -> bytes:
+    """The folder's name counts too, since on the CPU it names the toolchain."""
+    return xxhash.xxh3_64_digest(f"{path.parent.name}/{path.name}".encode() + content)
+
+
 def _read_entry(path: Path) -> bytes | None:
     """What `_write_entry` stored at `path`, or None if it is missing, unreadable or damaged."""
     try:
@@ -71,7 +76,7 @@ def _read_entry(path: Path) -> bytes | None:
     except OSError:
         return None
     checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return content if checksum == xxhash.xxh3_64_digest(content) else None
+    return content if checksum == _checksum(path, content) else None
 
 
 def _write_entry(path: Path, content: bytes, folder_mode: int) -> None:
@@ -79,7 +84,7 @@ def _write_entry(path: Path, content: bytes, folder_mode: int) -> None:
     try:
         path.parent.mkdir(mode=folder_mode, parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # the damage may be to its permissions
-        path.write_bytes(xxhash.xxh3_64_digest(content) + content)
+        path.write_bytes(_checksum(path, content) + content)
     except OSError as error:
         with suppress(OSError):
             path.unlink()

@@ -187,6 +187,15 @@ def test_a_damaged_cpu_entry_is_replaced(tmp_path, damage, caplog):
     assert not caplog.messages
 
 
+def test_another_kernels_entry_is_not_run(tmp_path):
+    run_on_cpu(3)
+    (entry,) = cpu_entries(tmp_path)
+    run_on_cpu(5)
+    (other,) = set(cpu_entries(tmp_path)) - {entry}
+    other.replace(entry)
+    assert [run_on_cpu(3), run_on_cpu(3)] == [(21, False), (21, True)]
+
+
 def test_a_full_disk_costs_one_warning_and_leaves_no_part_of_a_file(tmp_path, monkeypatch, caplog):
     def fill_up(path, content):
         path.touch()

@@ -134,6 +134,21 @@ def test_resuming_inside_a_tensor_redoes_only_what_is_missing(one_tensor, tmp_pa
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("scheme", ["fp8-row", "fp8-tensor"])
+def test_tensors_that_share_a_batch_are_resumed_and_reported_one_by_one(tmp_path, scheme):
+    tensors = {f"model.layers.{n}.mlp.fc.weight": noise(64, 64, seed=n) for n in range(200)}
+    zeros = list(tensors)[3::50]
+    for name in zeros:
+        tensors[name].zero_()
+    source = save(tmp_path / "model", tensors)
+    whole = fp8q.quantize(source, tmp_path / "whole", scheme=scheme)
+    interrupt(source, tmp_path / "out", scheme=scheme)
+    result = fp8q.quantize(source, tmp_path / "out", scheme=scheme)
+    assert 0 < result.resumed_bytes == sum(whole.devices.values()) - sum(result.devices.values())
+    assert {tensor.name for tensor in result.tensors if tensor.sqnr_db is None} == set(zeros)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
 def test_dequantize_resumes(one_tensor, tmp_path):
     quantized = fp8q.quantize(one_tensor).output
     fp8q.dequantize(quantized, tmp_path / "whole")

@@ -13,7 +13,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import random_model
 
@@ -34,6 +36,16 @@ pathlib.Path(seconds).write_text(str(time.perf_counter() - start))
 """
 
 
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    gigabytes: float
+
+    def show(self, label: str, remark: str = "") -> None:
+        figures = f"{self.seconds:7.2f} s{self.cpu_seconds:7.2f} s of CPU{self.gigabytes:7.2f} GB"
+        print(f"{label:<52}{figures}{remark}", flush=True)
+
+
 class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch, self.output = arguments, scratch, scratch / "output"
@@ -41,21 +53,32 @@ class Bench:
         hidden = arguments.hidden
         shapes = random_model.llama(arguments.layers, hidden, mlp=hidden * 7 // 2, kv=hidden // 4)
         self.model = random_model.write(scratch / "model", shapes)
+        self.tiny = random_model.write(scratch / "tiny", random_model.llama(1, 256, 512, 128), shards=1)
 
-    def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> float:
-        runs = []
-        for _ in range(repeats or self.arguments.repeats):
-            (before or self.clear)()
-            with tempfile.TemporaryFile() as log:
-                start = time.perf_counter()
-                _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-                runs.append((time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6))
-                if status:
-                    log.seek(0)
-                    sys.exit(f"{label} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-        seconds, cpu_seconds, memory = min(runs)
-        print(f"{label:<52}{seconds:7.2f} s{cpu_seconds:7.2f} s of CPU{memory:7.2f} GB", flush=True)
-        return seconds
+    def time(self, label: str, command: list, before: Callable[[], None] | None = None, repeats: int = 0) -> None:
+        min(self.run(command, before) for _ in range(repeats or self.arguments.repeats)).show(label)
+
+    def compare(self, commands: dict[str, list], repeats: int) -> None:
+        """Time each command against the first. They take turns, so that all see the same changes in the machine."""
+        rounds = [[self.run(command) for command in commands.values()] for _ in range(repeats)]
+        runs = dict(zip(commands, zip(*rounds, strict=True), strict=True))
+        (label, baseline), *others = runs.items()
+        min(baseline).show(label)
+        for label, ours in others:
+            best = min(ours).seconds / min(baseline).seconds
+            ratios = [run.seconds / other.seconds for run, other in zip(ours, baseline, strict=True)]
+            min(ours).show(label, f"{best:7.2f} times ({min(ratios):.2f} to {max(ratios):.2f} by round)")
+
+    def run(self, command: list, before: Callable[[], None] | None = None) -> Run:
+        (before or self.clear)()
+        with tempfile.TemporaryFile() as log:
+            start = time.perf_counter()
+            _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+            seconds = time.perf_counter() - start
+            if status:
+                log.seek(0)
+                sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
 
     def clear(self) -> None:
         shutil.rmtree(self.output, ignore_errors=True)
@@ -72,7 +95,6 @@ class Bench:
 
     def first(self) -> None:
         """What the first run after installing pays for compiling, and what every run pays for starting."""
-        tiny = random_model.write(self.scratch / "tiny", random_model.llama(1, 256, 512, 128), shards=1)
         with tempfile.TemporaryDirectory() as cache:
             empty = [
                 "env",
@@ -84,16 +106,32 @@ class Bench:
                 for run in ("first", "second"):
                     self.time(
                         f"tiny model, {device}, {run} run",
-                        [*empty, *self.quantize("--device", device, model=tiny)],
+                        [*empty, *self.quantize("--device", device, model=self.tiny)],
                         repeats=1,
                     )
-            # Short runs vary more, so they get more repeats.
-            repeats = 3 * self.arguments.repeats
-            warm = [*empty, *self.quantize("--device", "cpu", model=tiny)]
-            ours = self.time("tiny model, cpu, later runs", warm, repeats=repeats)
-        numpy = self.time("importing numpy", [sys.executable, "-c", "import numpy"], repeats=repeats)
-        print(f"{'tiny model, cpu, against importing numpy':<52}{ours / numpy:7.2f} times")
         self.time("--help", [*FP8Q, "--help"])
+
+    def ratios(self) -> None:
+        """On the CPU: a tiny model against importing numpy, a large one against the floor, and small tensors."""
+        repeats, side = self.arguments.repeats, self.arguments.hidden
+        on_cpu = partial(self.quantize, "--device", "cpu")
+        unsynced = partial(on_cpu, "--no-fsync")
+        tiny = on_cpu(model=self.tiny)
+        self.run(tiny)  # compiles the kernel
+        # Short runs vary more, so they get more repeats.
+        self.compare({"importing numpy": [sys.executable, "-c", "import numpy"], "tiny model": tiny}, 3 * repeats)
+        self.compare({"floor": [*FLOOR, self.model, self.output], "fp8-row": unsynced()}, repeats)
+        count = 20_000 * side**2 // 4096**2
+        cases = {
+            f"20 tensors of {side}×{side}": random_model.experts(20, (side, side)),
+            f"{count} tensors of 128×128, experts": random_model.experts(count, (128, 128)),
+            f"{count} tensors of 128×128, dense": random_model.dense(count, (128, 128)),
+        }
+        models = {label: random_model.write(self.scratch / label, shapes) for label, shapes in cases.items()}
+        self.compare({label: unsynced(model=model) for label, model in models.items()}, repeats)
+        self.compare({f"{label}, synced": on_cpu(model=model) for label, model in models.items()}, repeats)
+        for model in models.values():
+            shutil.rmtree(model)
 
     def race(self) -> None:
         self.time("floor", [*FLOOR, self.model, self.output])
@@ -141,7 +179,7 @@ class Bench:
         self.time("dry run: 100,000 tensors in 163 shards", self.quantize("--dry-run", model=huge))
 
 
-PARTS = ("first", "race", "peer", "schemes", "search", "cold", "scaling")
+PARTS = ("first", "ratios", "race", "peer", "schemes", "search", "cold", "scaling")
 
 
 def main() -> None:

@@ -28,6 +28,12 @@ def experts(count: int, shape: tuple[int, int]) -> Shapes:
     return {f"model.layers.{n // 768}.mlp.experts.{n % 768 // 3}.{leaves[n % 3]}": shape for n in range(count)}
 
 
+def dense(count: int, shape: tuple[int, int]) -> Shapes:
+    """`count` linears' matrices, seven to a layer as in Llama."""
+    leaves = [*(f"self_attn.{n}_proj" for n in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    return {f"model.layers.{n // 7}.{leaves[n % 7]}": shape for n in range(count)}
+
+
 def write(folder: Path, shapes: Shapes, shards: int = 4, sparse: bool = False) -> Path:
     folder.mkdir()
     noise = (np.random.default_rng(0).normal(0, 0.02, 2**23 + 9).astype(np.float32).view(np.uint32) >> 16).astype("<u2")

@@ -37,7 +37,9 @@ SHORT_RUNS = {
         r"\| text \| 1\d\d \| 0\.\d+ \|",
     ),
     "benchmarks/calibration_speed.py": Run("--help", "a layer"),
-    "benchmarks/checkpoint.py": Run("--layers 1 --hidden 256 --repeats 1 --parts cold", r"fp8-row, synced +[\d.]+ s"),
+    "benchmarks/checkpoint.py": Run(
+        "--layers 1 --hidden 256 --repeats 1 --parts ratios", r"dense, synced .* [\d.]+ times"
+    ),
     "benchmarks/io_floor.py": NotRun("benchmarks/checkpoint.py runs it"),
     "benchmarks/kernel_speed.py": NotRun("it needs a GPU"),
     "benchmarks/llm_compressor.py": NotRun("it needs llm-compressor, whose pins conflict with the tests' own"),

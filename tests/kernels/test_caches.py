@@ -39,6 +39,10 @@ def multiplying(factor):
     return multiply
 
 
+def counting():
+    return lambda matrix: matrix.size
+
+
 def describing():
     def describe(matrix, pair, found):
         (first, second), (rows, columns) = pair, matrix.shape
@@ -79,6 +83,12 @@ def test_each_constant_and_signature_has_its_own_cpu_entry():
         assert run_on_cpu(3) == (21, cached)
         assert run_on_cpu(5) == (35, cached)
         assert run_on_cpu(3, np.int64) == (21, cached)
+
+
+def test_arrays_of_one_type_share_a_cpu_entry_whatever_their_shapes(tmp_path):
+    kernel = Kernel("example.counting", ())
+    assert [kernel(np.ones(shape)) for shape in ((2, 3), (1, 3), (0, 3))] == [6, 3, 0]
+    assert len(cpu_entries(tmp_path)) == 1
 
 
 def test_another_processor_setting_or_source_has_its_own_cpu_entries(tmp_path, monkeypatch):

@@ -32,7 +32,8 @@ def argument_types(value: Any) -> Hashable:
     """All that Numba's type for an array, an integer or a tuple of those depends on."""
     if isinstance(value, np.ndarray):
         flags = value.flags
-        return value.dtype.str, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable, flags.aligned
+        layout = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "A"  # a single row is both C and F
+        return value.dtype.str, value.ndim, layout, flags.writeable, flags.aligned
     if isinstance(value, tuple):
         return getattr(value, "_fields", None), *map(argument_types, value)
     return type(value).__name__

@@ -40,7 +40,8 @@ AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
 _STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
 _PAGES = Tile(1, 1, 1, 2048, 8)
-_FP4_SIZE, _FP4_WARPS = 8192, 4  # for a small or unaligned input, a tile has only one block for each thread
+_FP4_WARPS = 4
+_FP4_BLOCKS_EACH = {16: 4, 32: 1}  # for a thread, by the block's width; with a small or unaligned input, always one
 _FP4_ACROSS, _FP4_SWIZZLED_ACROSS = 32, 8
 _SWIZZLE = Tile(128, 8, 1, 1, 4)
 _FEEDBACK_WARPS = 4
@@ -182,7 +183,8 @@ def quantize_fp4(matrices: Matrices, config: KernelConfig, divides: bool = False
     With `from_amaxes`, the results of the `amax` launch stand in for the given one.
     """
     width = config.block[1]
-    blocks = _FP4_SIZE // width if _warps_for(matrices, *config.block) is _FAST else 32 * _FP4_WARPS
+    blocks_each = _FP4_BLOCKS_EACH[width] if _warps_for(matrices, *config.block) is _FAST else 1
+    blocks = 32 * _FP4_WARPS * blocks_each
     across = _fit_across(_FP4_SWIZZLED_ACROSS if matrices.swizzled else _FP4_ACROSS, ceil_div(matrices.columns, width))
     tile = Tile(blocks // across, across, 1, width, _FP4_WARPS)
     amaxes = AMAX_PROGRAMS if from_amaxes else 0

@@ -1,6 +1,6 @@
 """MXFP4 and NVFP4 for `ops`: the bytes of `quantize`, with no search and no error sums.
 
-At four bits a code, instructions limit the speed before memory does, and `quantize` takes twice as many. Here a thread
+At four bits a code, instructions limit the speed before memory does, and `quantize` takes too many. Here a thread
 has whole blocks, so that no two work out the same scale.
 """
 
@@ -85,12 +85,11 @@ def _e4m3_scales(amax: tl.tensor, global_scale: tl.tensor, spec: Spec) -> tuple[
     table = tl.div_rn(table, global_scale) if spec.divides else table * global_scale
     inverses, limits = reciprocal(table, config), code_limit(table, config)
 
-    # Rounded to fp32, this product is the exact quotient, and it takes fewer instructions.
-    wanted = (amax.to(tl.float64) * tl.full((), 1 / config.codes.qmax, tl.float64)).to(tl.float32)
+    wanted = tl.div_rn(amax, config.codes.qmax)
     held = round_scale(wanted * global_scale if spec.divides else tl.div_rn(wanted, global_scale), config)
-    byte = as_bits(held * (1 / _E4M3_REBIAS)) >> 20
-    stored, index = tl.where(is_finite(amax), byte, _NAN_E4M3).to(tl.uint8), byte.reshape(byte.shape[0])
-    return stored, tl.gather(inverses, index, 0)[:, None], tl.gather(limits, index, 0)[:, None]
+    stored = tl.where(is_finite(amax), as_bits(held * (1 / _E4M3_REBIAS)) >> 20, _NAN_E4M3)
+    index = stored.reshape(stored.shape[0])
+    return stored.to(tl.uint8), tl.gather(inverses, index, 0)[:, None], tl.gather(limits, index, 0)[:, None]
 
 
 @triton.jit
@@ -123,12 +122,10 @@ def quantize_fp4(
     for start in tl.static_range(0, width, _RUN):
         cells = Cells(blocks.batch, blocks.row, blocks.column * width + start + tl.arange(0, _RUN), owned)
         runs += (load_values(values, cells, shape, spec),)
+    amax = _find_amaxes(runs, spec)
     if spec.config.scales.name == "F8_E4M3":
-        factor = _find_global_scale(global_scale, used, spec)
-        amax = _find_amaxes(runs, spec)
-        stored, inverse, limit = _e4m3_scales(amax, factor, spec)
+        stored, inverse, limit = _e4m3_scales(amax, _find_global_scale(global_scale, used, spec), spec)
     else:
-        amax = _find_amaxes(runs, spec)
         stored, inverse, limit = _e8m0_scales(amax, spec.config)
 
     words = tl.where(is_finite(amax), _encode_runs(runs, inverse, limit, spec), 0)

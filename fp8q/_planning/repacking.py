@@ -92,7 +92,7 @@ def check_steps(model: Model, steps: list[Step], format: Format) -> None:
     """Refuse a change of format that would round coarse codes again."""
     if model.quantized and (rounded := _rounded_again(steps)) and not may_round_again(model):
         source, target = rounded[0]
-        cause = f"{source.name} cannot keep its codes in {format.name}, because {_obstacle(source, target)}."
+        cause = f"{source.name} cannot keep its codes in {format.name}, because {_why(source, target)}."
         raise _already_quantized(model, f"{cause} {START_OVER}")
 
 
@@ -112,12 +112,17 @@ def notices(model: Model, steps: list[Step], format: Format) -> Iterator[str]:
         )
         if same_scheme := [pair for pair in rounded if holds(pair[1].encoding.scheme, pair[0].encoding.scheme)]:
             source, target = same_scheme[0]
-            yield f"{source.name} cannot keep its codes, because {_obstacle(source, target) or 'its scales change'}."
+            yield f"{source.name} cannot keep its codes, because {_why(source, target)}."
     if decoded := [step.source.name for step in steps if isinstance(step.method, Decode)]:
         yield (
             f"{counted(len(decoded), 'tensor')} will be decoded, and rounded to the model's dtype, which changes a "
             f"weight by at most 0.4%: {listed(decoded)}."
         )
+
+
+def _why(source: Quantized, target: Quantized) -> str:
+    """Why a weight is rounded again. Codes that would fit are lost too if the output needs other scales."""
+    return _obstacle(source, target) or "its scales change"
 
 
 def _obstacle(source: Quantized, target: Quantized) -> str | None:

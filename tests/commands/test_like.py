@@ -306,3 +306,10 @@ def test_blocks_with_one_byte_scales_are_not_calibrated(tuned, tmp_path):
     release = deepseek_release(tmp_path / "release", torch.uint8)
     with pytest.raises(fp8q.UsageError, match="in blocks with float8_e8m0fnu scales, which fp8q cannot calibrate"):
         quantize(tuned, tmp_path / "out", like=release, calibrate=True)
+
+
+def test_coarse_codes_that_need_other_scales_are_refused_with_that_reason(tmp_path):
+    source = save(tmp_path / "source", llama())
+    int4 = fp8q.quantize(source, scheme="int4", device="cpu").output
+    with pytest.raises(fp8q.CheckpointError, match="keep its codes in compressed-tensors, because its scales change"):
+        fp8q.quantize(int4, like=int4, scales="pow2", dry_run=True)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from fp8q._checkpoint.config import Config
 from fp8q._errors import UsageError
 from fp8q._formats.format import Format
-from fp8q._planning.choices import Choices, matching
+from fp8q._planning.choices import Choices
 from fp8q._planning.engines.builds import Build
 from fp8q._planning.fallbacks import STACKED, Fallback, Fallbacks
+from fp8q._planning.globs import matching
 from fp8q._planning.model import selection
 from fp8q._planning.model.decisions import Decision, Rank, group_sets
 from fp8q._planning.model.names import listed_patterns

@@ -1,8 +1,6 @@
 """The options that decide an output's bytes, checked and spelled one way."""
 
-import fnmatch
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +11,6 @@ from fp8q._formats.format import Format
 from fp8q._formats.registry import find_format
 from fp8q._kernels.config import KernelConfig
 from fp8q._planning.aliases import about_names, scheme_by_name
-from fp8q._planning.model.names import layer_pattern
 from fp8q._schemes import (
     FP8_ROW,
     FP8_TENSOR,
@@ -26,7 +23,6 @@ from fp8q._schemes import (
     canonical,
 )
 from fp8q._text import parse_size
-from fp8q._weights import module_name
 
 SCALE_CHOICES = ("absmax", "pow2", "search")
 MAX_GROUP_SIZE = 2**20
@@ -222,25 +218,3 @@ def _split_rule(rule: str) -> tuple[str, str]:
     if not glob:
         raise UsageError(f"--rule takes GLOB=SCHEME, such as '*.down_proj=int8-row', not {rule!r}.")
     return glob, scheme
-
-
-def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
-    """The names that a glob matches, with or without `.weight`. To match none is an error."""
-    match = re.compile(fnmatch.translate(glob)).match
-    if found := [name for name in names if match(name) or match(module_name(name)) or name == glob]:
-        return found
-    raise UsageError(f"{flag} {glob!r} matches no tensor. The nearest names: {', '.join(_nearest(glob, names))}.")
-
-
-def _nearest(glob: str, names: Collection[str]) -> list[str]:
-    import difflib
-
-    wanted = module_name(glob).strip("*.")
-    depth = wanted.count(".") + 1
-
-    def likeness(pattern: str) -> float:
-        tail = ".".join(module_name(pattern).split(".")[-depth:])
-        return max(difflib.SequenceMatcher(None, wanted, text).ratio() for text in (pattern, tail))
-
-    examples = {layer_pattern(name): name for name in reversed(list(names))}
-    return [examples[pattern] for pattern in sorted(list(examples)[:2000], key=likeness, reverse=True)[:3]]

@@ -15,9 +15,10 @@ from fp8q._engines import TRANSFORMERS
 from fp8q._errors import UsageError
 from fp8q._formats.model_types import ends_like, loader_rules
 from fp8q._formats.reading import Model
-from fp8q._planning.choices import Choices, matching
+from fp8q._planning.choices import Choices
 from fp8q._planning.engines.builds import find_builds, join_sets
 from fp8q._planning.fallbacks import STACKED
+from fp8q._planning.globs import matching
 from fp8q._planning.kept_stacks import quantizing_stacks
 from fp8q._planning.model.decisions import group_sets, survey_restacked
 from fp8q._planning.model.names import layer_pattern

@@ -1,17 +1,16 @@
-"""From steps to a plan: where each tensor lies in the output's shards, and the limits on what those may hold."""
+"""From steps to a plan: where each tensor lies in the output's shards."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from fp8q._checkpoint import inventory, json_text, side_files
-from fp8q._checkpoint.folder import leaves_folder
+from fp8q._checkpoint import inventory, side_files
 from fp8q._checkpoint.header import Shard, Tensor, lay_out
 from fp8q._errors import CheckpointError
 from fp8q._formats.format import Format
 from fp8q._formats.reading import Model
 from fp8q._formats.registry import HEADER_KEYS
-from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES
+from fp8q._planning.output_limits import check_limits
 from fp8q._planning.plan import Plan, Step
 from fp8q._weights import Quantized, Weight
 
@@ -53,8 +52,7 @@ def place(
     notices = _without_carried_scales(model, steps).notices
     plan = Plan(source, format, steps, shards, None if single else index, None if single else config, notices)
     _replace_side_files(plan, model, declared)
-    _check_pieces(plan)
-    _check_readable(plan)
+    check_limits(plan)
     return plan
 
 
@@ -75,48 +73,6 @@ def _replace_side_files(plan: Plan, model: Model, declared: dict[str, Any] | Non
     reasons = dict.fromkeys(described, side_files.OLD_QUANTIZATION)
     reasons |= dict.fromkeys(plan.side_documents, side_files.REWRITTEN)
     plan.source.leave_behind({name: reason for name, reason in reasons.items() if name in plan.source.extras})
-
-
-def _check_pieces(plan: Plan) -> None:
-    """Refuse a plan with more small checksum pieces than `verify` accepts. Each matrix of a stack is one piece."""
-    pieces = 0
-    stacks = ((step.source, step.target) for step in plan.steps if len(step.source.shape) == 3)
-    for source, target in stacks:
-        if isinstance(target, Quantized):
-            pieces += (source.shape[0] - 1) * len(target.modules[0].tensors) if len(target.modules) == 1 else 0
-        elif isinstance(source, Quantized):
-            pieces += source.shape[0] - 1
-    if pieces > FREE_PIECES + plan.size // (2 * BYTES_PER_PIECE):  # the other half is for large matrices' pieces
-        raise CheckpointError(
-            f"{plan.source.folder.label}: its stacks of tiny matrices would need {pieces:,} checksum pieces, "
-            f"past the limit of {FREE_PIECES:,} small ones. Leave those stacks unquantized."
-        )
-
-
-def _check_readable(plan: Plan) -> None:
-    """Refuse an output that a loader or `verify` would refuse, for the size of its JSON or the name of a shard."""
-
-    def check_size(what: str, size: int, limit: int, remedy: str) -> None:
-        if size > limit:
-            raise CheckpointError(
-                f"{plan.source.folder.label}: the output's {what} would take {size:,} bytes, past the limit of "
-                f"{limit // 10**6} MB. {remedy}."
-            )
-
-    for shard in plan.shards:
-        if leaves_folder(shard.name):
-            raise CheckpointError(f"{shard.name}: on Windows this name leads out of its folder. Rename the file.")
-        remedy = "Shorten its metadata, or save the model in more shards"
-        check_size(f"header of {shard.name}", len(shard.header) - 8, json_text.MAX_HEADER_BYTES, remedy)
-    if plan.config is not None:
-        size = len(json_text.render(plan.config))
-        check_size(inventory.CONFIG, size, json_text.MAX_CONFIG_BYTES, "Shorten the source's")
-    if plan.index:
-        # A tensor's line in the index is shorter than its entry in the header and its shard's name together.
-        bound = sum(len(s.header) + len(s.tensors) * len(s.name) for s in plan.shards)
-        if bound > json_text.MAX_INDEX_BYTES:  # rendering it would slow a dry run
-            size = len(plan.documents[plan.index])
-            check_size(plan.index, size, json_text.MAX_INDEX_BYTES, "Leave the experts unquantized with --skip")
 
 
 def _lay_out(name: str, weights: list[Weight], metadata: dict[str, str]) -> Shard:

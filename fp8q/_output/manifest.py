@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
@@ -13,6 +13,10 @@ from fp8q._folds import Fold
 from fp8q._version import VERSION
 
 FORMAT_VERSION = 1
+MAX_PIECE_BYTES = 2**32
+# msgspec checks these as it reads a manifest.
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
 _ENTRIES_AT_ONCE = 256
 _NEXT_ROW = b",\n    "
@@ -27,11 +31,11 @@ class Extent(msgspec.Struct, frozen=True, gc=False):
 
     name: str
     file: str
-    offset: int
-    size: int
-    piece_bytes: int
-    matrices: int  # pieces start afresh at each of this many equal parts
-    checksum: str  # in hexadecimal
+    offset: Count
+    size: Count
+    piece_bytes: Annotated[int, msgspec.Meta(gt=0, le=MAX_PIECE_BYTES)]
+    matrices: Annotated[int, msgspec.Meta(gt=0)]  # pieces start afresh at each of this many equal parts
+    checksum: Digest
 
     @property
     def layout(self) -> "Extent":

@@ -15,41 +15,27 @@ from fp8q._checkpoint.folder import MANIFEST, Folder, check_inside, locate
 from fp8q._errors import CheckpointError
 from fp8q._folds import Fold
 from fp8q._output.checksum import BYTES_PER_PIECE, FREE_PIECES, PIECE_BYTES
-from fp8q._output.manifest import FORMAT_VERSION, Entry, Extent, Manifest
-
-MAX_PIECE_BYTES = 2**32
+from fp8q._output.manifest import FORMAT_VERSION, Count, Digest, Entry, Extent, Manifest
 
 _REMEDY = "Fetch it again, or remove it and verify with --source."
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
-_Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class _File(msgspec.Struct, gc=False):
     name: str
-    size: _Count
-    checked_bytes: _Count
-    checksum: _Digest
-
-
-class _Stored(msgspec.Struct, gc=False):
-    name: str
-    file: str
-    offset: _Count
-    size: _Count
-    piece_bytes: Annotated[int, msgspec.Meta(gt=0, le=MAX_PIECE_BYTES)]
-    matrices: Annotated[int, msgspec.Meta(gt=0)]
-    checksum: _Digest
+    size: Count
+    checked_bytes: Count
+    checksum: Digest
 
 
 class _Tensor(msgspec.Struct, gc=False):
     name: str
     file: str
-    shape: tuple[_Count, ...]
+    shape: tuple[Count, ...]
     dtype: str
-    source_checksum: _Digest
-    stored: list[_Stored]
+    source_checksum: Digest
+    stored: tuple[Extent, ...]
     scheme: str | None = None
     reason: str | None = None
     sqnr_db: float | None = None
@@ -65,12 +51,12 @@ class _Document(msgspec.Struct):
     files: list[_File]
     tensors: list[_Tensor]
     format: str | None = None
-    source_digest: _Digest | None = None
+    source_digest: Digest | None = None
     calibration: dict[str, Any] | None = None
     mix: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None
     sqnr_db: float | None = None
-    source_bytes: _Count | None = None
+    source_bytes: Count | None = None
     smoothing: list[Fold] = []
     source_smoothing: list[Fold] = []
     fp8q_version: str = ""
@@ -142,8 +128,7 @@ def _respell_paths(document: _Document, folder: Folder) -> None:
         file.name = respell(file.name)
     for tensor in document.tensors:
         tensor.file = respell(tensor.file)
-        for stored in tensor.stored:
-            stored.file = respell(stored.file)
+        tensor.stored = tuple(msgspec.structs.replace(each, file=respell(each.file)) for each in tensor.stored)
 
 
 def _damaged(where: str, cause: str) -> CheckpointError:
@@ -152,10 +137,6 @@ def _damaged(where: str, cause: str) -> CheckpointError:
 
 def _file_extent(file: _File) -> Extent:
     return Extent(file.name, file.name, 0, file.checked_bytes, PIECE_BYTES, 1, file.checksum)
-
-
-def _stored_extent(row: _Stored) -> Extent:
-    return Extent(row.name, row.file, row.offset, row.size, row.piece_bytes, row.matrices, row.checksum)
 
 
 def _entry(row: _Tensor) -> Entry:
@@ -169,7 +150,7 @@ def _entry(row: _Tensor) -> Entry:
         sqnr_db=row.sqnr_db,
         max_abs_error=row.max_abs_error,
         source_checksum=row.source_checksum,
-        stored=tuple(map(_stored_extent, row.stored)),
+        stored=row.stored,
         method=row.method,
         output_error=row.output_error,
     )

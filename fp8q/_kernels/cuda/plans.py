@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
-from fp8q._dtypes import E8M0, F32, DType
+from fp8q._dtypes import E4M3, E8M0, F32, DType
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.cuda.launch import (
     ALIGNMENT,
@@ -34,7 +34,7 @@ _RUN = 1024  # columns that a tile covers before it takes another row
 
 # One variant for rows of any width. A checkpoint run is limited by the bus and the compiler, not by the kernel.
 _ANY_ROW = Tile(1, 1, 1, 1024, 4, looped=True)
-_TRANSPOSING = Tile(64, 1, 1, 64, 4)
+_TRANSPOSING = Tile(32, 1, 1, 128, 4)
 _AMAX = Tile(1, 1, 1, 8192, 8)
 AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 128, 64, 4)
@@ -201,8 +201,12 @@ def _runs_for(matrices: Matrices, config: KernelConfig, measure: bool) -> Tile:
     width = gcd(config.block[1], widest)
     if measure:  # one variant for all of a model's shapes
         return Tile(8, 256 // width, 1, width, 8)
-    size, warps = min((_warps_for(matrices, 1, ALIGNMENT) if width == widest else _LEAN).items())
-    columns = size
+    table = _warps_for(matrices, 1, ALIGNMENT) if width == widest else _LEAN
+    # Small tiles write fastest. NVFP4 does more work on each scale, and gains from rows that share their offsets.
+    if table is _FAST and config.scales != E4M3:
+        table = _SMALL
+    size, warps = min(table.items())
+    columns = min(size, _RUN)
     while columns > width and -matrices.columns % columns > matrices.columns // 8:  # too much would hang over
         columns //= 2
     return Tile(size // columns, columns // width, 1, width, warps)

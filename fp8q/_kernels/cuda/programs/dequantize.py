@@ -47,10 +47,15 @@ def _saturate(x: tl.tensor, dtype: DType) -> tl.tensor:
 def _find_runs(shape: Shape, spec: Spec) -> Cells:
     """The first cell of each of this program's runs."""
     tile: tl.constexpr = spec.tile
-    down, across = divide(tl.program_id(0).to(tl.uint32), shape.tiles_across)
-    batch = tl.zeros_like(down)
+    index = tl.program_id(0).to(tl.uint32)
+    batch = tl.zeros_like(index)
     if spec.batched:
-        batch, down = divide(down, shape.tiles_down)
+        batch, index = divide(index, shape.tiles_down * shape.tiles_across)
+    # Programs follow the order of the values in memory, because scattered writes cost more than scattered reads.
+    if spec.transposed:
+        across, down = divide(index, shape.tiles_down)
+    else:
+        down, across = divide(index, shape.tiles_across)
     run = tl.arange(0, tile.down * tile.across)[:, None]
     row = down.to(tl.int64) * tile.down + run // tile.across
     column = (across.to(tl.int64) * tile.across + run % tile.across) * tile.width

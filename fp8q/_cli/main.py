@@ -23,6 +23,7 @@ _WRITING = (*_RESUMABLE, "calibrate", "card")  # their product is on the disk, a
 
 def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each of the host's cores
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")  # CUDA's eight work queues are slow to make and to free
     # On a CPU, torch keeps about 1 MB for each shape of bf16 matmul, and every expert brings shapes of its own.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "16")

@@ -17,9 +17,6 @@ class Locator(NamedTuple):
     module_index: int = 0
     role: Role = "codes"
 
-    def within(self, weight: Weight) -> Tensor:
-        return weight if isinstance(weight, Tensor) else weight.modules[self.module_index].tensors[self.role]
-
     def within_each(self, weights: list[Weight]) -> list[Tensor]:
         index, role = self
         return [weight if isinstance(weight, Tensor) else weight.modules[index].tensors[role] for weight in weights]

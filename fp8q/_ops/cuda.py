@@ -133,7 +133,7 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
         return
     x = x.contiguous()
     matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
-    launch, words = plans.columns(matrices, COLUMNS, pdl=True)
+    launch, words = plans.columns(matrices, COLUMNS, find_gpu(x.get_device()).multiprocessors, pdl=True)
     run(launch, x, codes, scales, zeros(x, (words,), torch.int32))
 
 

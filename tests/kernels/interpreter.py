@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from fp8q._kernels.cuda.compiler import find_kernel
 from fp8q._kernels.cuda.launch import ALIGNMENT, UNALIGNED_POINTERS
-from fp8q._kernels.cuda.programs import codec, scales
+from fp8q._kernels.cuda.programs import codec, columns, scales
 
 # This arch takes the bit-level encoder. The interpreter's own FP8 cast is wrong for one value in thirty.
 ARCH = 80
@@ -44,6 +44,7 @@ def interpreting():
         mock.patch.object(interpreter, "_convert_float", convert_bfloat16),
         mock.patch.object(interpreter.ReduceOps, "apply_impl", reduce),
         mock.patch.object(scales, "_E4M3", scales._E4M3.value.fields),
+        mock.patch.object(columns, "_MOST_POLLS", 2),  # programs run one at a time here, so waiting is of no use
         np.errstate(all="ignore"),
         contextlib.ExitStack() as stack,
     ):

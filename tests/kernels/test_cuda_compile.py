@@ -41,7 +41,7 @@ LAUNCHES = {
     "nvfp4-in-memory": plans.quantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), None, pdl=True),
     "nvfp4": plans.quantize_fp4(MATRIX._replace(swizzled=True), fp4_config(NVFP4, torch.bfloat16), True, True),
     "searched-int4": for_checkpoints(INT4_GROUP),
-    "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), pdl=True)[0],
+    "columns": plans.columns(MATRIX, KernelConfig(INT8, (1, WHOLE)), 132, pdl=True)[0],
     "amax": plans.amax(BF16, 4096, pdl=True),
     "dequantize": plans.dequantize(MATRIX, KernelConfig(E4M3, MXFP8.block, MXFP8.scales)),
     "compare": plans.dequantize(MATRIX, KernelConfig(NVFP4.codes, NVFP4.block), measure=True),

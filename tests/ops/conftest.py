@@ -10,6 +10,8 @@ def pretend_gpu(monkeypatch, launch):
     from fp8q._ops import cuda
 
     class Gpu:
+        multiprocessors = 1
+
         def prepare(self, plan, pointers):
             nulls = [0] * (len(plan.variant.pointers) - pointers)
             return lambda stream, addresses: launch(plan, [*addresses, *nulls])

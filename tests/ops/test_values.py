@@ -7,6 +7,7 @@ import torch
 
 from fp8q import ops
 from fp8q._errors import UsageError
+from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.interface import SCALE_FLOOR
 from tests import reference
 from tests.ops.cases import CASES, MAIN, as_bytes, assert_same, blocks, groups, random
@@ -46,6 +47,29 @@ def test_long_rows(device, case):
     x = random((2, 40016))
     x[1, -1] = 500
     check(case, x.to(device))
+
+
+@pytest.mark.parametrize("rows", [272, 528], ids=["held", "reread"])
+def test_columns_of_several_tiles(device, rows):
+    """The interpreter runs one program at a time, so those that hold a tile must give up waiting for the later ones."""
+    x = random((rows, 80))
+    x[0, 0], x[260, 1], x[-1, 2] = 500, -500, 500
+    check(MAIN["columns"], x.to(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4096, 2064), (80000, 272), (5001, 1001)], ids=str)
+def test_columns_of_more_tiles_than_a_gpu_runs_at_once(shape, dtype):
+    x = random(shape, dtype)
+    assert_same(ops.quantize_columns_transposed(x.cuda()), ops.quantize_columns_transposed(x))
+
+
+@pytest.mark.gpu
+def test_columns_whose_programs_cannot_all_run_do_not_hang(monkeypatch):
+    monkeypatch.setattr(find_gpu(0), "multiprocessors", 1 << 20)
+    x = random((1 << 19, 16))
+    assert_same(ops.quantize_columns_transposed(x.cuda()), ops.quantize_columns_transposed(x))
 
 
 def test_blocks_larger_than_a_tile(device):

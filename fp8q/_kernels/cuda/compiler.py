@@ -47,6 +47,8 @@ def compile_variant(variant: Variant, arch: int) -> Any:
         constexprs={"spec": _Record(variant.spec._replace(arch=arch))},
         attrs={path: [["tt.divisibility", ALIGNMENT]] for path in multiples if variant.aligned},
     )
+    tile = variant.spec.tile
+    registers = tile.registers if arch >= 90 else None  # the code for older GPUs needs more, and would spill
     # A fused multiply-add rounds once where the CPU rounds twice.
-    options = {"num_warps": variant.spec.tile.warps, "num_stages": 1, "enable_fp_fusion": False}
+    options = {"num_warps": tile.warps, "maxnreg": registers, "num_stages": 1, "enable_fp_fusion": False}
     return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)

@@ -17,7 +17,7 @@ from fp8q._kernels.cuda.launch import Launch, Start, Variant, field_types
 
 _LEAST_ARCH, _PDL_ARCH = 80, 90
 _PDL_DRIVER = 12030  # the first that can capture such a launch in a graph
-_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 _DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # CUlaunchAttribute
 _CONFIG = "32sQ16s"  # CUlaunchConfig: the dimensions, the stream and the attributes
@@ -69,6 +69,7 @@ class Gpu:
         if self.arch < _LEAST_ARCH:
             raise DeviceError(f"cuda:{index} is sm_{self.arch}, and the kernels need sm_{_LEAST_ARCH}. Use the CPU.")
         toolchain()
+        self.multiprocessors = fetch("cuDeviceGetAttribute", _MULTIPROCESSORS, device)
         self._driver = fetch("cuDriverGetVersion")  # 12080 is CUDA 12.8
         self._has_pdl = self.arch >= _PDL_ARCH and self._driver >= _PDL_DRIVER
         self._context = fetch("cuDevicePrimaryCtxRetain", device)

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     warps: int
     looped: bool = False  # a block takes several steps
     reread: bool = False  # between the passes the values wait in the cache, not in registers
+    registers: int | None = None  # the most that a thread may use, from sm_90 on
 
 
 class Spec(NamedTuple):
@@ -82,9 +83,8 @@ class Strips(NamedTuple):
     rows: Aligned
     columns: Aligned
     tiles_down: int
+    programs_down: int  # one for each tile, or two
     strips_across: int
-    tiles: int
-    lag: int  # how many tiles the search for amaxes runs ahead of the codes
 
 
 class Groups(NamedTuple):

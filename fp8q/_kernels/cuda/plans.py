@@ -37,8 +37,8 @@ _ANY_ROW = Tile(1, 1, 1, 1024, 4, looped=True)
 _TRANSPOSING = Tile(32, 1, 1, 128, 4)
 _AMAX = Tile(1, 1, 1, 8192, 8)
 AMAX_PROGRAMS = 512
-_STRIP = Tile(1, 1, 128, 64, 4)
-_STRIP_LEAD = 704  # more tiles than the GPU runs at once, so that none waits; few enough to stay in the cache
+_STRIP = Tile(1, 1, 256, 64, 4, registers=96)  # five programs to a multiprocessor
+_LEAN_STRIP = Tile(1, 1, 128, 64, 4)
 _PAGES = Tile(1, 1, 1, 2048, 8)
 _FP4_WARPS = 4
 _FP4_BLOCKS_EACH = {16: 4, 32: 1}  # for a thread, by the block's width; with a small or unaligned input, always one
@@ -233,16 +233,19 @@ def amax(dtype: DType, count: int, aligned: bool = True, pdl: bool = False) -> L
 
 
 @_cached
-def columns(matrices: Matrices, config: KernelConfig, pdl: bool = False) -> tuple[Launch, int]:
+def columns(matrices: Matrices, config: KernelConfig, multiprocessors: int, pdl: bool = False) -> tuple[Launch, int]:
     """Pointers: contiguous values, codes, scales, and as many zeroed int32 as the second result says."""
-    tiles_down, strips_across = ceil_div(matrices.rows, _STRIP.height), ceil_div(matrices.columns, _STRIP.width)
+    aligned = matrices.aligned and matrices.rows % ALIGNMENT == 0 and matrices.columns % ALIGNMENT == 0
+    tile = _STRIP if aligned else _LEAN_STRIP
+    tile = tile._replace(width=tile.width * 16 // matrices.dtype.bits)  # a row is one cache line
+    tiles_down, strips_across = ceil_div(matrices.rows, tile.height), ceil_div(matrices.columns, tile.width)
     strips = matrices.batches * strips_across
-    tiles = strips * tiles_down
-    lag = min(tiles_down + _STRIP_LEAD, tiles)
-    sizes = Strips(matrices.rows, matrices.columns, tiles_down, strips_across, tiles, lag)
-    spec = Spec(_STRIP, matrices.dtype, config, batched=matrices.batches > 1, pdl=pdl)
+    held = tiles_down <= 2 * multiprocessors  # each can run two programs, however many registers they use
+    programs_down = tiles_down if held else 2 * tiles_down
+    sizes = Strips(matrices.rows, matrices.columns, tiles_down, programs_down, strips_across)
+    spec = Spec(tile, matrices.dtype, config, batched=matrices.batches > 1, pdl=pdl)
     pointers = (_POINTEES[matrices.dtype.name], "u8", "fp32", "i32")
-    return _launch("columns", pointers, spec, tiles + lag, matrices.aligned, sizes), strips * 3 * _STRIP.width
+    return _launch("columns", pointers, spec, strips * programs_down, aligned, sizes), strips * 3 * tile.width
 
 
 @_cached

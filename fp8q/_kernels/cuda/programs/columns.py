@@ -1,12 +1,14 @@
-"""One scale for each column, with int8 codes written transposed.
+"""One scale for each column, with int8 codes written transposed, from one read of the values.
 
-A column's amax needs all of its rows before any code can be made. So each program finds the amaxes of one tile, and
-makes the codes of the tile `lag` places earlier, whose strip is by now complete and still in the L2 cache.
-The program with a strip's last tile turns its amaxes into scales.
+No code can be made until its column's amax is known, and a column is far taller than a tile. So the programs of a
+strip of columns meet: each loads a tile, contributes its amaxes, and holds the tile in registers until the strip's
+scales are published. The register files are the buffer, and on an H100 they hold 21 MB of tiles.
 
-A program only ever waits for programs with lower ids. That assumes that the GPU starts programs in order of id, which
-CUDA does not promise; in another order the waiting programs could fill the GPU and never finish. Taking tile numbers
-from an atomic counter would remove the assumption, but on an H100 it costs up to 5% on large inputs and 14% on small.
+A strip may have more tiles than the GPU can run at once. Then it gets two programs for each tile, of which the first
+only contributes. The second reads the tile again, from the L2 cache if the strip fits.
+
+CUDA does not promise that the programs which one waits for are running. So the wait is bounded, and a program that
+gives up reads the whole strip itself. That is slow, but it makes the same codes, and the kernel cannot hang.
 """
 
 from typing import NamedTuple
@@ -15,105 +17,139 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Spec, Strips
-from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, is_finite, larger, round_to_int8
+from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, is_finite, larger, scale_to_int8
 from fp8q._kernels.cuda.programs.scales import absmax_scale, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.tiles import await_inputs, divide
 
+_MOST_POLLS = tl.constexpr(1024)
+_RUN = tl.constexpr(16)  # codes in one store
+
 
 class Place(NamedTuple):
-    """Where a tile starts, and which of its elements exist."""
+    """Where a tile starts, and its strip's part of the scratch array."""
 
     batch: tl.tensor
     row: tl.tensor
     column: tl.tensor
-    has_row: tl.tensor
-    has_column: tl.tensor
-    record: tl.tensor  # its strip's part of the scratch array: amaxes, reciprocals, and a count of signals
+    tallies: tl.tensor  # for each column two int32: a count of tiles, and their amax
+    published: tl.tensor  # for each column the reciprocal of its scale, with the bits inverted so that none is zero
 
 
 @triton.jit
-def _locate(tile: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec) -> Place:
-    height: tl.constexpr = spec.tile.height
+def _locate(strip: tl.tensor, down: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec) -> Place:
     width: tl.constexpr = spec.tile.width
-    strip, down = divide(tile, strips.tiles_down)
     batch, across = tl.zeros_like(strip), strip
     if spec.batched:
         batch, across = divide(strip, strips.strips_across)
-    rows_left = tl.where(tile < strips.tiles, strips.rows - down * height, 0).to(tl.int32)
-    has_row = tl.arange(0, height)[:, None] < rows_left
-    has_column = tl.arange(0, width)[None, :] < (strips.columns - across * width).to(tl.int32)
-    record = scratch + strip.to(tl.int64) * 3 * width
-    return Place(batch.to(tl.int64), down * height, across * width, has_row, has_column, record)
+    tallies = scratch + strip.to(tl.int64) * 3 * width
+    return Place(batch.to(tl.int64), down * spec.tile.height, across * width, tallies, tallies + 2 * width)
 
 
 @triton.jit
-def _offsets(count: tl.constexpr, stride: tl.tensor) -> tl.tensor:
-    """Multiples of `stride`. The casts tell the compiler that both factors fit 32 bits, which is one instruction."""
-    return tl.arange(0, count).to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
+def _offsets(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The casts tell the compiler that both factors fit 32 bits, which makes the product one instruction."""
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def _load(values: tl.tensor, place: Place, strips: Strips, spec: Spec, eviction: tl.constexpr) -> tl.tensor:
+def _exists(row: tl.tensor, column: tl.tensor, place: Place, strips: Strips) -> tl.tensor:
+    return (row < (strips.rows - place.row).to(tl.int32)) & (column < (strips.columns - place.column).to(tl.int32))
+
+
+@triton.jit
+def _load(values: tl.tensor, place: Place, height: tl.constexpr, strips: Strips, spec: Spec) -> tl.tensor:
+    """Rows in the order 0, 16, 32, … 1, 17, 33, … Triton deals them to the threads in turn, so each gets a run of 16.
+
+    Most of the transposition then happens within a thread, and shared memory moves whole runs instead of bytes.
+    """
+    runs: tl.constexpr = height // _RUN
+    index, column = tl.arange(0, height)[:, None], tl.arange(0, spec.tile.width)[None, :]
+    row = index % runs * _RUN + index // runs
     corner = values + (place.batch * strips.rows + place.row) * strips.columns + place.column
-    pointers = corner + tl.arange(0, spec.tile.width)[None, :] + _offsets(spec.tile.height, strips.columns)[:, None]
-    return tl.load(pointers, place.has_row & place.has_column, 0.0, eviction_policy=eviction)
+    return tl.load(corner + column + _offsets(row, strips.columns), _exists(row, column, place, strips), 0.0)
 
 
 @triton.jit
-def _signal(place: Place, spec: Spec) -> None:
-    tl.debug_barrier()
-    tl.atomic_add(place.record + 2 * spec.tile.width, 1, sem="release")
-
-
-@triton.jit
-def _await_signals(place: Place, count: tl.tensor, spec: Spec) -> None:
-    while tl.atomic_add(place.record + 2 * spec.tile.width, 0, sem="acquire") < count:
-        pass
-
-
-@triton.jit
-def _add_amaxes(x: tl.tensor, place: Place, spec: Spec) -> None:
-    amaxes = as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
-    tl.atomic_max(place.record + tl.arange(0, spec.tile.width), amaxes, sem="relaxed")
-    _signal(place, spec)
-
-
-@triton.jit
-def _make_scales(scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
-    lanes = tl.arange(0, spec.tile.width)[None, :]
-    _await_signals(place, strips.tiles_down, spec)
-    amax = as_floats(tl.load(place.record + lanes, cache_modifier=".cg"))
-    finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.config)
-    tl.store(place.record + spec.tile.width + lanes, tl.where(finite, as_bits(reciprocal(scale, spec.config)), 0))
-    _signal(place, spec)
-    scales += place.batch * strips.columns + place.column
-    tl.store(scales + lanes, stored_scale(scale, finite, spec.config), place.has_column)
-
-
-@triton.jit
-def _write_codes(x: tl.tensor, codes: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
-    _await_signals(place, strips.tiles_down + 1, spec)
-    bits = tl.load(place.record + spec.tile.width + tl.arange(0, spec.tile.width)[None, :], cache_modifier=".cg")
+def _store(codes: tl.tensor, coded: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
+    """Store the transpose of a tile whose rows are in the order of `_load`."""
+    height: tl.constexpr = spec.tile.height
+    width: tl.constexpr = spec.tile.width
+    row, column = tl.arange(0, height)[None, :], tl.arange(0, width)[:, None]
     corner = codes + (place.batch * strips.columns + place.column) * strips.rows + place.row
-    pointers = corner + tl.arange(0, spec.tile.height)[:, None] + _offsets(spec.tile.width, strips.rows)[None, :]
-    coded = round_to_int8(x.to(tl.float32) * as_floats(bits), spec.arch)
-    tl.store(pointers, coded, place.has_row & place.has_column, eviction_policy="evict_first")
+    transposed = coded.reshape(_RUN, height // _RUN, width).permute(2, 1, 0).reshape(width, height)
+    tl.store(corner + row + _offsets(column, strips.rows), transposed, _exists(row, column, place, strips))
+
+
+@triton.jit
+def _amax_bits(x: tl.tensor) -> tl.tensor:
+    """As integers these have the order of the magnitudes, with NaN on top."""
+    return as_bits(tl.reduce(tl.abs(x.to(tl.float32)), 0, larger)) & SIGNLESS
+
+
+@triton.jit
+def _make_scales(amax_bits: tl.tensor, spec: Spec) -> tuple[tl.tensor, tl.tensor]:
+    """The scales to store, and their reciprocals."""
+    amax = as_floats(amax_bits)
+    finite, scale = is_finite(amax), absmax_scale(amax, Factors(0.0, 1.0, 1.0), spec.config)
+    return stored_scale(scale, finite, spec.config), tl.where(finite, reciprocal(scale, spec.config), 0.0)
+
+
+@triton.jit
+def _contribute(x: tl.tensor, scales: tl.tensor, place: Place, strips: Strips, spec: Spec) -> None:
+    """Add a tile to its columns' tallies. Whoever completes a tally publishes that column's scale.
+
+    A count and its amax share 64 bits, so the addition that counts a tile also returns the amax of those counted.
+    That needs no fence, and PTX keeps overlapping atomics atomic even when their sizes differ.
+    """
+    column = tl.arange(0, spec.tile.width)
+    tl.atomic_max(place.tallies + 2 * column + 1, _amax_bits(x), sem="relaxed")
+    tl.debug_barrier()  # in case Triton gives a column's two atomics to different threads
+    tally = tl.atomic_add(place.tallies.to(tl.pointer_type(tl.int64)) + column, 1, sem="relaxed") + 1
+    complete = tally.to(tl.int32) == strips.tiles_down
+    stored, reciprocals = _make_scales((tally >> 32).to(tl.int32), spec)
+    tl.atomic_or(place.published + column, ~as_bits(reciprocals), complete, sem="relaxed")
+    scales += place.batch * strips.columns + place.column
+    tl.store(scales + column, stored, complete & (place.column + column < strips.columns))
+
+
+@triton.jit
+def _scan_strip(values: tl.tensor, place: Place, strips: Strips, spec: Spec) -> tl.tensor:
+    """The strip's reciprocals, without help. The steps are small because a tile fills most of the registers."""
+    amax_bits = tl.zeros([spec.tile.width], tl.int32)
+    for row in range(0, strips.rows, _RUN):
+        step = Place(place.batch, row, place.column, place.tallies, place.published)
+        amax_bits = tl.maximum(amax_bits, _amax_bits(_load(values, step, _RUN, strips, spec)))
+    return _make_scales(amax_bits, spec)[1]
+
+
+@triton.jit
+def _await_reciprocals(values: tl.tensor, place: Place, strips: Strips, spec: Spec) -> tl.tensor:
+    # One element for each thread. Given fewer, Triton has several warps load the same one and assumes that they agree.
+    threads: tl.constexpr = 32 * spec.tile.warps
+    pointers = place.published + tl.arange(0, threads) % spec.tile.width
+    seen, missing, polls = tl.zeros([threads], tl.int32), True, 0
+    while missing & (polls < _MOST_POLLS):
+        seen = tl.load(pointers, volatile=True)
+        missing = tl.max(seen) == 0
+        polls += 1
+    reciprocals = as_floats(~tl.max(seen.reshape(threads // spec.tile.width, spec.tile.width), 0))
+    if missing:
+        reciprocals = _scan_strip(values, place, strips, spec)
+    return reciprocals
 
 
 @triton.jit
 def columns(
     values: tl.tensor, codes: tl.tensor, scales: tl.tensor, scratch: tl.tensor, strips: Strips, spec: Spec
 ) -> None:
-    tile = tl.program_id(0).to(tl.uint32)
-    ahead = _locate(tile, scratch, strips, spec)
-    # For the first programs this wraps around to a tile beyond the end, which has no rows.
-    behind = _locate(tile - tl.cast(strips.lag, tl.uint32), scratch, strips, spec)
+    strip, turn = divide(tl.program_id(0).to(tl.uint32), strips.programs_down)
+    contributes = turn < strips.tiles_down
+    down = tl.where(contributes, turn, turn - tl.cast(strips.tiles_down, tl.uint32))
+    place = _locate(strip, down, scratch, strips, spec)
     await_inputs(spec)
-    fresh = _load(values, ahead, strips, spec, "")
-    cached = _load(values, behind, strips, spec, "evict_first")
-    if tile < strips.tiles:
-        _add_amaxes(fresh, ahead, spec)
-        if ahead.row + spec.tile.height >= strips.rows:
-            _make_scales(scales, ahead, strips, spec)
-    if tile >= strips.lag:
-        _write_codes(cached, codes, behind, strips, spec)
+    x = _load(values, place, spec.tile.height, strips, spec)
+    if contributes:
+        _contribute(x, scales, place, strips, spec)
+    if turn >= strips.programs_down - strips.tiles_down:
+        reciprocals = _await_reciprocals(values, place, strips, spec)
+        _store(codes, scale_to_int8(x, reciprocals[None, :], spec.arch), place, strips, spec)

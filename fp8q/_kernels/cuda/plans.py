@@ -34,7 +34,7 @@ _RUN = 1024  # columns that a tile covers before it takes another row
 
 # One variant for rows of any width. A checkpoint run is limited by the bus and the compiler, not by the kernel.
 _ANY_ROW = Tile(1, 1, 1, 1024, 4, looped=True)
-_TRANSPOSING = Tile(32, 1, 1, 128, 4)
+_TRANSPOSING = Tile(32, 1, 1, 256, 8)
 _AMAX = Tile(1, 1, 1, 8192, 8)
 AMAX_PROGRAMS = 512
 _STRIP = Tile(1, 1, 256, 64, 4, registers=96)  # five programs to a multiprocessor

@@ -134,13 +134,17 @@ class Bench:
             shutil.rmtree(model)
 
     def race(self) -> None:
-        self.time("floor", [*FLOOR, self.model, self.output])
-        self.time("floor, synced", [*FLOOR, self.model, self.output, "sync"])
+        floor, repeats = [*FLOOR, self.model, self.output], self.arguments.repeats
         for scheme in self.arguments.schemes:
-            for device in self.devices:
-                self.time(f"{scheme}, {device}", self.quantize("-s", scheme, "--device", device, "--no-fsync"))
+            unsynced = {
+                device: partial(self.quantize, "-s", scheme, "--device", device, "--no-fsync")
+                for device in self.devices
+            }
+            for command in unsynced.values():
+                self.run(command(model=self.tiny))  # compiles the kernel
+            self.compare({"floor": floor} | {f"{scheme}, {name}": each() for name, each in unsynced.items()}, repeats)
             self.time(f"{scheme}, verify", [*FP8Q, "verify", self.output], before=os.sync)
-            self.time(f"{scheme}, synced", self.quantize("-s", scheme))
+            self.compare({"floor, synced": [*floor, "sync"], f"{scheme}, synced": self.quantize("-s", scheme)}, repeats)
 
     def peer(self) -> None:
         python, device = self.arguments.peer_python, self.devices[:2][-1]
@@ -155,7 +159,7 @@ class Bench:
         return None
 
     def schemes(self) -> None:
-        for scheme in (name for name in SCHEMES if name not in PEER_PRESETS):
+        for scheme in (name for name in SCHEMES if name not in self.arguments.schemes):
             self.time(scheme, self.quantize("-s", scheme, "--no-fsync"))
 
     def search(self) -> None:
@@ -188,7 +192,7 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, default=4096, help="the hidden size; the other sides follow it")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--schemes", nargs="+", choices=PEER_PRESETS, default=PEER_PRESETS, help="for race and peer")
+    parser.add_argument("--schemes", nargs="+", choices=PEER_PRESETS, default=["fp8-row"], help="for race and peer")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(fp8q.__file__).parent, quiet=2)  # as `pip install` does

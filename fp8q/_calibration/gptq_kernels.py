@@ -13,6 +13,7 @@ from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.cpu.sizes import FEEDBACK_SCRATCH_ROWS, LANES
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import Factors
+from fp8q._kernels.cuda.tiling import Matrices, ceil_div
 from fp8q._kernels.interface import Context, Dense
 from fp8q._ops.cuda import run
 from fp8q._schemes import WHOLE
@@ -65,7 +66,7 @@ class CpuSolver:
     def round_groups(self, workspace: Workspace, first: int, stop: int) -> None:
         arrays = Workspace(*(tensor.numpy() for tensor in workspace))  # type: ignore[arg-type]
         batch, _, rows = workspace.targets.shape
-        strips = batch * plans.ceil_div(rows, LANES)
+        strips = batch * ceil_div(rows, LANES)
         roundings = strips * LANES * workspace.group * self._config.search_range.size
         threads = max(min(torch.get_num_threads(), roundings // _LEAST_PER_THREAD), 1)
 
@@ -86,7 +87,7 @@ class CudaSolver:
         self.groups_per_call = plans.FEEDBACK_COLUMNS // group
 
     def search_scales(self, weight: Tensor, importance: Tensor, scales: Tensor) -> None:
-        launch = plans.quantize(plans.Matrices(F32, *weight.shape[1:]), self._config, Factors(), measure=True)
+        launch = plans.quantize(Matrices(F32, *weight.shape[1:]), self._config, Factors(), measure=True)
         codes = torch.empty_like(weight[0], dtype=torch.uint8)
         sums = weight.new_empty((launch.programs, 4), dtype=torch.float64)
         for index, matrix in enumerate(weight):

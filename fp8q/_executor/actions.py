@@ -148,16 +148,19 @@ class MeasureError(Action):
 
 
 class FindAmax(Action):
-    """Find the source's largest magnitude. That is the error of storing zeros, so it is given as `max_abs_error`."""
+    """Find the source's largest magnitude, which `amax_in` reads from a piece's result.
+
+    A journal keeps only an `ErrorStats` for each piece, so the amax is stored in the field that is totalled by maximum.
+    """
 
     name, needs_kernels = "amax", True
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
-        amaxes = kernels.amax(chunk.values)
-        for name, amax in zip(chunk.names, amaxes, strict=True):
-            if not isfinite(amax):
-                raise NotFiniteError.in_tensor(name)
-        return [ErrorStats(max_abs_error=amax) for amax in amaxes]
+        return [ErrorStats(max_abs_error=amax) for amax in finite_amaxes(kernels, chunk)]
+
+    @staticmethod
+    def amax_in(stats: ErrorStats) -> float:
+        return stats.max_abs_error
 
 
 class CompareBytes(Action):
@@ -171,6 +174,15 @@ class CompareBytes(Action):
         word = np.uint8 if source.shape[1] % 8 else np.uint64
         differing = (source.view(word) != target.view(word)).any(axis=1)
         return [ErrorStats(mismatches=differs) for differs in differing.tolist()]
+
+
+def finite_amaxes(kernels: Kernels, chunk: Chunk) -> list[float]:
+    """Each weight's largest magnitude in this chunk. Raises if one holds NaN or Inf."""
+    amaxes = kernels.amax(chunk.values)
+    for name, amax in zip(chunk.names, amaxes, strict=True):
+        if not isfinite(amax):
+            raise NotFiniteError.in_tensor(name)
+    return amaxes
 
 
 def _require_finite(names: list[str], errors: list[ErrorStats]) -> None:

@@ -1,4 +1,4 @@
-"""The ops on CPU tensors. torch only moves data here; the arithmetic is the Numba back end's."""
+"""The ops on CPU tensors. torch lays out the data and widens the scales, and the Numba kernels do the rest."""
 
 import numpy as np
 import torch
@@ -9,8 +9,17 @@ from fp8q._kernels.cpu.backend import CpuKernels
 from fp8q._kernels.cpu.kernel import find_kernel
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense
 from fp8q._kernels.swizzle import swizzle, unswizzle
-from fp8q._ops.global_scale import folded_scales, global_scales, nan_if_unusable
-from fp8q._ops.options import VALUE_TYPES, Options, count_rows, fp4_config, fp4_scale_shape, scale_shape
+from fp8q._ops.global_scale import global_scales, nan_if_unusable
+from fp8q._ops.options import (
+    VALUE_TYPES,
+    CodedTensor,
+    Nvfp4Results,
+    Options,
+    count_rows,
+    fp4_config,
+    fp4_scale_shape,
+    scale_shape,
+)
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
 _KERNELS = CpuKernels()
@@ -51,7 +60,7 @@ def _weight_values(weight: Tensor) -> Dense:
 
 
 def find_amaxes(weight: Tensor) -> Tensor:
-    """As on a GPU, except that NaN or Inf raises FloatingPointError."""
+    """As `cuda.find_amaxes`, except that NaN or Inf raises FloatingPointError."""
     amaxes = _KERNELS.amax(_weight_values(weight))
     if not np.isfinite(amaxes).all():
         raise FloatingPointError
@@ -61,7 +70,7 @@ def find_amaxes(weight: Tensor) -> Tensor:
 def quantize_weight(
     weight: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, contexts: Tensor | None
 ) -> None:
-    """As on a GPU, except that NaN or Inf raises FloatingPointError."""
+    """As `cuda.quantize_weight`, except that NaN or Inf raises FloatingPointError."""
     values = _weight_values(weight)
     count, rows, _ = values.data.shape
     given = [Context()] * count if contexts is None else [Context(*row[:3]) for row in contexts.tolist()]
@@ -76,14 +85,13 @@ def quantize_mxfp4(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     _KERNELS.quantize(values, fp4_config(MXFP4, x.dtype), [Context()], _matrices(codes), _matrices(scales))
 
 
-def quantize_nvfp4(
-    x: Tensor, given: Tensor | None, codes: Tensor, scales: Tensor, used: Tensor, divides: bool, swizzled: bool
-) -> None:
+def quantize_nvfp4(x: Tensor, given: Tensor | None, results: Nvfp4Results, *, divides: bool, swizzled: bool) -> None:
+    codes, scales, global_scale = results
     values = Dense(_matrices(x), VALUE_TYPES[x.dtype])
     if given is None:
-        given = global_scales(used.new_tensor(_KERNELS.amax(values)), NVFP4.codes, divides)
-    used.copy_(nan_if_unusable(given.view(())))
-    factor = used.nan_to_num(1.0).item()  # as on a GPU
+        given = global_scales(global_scale.new_tensor(_KERNELS.amax(values)), NVFP4.codes, divides)
+    global_scale.copy_(nan_if_unusable(given.view(())))
+    factor = global_scale.nan_to_num(1.0).item()  # an unusable one acts as 1, as on a GPU
     context = Context(divisor=factor) if divides else Context(multiplier=factor)
     grid = np.empty((1, values.rows, fp4_scale_shape(codes.shape, NVFP4)[-1]), np.uint8)
     _KERNELS.quantize(values, fp4_config(NVFP4, x.dtype), [context], _matrices(codes), grid)
@@ -94,31 +102,30 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
 
 
-def dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    values: Tensor,
-    config: KernelConfig,
-    *,
-    swizzled: bool = False,
-    transposed: bool = False,
-    global_scale: Tensor | None = None,
-    divides: bool = False,
-) -> None:
-    restored = values.new_empty(codes.shape) if transposed else values
-    if swizzled:
-        across = -(-restored.shape[-1] // config.block[1])
-        scales = torch.from_numpy(unswizzle(_matrices(scales), count_rows(codes.shape), across))
-    if global_scale is None:
-        factors = scales.detach().view(getattr(torch, config.scales.torch_name)).float()
-    else:
-        factors = folded_scales(scales.detach(), global_scale.view(()), divides)
-    coded, grid, out = (_matrices(tensor, batched=config.block[0] > 1) for tensor in (codes, factors, restored))
+def dequantize(coded: CodedTensor, values: Tensor) -> None:
+    codes, config = coded.codes, coded.config
+    restored = values.new_empty(codes.shape) if coded.transposed else values
+    scales = _float_scales(coded)
+    code_bytes, grid, out = (_matrices(tensor, batched=config.block[0] > 1) for tensor in (codes, scales, restored))
     _KERNELS.dequantize(
-        Coded(coded, grid.view(np.float32), config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype])
+        Coded(code_bytes, grid.view(np.float32), config.codes, config.block), Dense(out, VALUE_TYPES[values.dtype])
     )
-    if transposed:
+    if coded.transposed:
         values.copy_(restored.mT)
+
+
+def _float_scales(coded: CodedTensor) -> Tensor:
+    """The fp32 numbers that multiply the codes."""
+    scales = coded.scales.detach()
+    if coded.swizzled:
+        columns = coded.codes.shape[-1] * 8 // coded.config.codes.bits
+        across = -(-columns // coded.config.block[1])
+        scales = torch.from_numpy(unswizzle(_matrices(scales), count_rows(coded.codes.shape), across))
+    floats = scales.view(getattr(torch, coded.config.scales.torch_name)).float()
+    if coded.global_scale is None:
+        return floats
+    global_scale = coded.global_scale.view(())
+    return floats.div_(global_scale) if coded.global_scale_divides else floats.mul_(global_scale)
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

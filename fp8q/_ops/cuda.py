@@ -9,8 +9,9 @@ from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.gpu import find_gpu
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch, Pages
+from fp8q._kernels.cuda.tiling import Matrices, ceil_div
 from fp8q._ops import internals
-from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, Options, fp4_config
+from fp8q._ops.options import COLUMN_ALIGNMENTS, COLUMNS, VALUE_TYPES, CodedTensor, Nvfp4Results, Options, fp4_config
 from fp8q._ops.recording import empty, thread, zeros
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
@@ -50,8 +51,8 @@ def _plan(shape: torch.Size, dtype: torch.dtype, row_stride: int | None, aligned
     padding, strides = -columns % options.alignment, None
     if column_major:
         height = rows + -rows % COLUMN_ALIGNMENTS[options.layout]
-        strides = height * plans.ceil_div(columns, options.block_cols), 1, height
-    matrices = plans.Matrices(
+        strides = height * ceil_div(columns, options.block_cols), 1, height
+    matrices = Matrices(
         VALUE_TYPES[dtype], rows, columns, batches, row_stride, padding, strides, options.swizzled, aligned=aligned
     )
     return plans.quantize(matrices, options.config, Factors(options.eps), pdl=options.pdl)
@@ -84,14 +85,14 @@ def find_amaxes(weight: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _weight_plan(shape: torch.Size, dtype: torch.dtype, aligned: bool, config: KernelConfig, shared: bool) -> Launch:
-    matrices = plans.Matrices(VALUE_TYPES[dtype], *_split(shape, batched=True), aligned=aligned)
+    matrices = Matrices(VALUE_TYPES[dtype], *_split(shape, batched=True), aligned=aligned)
     return plans.quantize(matrices, config, None if shared else Factors(), pdl=True)
 
 
 def quantize_weight(
     weight: Tensor, codes: Tensor, scales: Tensor, config: KernelConfig, contexts: Tensor | None
 ) -> None:
-    """Fill `codes` and `scales` from a contiguous weight. `contexts` is as `shared_contexts` makes it."""
+    """Fill `codes` and `scales` from a contiguous weight. `contexts` is from `_in_memory.weights.shared_contexts`."""
     if contexts is None:
         run(_weight_plan(weight.shape, weight.dtype, _aligned(weight, codes), config, False), weight, codes, scales)
         return
@@ -100,12 +101,10 @@ def quantize_weight(
         run(_weight_plan(weight.shape[-2:], weight.dtype, _aligned(*tensors[:2]), config, True), *tensors)
 
 
-def _as_fp4_rows(x: Tensor, codes: Tensor, swizzled: bool = False) -> tuple[Tensor, plans.Matrices]:
+def _as_fp4_rows(x: Tensor, codes: Tensor, swizzled: bool = False) -> tuple[Tensor, Matrices]:
     rows, row_stride = _as_rows(x)
     sizes = _split(x.shape, batched=False)
-    return rows, plans.Matrices(
-        VALUE_TYPES[x.dtype], *sizes, row_stride, swizzled=swizzled, aligned=_aligned(rows, codes)
-    )
+    return rows, Matrices(VALUE_TYPES[x.dtype], *sizes, row_stride, swizzled=swizzled, aligned=_aligned(rows, codes))
 
 
 def quantize_mxfp4(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -113,18 +112,14 @@ def quantize_mxfp4(x: Tensor, codes: Tensor, scales: Tensor) -> None:
     run(plans.quantize_fp4(matrices, fp4_config(MXFP4, x.dtype)), rows, codes, scales)
 
 
-def quantize_nvfp4(
-    x: Tensor, given: Tensor | None, codes: Tensor, scales: Tensor, used: Tensor, divides: bool, swizzled: bool
-) -> None:
-    """Fill `codes` and `scales`, and `used` with the global scale."""
-    from_amaxes = given is None
+def quantize_nvfp4(x: Tensor, given: Tensor | None, results: Nvfp4Results, *, divides: bool, swizzled: bool) -> None:
+    codes, scales, global_scale = results
     if given is None:
         x = x.contiguous()
-        given = _partial_amaxes(x)
+    source = _partial_amaxes(x) if given is None else given
     rows, matrices = _as_fp4_rows(x, codes, swizzled)
-    run(
-        plans.quantize_fp4(matrices, fp4_config(NVFP4, x.dtype), divides, from_amaxes), rows, codes, scales, given, used
-    )
+    launch = plans.quantize_fp4(matrices, fp4_config(NVFP4, x.dtype), divides, from_amaxes=given is None)
+    run(launch, rows, codes, scales, source, global_scale)
 
 
 def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -132,42 +127,33 @@ def quantize_columns(x: Tensor, codes: Tensor, scales: Tensor) -> None:
         quantize(x.mT, codes, scales, Options(codes.dtype, 1, WHOLE))
         return
     x = x.contiguous()
-    matrices = plans.Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
+    matrices = Matrices(VALUE_TYPES[x.dtype], *_split(x.shape, batched=True), aligned=_aligned(x))
     launch, words = plans.columns(matrices, COLUMNS, find_gpu(x.get_device()).multiprocessors, pdl=True)
     run(launch, x, codes, scales, zeros(x, (words,), torch.int32))
 
 
-def dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    values: Tensor,
-    config: KernelConfig,
-    *,
-    swizzled: bool = False,
-    transposed: bool = False,
-    global_scale: Tensor | None = None,
-    divides: bool = False,
-) -> None:
+def dequantize(coded: CodedTensor, values: Tensor) -> None:
     """Fill `values` in one launch. The kernel reads the scales in place, whatever their type and strides."""
-    codes, scales = codes.contiguous(), scales.contiguous() if swizzled else scales
+    codes, config, transposed = coded.codes.contiguous(), coded.config, coded.transposed
+    scales = coded.scales.contiguous() if coded.swizzled else coded.scales
     strided = not scales.is_contiguous()
     shape = values.mT.shape if transposed else values.shape
     rows, columns, batches = _split(shape, batched=transposed or strided or config.block[0] > 1)
     if strided:
         scales = scales.reshape(batches, -1, scales.shape[-1])
-    matrices = plans.Matrices(
+    matrices = Matrices(
         VALUE_TYPES[values.dtype],
         rows,
         columns,
         batches,
         row_stride=rows if transposed else None,
         scale_strides=(scales.stride(0), scales.stride(1), scales.stride(2)) if strided else None,
-        swizzled=swizzled,
+        swizzled=coded.swizzled,
         transposed=transposed,
         aligned=_aligned(codes),
     )
-    launch = plans.dequantize(matrices, config, divides=divides, pdl=True)
-    run(launch, values, codes, scales, *([] if global_scale is None else [global_scale]))
+    launch = plans.dequantize(matrices, config, divides=coded.global_scale_divides, pdl=True)
+    run(launch, values, codes, scales, *([] if coded.global_scale is None else [coded.global_scale]))
 
 
 def compact_page_table(table: Tensor, starts: Tensor, indices: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The short way for an eager call. A small kernel takes less time than checking, dispatching and planning it.
+"""Replaying eager calls. A small kernel takes less time to run than to check, dispatch and plan.
 
 No op reads a value on the host, so all of that work follows from the tensors' layouts and the other arguments.
 It is done once for each such signature, and later calls repeat only the allocations and the launches.
@@ -21,7 +21,7 @@ _Results = TypeVar("_Results")
 
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _CONSTANTS = frozenset({int, bool, float, str, type(None), torch.dtype})
-_MOST_SIGNATURES = 4096  # of about 3 KB each
+_MOST_SIGNATURES = 4096  # each takes about 3 KB
 
 
 @dataclass(slots=True)
@@ -31,11 +31,12 @@ class _Entry:
 
 @lru_cache(maxsize=_MOST_SIGNATURES)
 def _entry(*signature: Hashable) -> _Entry:
+    """The entry for a signature, which is empty at first. `lru_cache` serves as a bounded, thread-safe dict."""
     return _Entry()
 
 
 def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]) -> bool:
-    """Add the values to the signature, and collect the tensors among them. False if one needs the ordinary way."""
+    """Add the values to the signature, and collect the tensors among them. False if one rules out a replay."""
     for value in values:
         kind = type(value)
         if kind in _PLAIN_TENSORS:
@@ -44,7 +45,7 @@ def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]
                 signature += value.shape, value.stride(), value.dtype, value.device, address % ALIGNMENT
             except RuntimeError:  # sparse or nested
                 return False
-            if not address or value.is_neg():  # its values are not in memory as they are
+            if not address or value.is_neg():  # it has no memory, or its values are negated lazily
                 return False
             tensors.append(value)
         elif kind in _CONSTANTS:

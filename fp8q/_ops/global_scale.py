@@ -22,9 +22,3 @@ def nan_if_unusable(global_scale: Tensor) -> Tensor:
     """A copy, which is NaN if the kernels cannot work with the value. To raise an error would mean to wait."""
     within_range = global_scale.clamp(1 / MAX_GLOBAL_SCALE, MAX_GLOBAL_SCALE)
     return global_scale.masked_fill(global_scale != within_range, nan)
-
-
-def folded_scales(scales: Tensor, global_scale: Tensor, divides: bool) -> Tensor:
-    """The fp32 numbers that multiply the codes, from E4M3 scales."""
-    values = scales.view(torch.float8_e4m3fn).float()
-    return values.div_(global_scale) if divides else values.mul_(global_scale)

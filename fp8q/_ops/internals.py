@@ -1,4 +1,4 @@
-"""The private parts of torch that make an eager call cheap. Where a release lacks one, a public one stands in."""
+"""The private parts of torch that make an eager call cheap. Where a release lacks one, a slower way is used."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,15 +16,16 @@ def _find(name: str, otherwise: Any) -> Any:
         return otherwise
 
 
-def _assume_so() -> bool:
+def _always() -> bool:
+    """Stands in for a test that torch lacks, so that every call goes through the dispatcher."""
     return True
 
 
-_in_dispatch_mode = _find("_len_torch_dispatch_stack", _assume_so)
-_in_function_mode = _find("_is_torch_function_mode_enabled", _assume_so)
-_in_transform = _find("_are_functorch_transforms_active", _assume_so)
-_in_jit_trace = _find("_is_tracing", _assume_so)
-_in_profiler = _find("_autograd._profiler_enabled", _assume_so)
+_in_dispatch_mode = _find("_len_torch_dispatch_stack", _always)
+_in_function_mode = _find("_is_torch_function_mode_enabled", _always)
+_in_transform = _find("_are_functorch_transforms_active", _always)
+_in_jit_trace = _find("_is_tracing", _always)
+_in_profiler = _find("_autograd._profiler_enabled", _always)
 _empty_on_current_gpu = _find("_dynamo.guards._empty_strided_cuda", None)  # what Inductor's code allocates with
 current_device = _find("_cuda_getDevice", torch.cuda.current_device)
 current_stream = _find("_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)

@@ -13,7 +13,7 @@ from fp8q._dtypes import E8M0
 from fp8q._kernels.config import KernelConfig, swizzled_shape
 from fp8q._kernels.interface import SCALE_FLOOR
 from fp8q._ops.global_scale import nan_if_unusable
-from fp8q._ops.options import VALUE_TYPES, Options, empty_fp4_results, empty_results
+from fp8q._ops.options import VALUE_TYPES, CodedTensor, Nvfp4Results, Options, empty_fp4_results, empty_results
 from fp8q._ops.recording import empty, mark_written, thread
 from fp8q._schemes import MXFP4, NVFP4, WHOLE
 
@@ -34,7 +34,7 @@ def _define(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., An
         op = getattr(torch.ops.fp8q, name).default
 
         def call(*arguments: Any) -> Any:
-            """A call is recorded only if nothing needs the dispatcher."""
+            # A call that is being recorded skips the dispatcher, as its replays will.
             return op(*arguments) if torch.compiler.is_compiling() or not thread.recording else real(*arguments)
 
         return call
@@ -108,8 +108,8 @@ def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype, transposed: bo
     values = _empty_values(codes, scales, dtype, transposed)
     if codes.numel():
         options = Options(codes.dtype, *block)
-        config, backend = options.config._replace(scales=VALUE_TYPES.get(scales.dtype, E8M0)), _backend(codes.is_cuda)
-        backend.dequantize(codes, scales, values, config, swizzled=options.swizzled, transposed=transposed)
+        config = options.config._replace(scales=VALUE_TYPES.get(scales.dtype, E8M0))
+        _backend(codes.is_cuda).dequantize(CodedTensor(codes, scales, config, options.swizzled, transposed), values)
     return values
 
 
@@ -121,21 +121,20 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def _empty_nvfp4(x: Tensor, _: Tensor | None, divides: bool, swizzled: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_nvfp4(x: Tensor, _: Tensor | None, divides: bool, swizzled: bool) -> Nvfp4Results:
     return *empty_fp4_results(x, NVFP4, swizzled), empty(x, (), torch.float32)
 
 
 @_define("(Tensor x, Tensor? global_scale, bool divides, bool swizzled) -> (Tensor, Tensor, Tensor)", _empty_nvfp4)
-def quantize_nvfp4(
-    x: Tensor, global_scale: Tensor | None, divides: bool, swizzled: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    codes, scales, used = _empty_nvfp4(x, global_scale, divides, swizzled)
+def quantize_nvfp4(x: Tensor, global_scale: Tensor | None, divides: bool, swizzled: bool) -> Nvfp4Results:
+    results = _empty_nvfp4(x, global_scale, divides, swizzled)
     given = None if global_scale is None else global_scale.detach().float()
     if x.numel():
-        _backend(x.is_cuda).quantize_nvfp4(x, given, codes, scales, used, divides, swizzled)
+        _backend(x.is_cuda).quantize_nvfp4(x, given, results, divides=divides, swizzled=swizzled)
     else:
-        used.copy_(used.new_ones(()) if given is None else nan_if_unusable(given.view(())))
-    return codes, scales, used
+        *_, returned = results
+        returned.copy_(returned.new_ones(()) if given is None else nan_if_unusable(given.view(())))
+    return results
 
 
 def _empty_fp4_values(codes: Tensor, _: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:
@@ -147,7 +146,7 @@ def dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tenso
     values = _empty_fp4_values(codes, scales, dtype)
     if codes.numel():
         config = KernelConfig(MXFP4.codes, MXFP4.block, MXFP4.scales)
-        _backend(codes.is_cuda).dequantize(codes, scales, values, config)
+        _backend(codes.is_cuda).dequantize(CodedTensor(codes, scales, config), values)
     return values
 
 
@@ -161,9 +160,8 @@ def dequantize_nvfp4(
     values = _empty_fp4_values(codes, scales, dtype)
     if codes.numel():
         config, global_scale = KernelConfig(NVFP4.codes, NVFP4.block, NVFP4.scales), global_scale.detach().float()
-        _backend(codes.is_cuda).dequantize(
-            codes, scales, values, config, swizzled=swizzled, global_scale=global_scale, divides=divides
-        )
+        coded = CodedTensor(codes, scales, config, swizzled, global_scale=global_scale, global_scale_divides=divides)
+        _backend(codes.is_cuda).dequantize(coded, values)
     return values
 
 

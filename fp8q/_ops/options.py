@@ -20,6 +20,8 @@ COLUMN_ALIGNMENTS = {"column": 1, "column_tma": 4}  # TMA wants each column of s
 E8M0_LAYOUTS = ("mx", "mx_swizzled")
 COLUMNS = KernelConfig(INT8, (1, WHOLE))  # applied to the transpose
 
+Nvfp4Results = tuple[Tensor, Tensor, Tensor]  # the codes, the scales and the global scale
+
 
 class Options(NamedTuple):
     dtype: torch.dtype  # of the codes
@@ -39,6 +41,18 @@ class Options(NamedTuple):
     @property
     def swizzled(self) -> bool:
         return self.layout == "mx_swizzled"
+
+
+class CodedTensor(NamedTuple):
+    """What a back end dequantizes."""
+
+    codes: Tensor
+    scales: Tensor
+    config: KernelConfig
+    swizzled: bool = False  # the scales are in tiles
+    transposed: bool = False  # the values are the transpose of codes * scales
+    global_scale: Tensor | None = None  # fp32, beside E4M3 scales
+    global_scale_divides: bool = False
 
 
 def mxfp8_options(swizzled: bool, alignment: int = 1, pdl: bool = True) -> Options:

@@ -1,7 +1,7 @@
 """Recording what a call allocates and launches, so that it can be repeated on other tensors of the same layout.
 
 The ops allocate with `empty` and `zeros` below, and launch with `cuda.run`. If a kernel or the caller gets any other
-tensor, such as a copy that torch made, the call cannot be repeated, and it takes the ordinary way each time.
+tensor, such as a copy that torch made, the call cannot be replayed, and it runs in full each time.
 """
 
 import threading
@@ -21,7 +21,7 @@ Preparation = Callable[[Tensor], Any]  # changes a tensor in place, before any k
 
 
 class Replay(NamedTuple):
-    """Tensors are known by their places in one list: the call's arguments, and then the ones that it allocates."""
+    """A recorded call. A tensor is named by its index in one list: the arguments, and then the allocations."""
 
     device: torch.device
     allocations: list[Layout]
@@ -43,7 +43,7 @@ class Replay(NamedTuple):
 
 
 class Recording:
-    """Tells tensors apart by address. It holds all that it is given, so that no address is used twice."""
+    """A call in progress. It tells tensors apart by address, and keeps them alive so that no address is reused."""
 
     def __init__(self, arguments: list[Tensor]) -> None:
         self._arguments = arguments
@@ -108,6 +108,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As `empty`. Each replay zeroes it again."""
     tensor = empty(like, shape, dtype)
     _prepare(tensor, Tensor.zero_)
     return tensor

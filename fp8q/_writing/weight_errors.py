@@ -7,7 +7,7 @@ from math import frexp, ldexp
 
 from fp8q._checkpoint.folder import Folder
 from fp8q._executor import packing
-from fp8q._executor.actions import Action, Chunk, FindAmax
+from fp8q._executor.actions import Action, Chunk, finite_amaxes
 from fp8q._executor.executor import Executor
 from fp8q._executor.job import JobSpec
 from fp8q._executor.specs import coded_specs, make_jobs
@@ -33,7 +33,7 @@ class TryRounding(Action):
 
     def __call__(self, kernels: Kernels, chunk: Chunk) -> list[ErrorStats]:
         # Any power of two as the global scale gives the same codes, so neither a first pass nor the chunks matter.
-        exponents = [frexp(found.max_abs_error)[1] for found in FindAmax()(kernels, chunk)]
+        exponents = [frexp(amax)[1] for amax in finite_amaxes(kernels, chunk)]
         contexts = packing.shared_contexts(self.encoding, [ldexp(1, min(e, _LARGEST_EXPONENT)) for e in exponents])
         scales = packing.scales_buffer(chunk.stored, self.part, self.encoding)
         return kernels.quantize(chunk.values, self.config, contexts, chunk.stored["codes"], scales)

@@ -13,7 +13,7 @@ import msgspec
 from fp8q._checkpoint.folder import Paths
 from fp8q._checkpoint.header import Tensor
 from fp8q._checkpoint.importance import Importance
-from fp8q._executor.actions import Amaxes, CopyRows, QuantizeRows
+from fp8q._executor.actions import Amaxes, CopyRows, FindAmax, QuantizeRows
 from fp8q._executor.executor import FILES_AT_ONCE, Executor, waves
 from fp8q._executor.job import Job, JobSpec, Result, take_results
 from fp8q._executor.smoothing import Smoothing
@@ -136,7 +136,7 @@ class Writer:
         shared = dict.fromkeys(keys, 0.0)
         for job, key in zip(jobs, keys, strict=True):
             for piece in job.done.values():
-                shared[key] = max(shared[key], piece.stats.max_abs_error)
+                shared[key] = max(shared[key], FindAmax.amax_in(piece.stats))
         self._amaxes.clear()
         self._amaxes |= {(job.target.name, job.spec.matrix): shared[key] for job, key in zip(jobs, keys, strict=True)}
 

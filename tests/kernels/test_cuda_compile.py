@@ -11,6 +11,7 @@ from fp8q._errors import DeviceError
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import cache, gpu, plans
 from fp8q._kernels.cuda.launch import Factors, Pages
+from fp8q._kernels.cuda.tiling import Matrices
 from fp8q._ops.options import fp4_config
 from fp8q._schemes import FP8_BLOCK, FP8_GROUP, FP8_ROW, FP8_TENSOR, INT4_GROUP, MXFP4, MXFP8, NVFP4, SCHEMES, WHOLE
 
@@ -18,7 +19,7 @@ pytest.importorskip("triton")
 
 from fp8q._kernels.cuda.compiler import compile_variant
 
-MATRIX = plans.Matrices(BF16, 4096, 4096)
+MATRIX = Matrices(BF16, 4096, 4096)
 
 
 def for_ops(scheme, matrices=MATRIX):
@@ -83,7 +84,7 @@ def test_the_solver_sums_each_row_within_a_thread():
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=list(SCHEMES))
 def test_a_model_needs_one_variant(scheme):
     shapes = [(rows, columns) for rows in (1, 7, 2048) for columns in (32, 576, 4096, 11008, 53248)]
-    assert len({for_checkpoints(scheme, plans.Matrices(BF16, *shape)).variant for shape in shapes}) == 1
+    assert len({for_checkpoints(scheme, Matrices(BF16, *shape)).variant for shape in shapes}) == 1
 
 
 def pretend_driver(monkeypatch, major):

@@ -215,7 +215,7 @@ def test_each_function_has_its_own_allowance_of_compilations(x):
 
 
 def test_this_torch_has_the_private_names():
-    assert internals._assume_so not in [value for name, value in vars(internals).items() if name.startswith("_in_")]
+    assert internals._always not in [value for name, value in vars(internals).items() if name.startswith("_in_")]
     assert internals._empty_on_current_gpu
     assert not torch.cuda.is_available() or internals.current_stream is torch._C._cuda_getCurrentRawStream
 

@@ -11,6 +11,7 @@ from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda import plans
 from fp8q._kernels.cuda.launch import ALIGNMENT, Factors, Launch
 from fp8q._kernels.cuda.stream import Stream
+from fp8q._kernels.cuda.tiling import Matrices
 from fp8q._kernels.interface import Bytes, Coded, Context, Dense, ErrorStats, error_stats, importance_table
 from fp8q._schemes import NO_SEARCH, WHOLE
 
@@ -62,7 +63,7 @@ class CudaKernels:
 
     def dequantize(self, coded: Coded, values: Dense) -> None:
         if coded.irregular:
-            from fp8q._kernels.cpu import irregular  # loading LLVM takes time and memory
+            from fp8q._kernels.cpu import irregular  # few runs on a GPU need the CPU's kernels
 
             irregular.dequantize(coded, values)
         elif values.data.size:
@@ -109,8 +110,8 @@ class CudaKernels:
                     self._stream.download(address, array)
 
 
-def _matrix(values: Dense) -> plans.Matrices:
-    return plans.Matrices(values.dtype, values.rows, values.columns)
+def _matrix(values: Dense) -> Matrices:
+    return Matrices(values.dtype, values.rows, values.columns)
 
 
 def _quantize_launches(values: Dense, config: KernelConfig, contexts: Sequence[Context]) -> list[Launch]:

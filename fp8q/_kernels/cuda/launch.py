@@ -11,6 +11,7 @@ from fp8q._schemes import WHOLE
 ALIGNMENT = 16
 Aligned = Annotated[int, ALIGNMENT]  # an aligned variant may assume that this is a multiple of ALIGNMENT
 UNALIGNED_POINTERS = ("scales", "global_scale")
+SCRATCH_WORDS = 3  # the int32 that the `columns` kernel needs for each column
 
 
 class Tile(NamedTuple):

@@ -15,6 +15,10 @@ BF16, E8M0 = torch.bfloat16, torch.float8_e8m0fnu
 linear_mxfp8 = partial(ops.dequantize_mxfp8, swizzled=False)
 
 
+def modelopt_blocks(codes, scales, dtype):
+    return ops.dequantize_blocks(codes, scales[:, 0, :, 0], dtype=dtype)
+
+
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """For a scheme and a format: the output's tensors, and the weight as it loads."""
@@ -35,6 +39,7 @@ def written(tmp_path_factory):
     [
         ("fp8-row", "compressed-tensors", ops.dequantize_rows, ["", "_scale"], BF16),
         ("fp8-block", "compressed-tensors", ops.dequantize_blocks, ["", "_scale"], BF16),
+        ("fp8-block", "modelopt", modelopt_blocks, ["", "_scale"], torch.float32),
         ("fp8-tensor", "compressed-tensors", ops.dequantize_tensor, ["", "_scale"], BF16),
         ("mxfp8", "compressed-tensors", linear_mxfp8, ["", "_scale"], E8M0),
         ("mxfp8", "fp8", partial(ops.dequantize_groups, group_size=32), ["", "_scale_inv"], E8M0),

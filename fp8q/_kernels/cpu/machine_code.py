@@ -1,4 +1,4 @@
-"""Loading and calling a kernel's machine code without Numba.
+"""Calling a kernel's machine code without Numba.
 
 Numba compiles a kernel to `int32 status(result*, exception**, arguments...)`, with each array and tuple spread over
 several arguments. That convention is not public, so `compiler.py` checks that a kernel follows it.

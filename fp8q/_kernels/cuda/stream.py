@@ -19,8 +19,8 @@ from fp8q._kernels.interface import Bytes
 _NON_BLOCKING = 1
 _SLEEPING_EVENT = 1 | 2  # the waiting thread sleeps, and no time is recorded
 _PORTABLE = 1
-_GRAIN = 1 << 21  # the driver maps device memory in pages of this size
-_MOST_BRIEF = 1 << 22  # bytes; even from pageable memory, which blocks, copies of less are over at once
+_DEVICE_PAGE = 1 << 21  # the driver maps device memory in pages of this size
+_MOST_BRIEF = 1 << 22  # bytes; a copy from pageable memory blocks, but one this small need not release the GIL
 
 
 def _release(gpu: Gpu, function: str, handle: int) -> None:
@@ -81,7 +81,7 @@ class Stream:
     def _grow(self, size: int) -> None:
         if self._capacity:
             self._free_buffer()
-        self._capacity, size = 0, size + -size % _GRAIN
+        self._capacity, size = 0, size + -size % _DEVICE_PAGE
         self._buffer, self._capacity = fetch("cuMemAlloc_v2", size), size
         self._free_buffer = self._release_with(self, "cuMemFree_v2", self._buffer)
 
@@ -97,5 +97,5 @@ class Stream:
         call("cuMemcpyDtoHAsync_v2", host, address, array.nbytes, self._handle, brief=self._returns_soon(host))
 
     def _returns_soon(self, host: int) -> bool:
-        """A copy to or from pinned memory is only queued. Any other is waited for."""
+        """Whether a copy at this host address can keep the GIL: it is small, or pinned and so only queued."""
         return self._brief or any(host in addresses for addresses in self._pinned)

@@ -59,11 +59,11 @@ def absolute(x: Vector) -> Vector:
 
 
 @inline
-def nearest(size: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
+def nearest(magnitude: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
     """The type's value nearest to each magnitude, ties to even, and that value's code."""
-    binade = full(info.least_normal) if info.integer else maximum(as_bits(size) & EXPONENT, info.least_normal)
+    binade = full(info.least_normal) if info.integer else maximum(as_bits(magnitude) & EXPONENT, info.least_normal)
     # Near binade * magic, fp32's own spacing is the type's, so the addition does the rounding.
-    shifted = multiply_add(as_floats(binade), full(info.magic), size)
+    shifted = multiply_add(as_floats(binade), full(info.magic), magnitude)
     value = multiply_add(as_floats(binade), full(-info.magic), shifted)
     # The lowest bits of `shifted` count the type's steps, and those of `magic` correct the exponent's bias.
     code = as_bits(shifted) + (binade >> info.dropped)
@@ -73,10 +73,10 @@ def nearest(size: Vector, info: DTypeInfo) -> tuple[Vector, Vector]:
 @inline
 def nearest_code(x: Vector, inverse: Any, limit: Any, info: DTypeInfo) -> tuple[Vector, Vector]:
     """The magnitude of the code nearest to `x * inverse`, at most `limit`: as a value, and as bits without a sign."""
-    size = minimum(absolute(x) * inverse, limit)
+    magnitude = minimum(absolute(x) * inverse, limit)
     if info.qmin < -info.qmax:
-        size = where(x < 0, size, minimum(size, info.qmax))
-    return nearest(size, info)
+        magnitude = where(x < 0, magnitude, minimum(magnitude, info.qmax))
+    return nearest(magnitude, info)
 
 
 @inline
@@ -96,8 +96,8 @@ def decode(code: Vector, info: DTypeInfo) -> Vector:
     sign = 1 << (info.bits - 1)
     if info.integer:
         return to_floats((code & (sign - 1)) - (code & sign))
-    size = code & (sign - 1)
-    normal = as_floats((size << info.dropped) + (info.least_normal - (1 << 23)))
+    magnitude = code & (sign - 1)
+    normal = as_floats((magnitude << info.dropped) + (info.least_normal - (1 << 23)))
     # A subnormal code has no leading one. Its value is below `normal`, and for any other code this is not.
     subnormal = multiply_add(normal, full(2.0), as_floats(full(info.least_normal)) * -1.0)
     bits = as_bits(minimum(normal, subnormal))
@@ -110,22 +110,23 @@ def decode(code: Vector, info: DTypeInfo) -> Vector:
 @inline
 def narrow(x: Vector, info: DTypeInfo) -> Vector:
     """fp32 as the bits of bf16, fp16 or fp32. Finite values stay finite."""
-    size = as_bits(x) & MAGNITUDE
-    held = minimum(as_floats(size), info.qmax)
+    magnitude = as_bits(x) & MAGNITUDE
+    held = minimum(as_floats(magnitude), info.qmax)
     if not info.truncated:
         code = nearest(held, info)[1]
     elif info.dropped:
         code = (as_bits(held) + (as_bits(held) >> info.dropped & 1) + ((1 << (info.dropped - 1)) - 1)) >> info.dropped
     else:
         code = as_bits(held)
-    return with_sign(where(size < EXPONENT, code, size >> info.dropped & ((1 << (info.bits - 1)) - 1)), x, info)
+    not_finite = magnitude >> info.dropped & ((1 << (info.bits - 1)) - 1)
+    return with_sign(where(magnitude < EXPONENT, code, not_finite), x, info)
 
 
 @inline
-def round_up(size: Vector, info: DTypeInfo) -> Vector:
+def round_up(magnitude: Vector, info: DTypeInfo) -> Vector:
     """The least value of the type that is not below each magnitude."""
     if info.truncated:
         spare = (1 << info.dropped) - 1
-        return as_floats((as_bits(size) + spare) & ~spare)
-    value, code = nearest(size, info)
-    return where(value < size, decode(code + 1, info), value)
+        return as_floats((as_bits(magnitude) + spare) & ~spare)
+    value, code = nearest(magnitude, info)
+    return where(value < magnitude, decode(code + 1, info), value)

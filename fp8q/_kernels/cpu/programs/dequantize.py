@@ -17,9 +17,9 @@ from fp8q._kernels.interface import MISMATCH_BY, MISMATCH_FROM, Bytes, Floats
 @inline
 def mismatches(original: Vector, restored: Vector, code: Vector, scale: Vector, info: DTypeInfo) -> Vector:
     """1.0 in each lane whose code is a mismatch."""
-    size, held, error = absolute(original), absolute(restored), absolute(original - restored)
-    far = (error > maximum(size, held) * MISMATCH_BY) & (error > absolute(scale) * MISMATCH_FROM)
-    unclipped = (absolute(code) < info.qmax) | (size < held) | (held == 0)
+    before, after, error = absolute(original), absolute(restored), absolute(original - restored)
+    far = (error > maximum(before, after) * MISMATCH_BY) & (error > absolute(scale) * MISMATCH_FROM)
+    unclipped = (absolute(code) < info.qmax) | (before < after) | (after == 0)
     return where(far & unclipped, 1.0, full(0.0))
 
 

@@ -29,17 +29,17 @@ Sums = NDArray[np.float64]  # the fields of an ErrorStats
 
 
 @over_vectors
-def _largest_sizes(at: int, stop: int, sizes: tuple[Vector, Vector], given: tuple[Bytes, int]) -> Any:
+def _largest_magnitudes(at: int, stop: int, magnitudes: tuple[Vector, Vector], given: tuple[Bytes, int]) -> Any:
     """The largest magnitudes so far, in 32-bit lanes and in faster 16-bit ones. LLVM drops the unused kind."""
     row, bits = given
-    size = load(row, at, stop, bits) & ((1 << (bits - 1)) - 1)
-    return maximum(sizes[0], size), maximum(sizes[1], to_shorts(size))
+    magnitude = load(row, at, stop, bits) & ((1 << (bits - 1)) - 1)
+    return maximum(magnitudes[0], magnitude), maximum(magnitudes[1], to_shorts(magnitude))
 
 
 @inline
 def amax_code(row: Bytes, start: int, width: int, info: DTypeInfo) -> int:
     """The largest magnitude of `width` items, as their type's bits. As integers, NaN and Inf are the largest."""
-    words, shorts = _largest_sizes(start, width, (full(0), to_shorts(full(0))), (row, info.bits))
+    words, shorts = _largest_magnitudes(start, width, (full(0), to_shorts(full(0))), (row, info.bits))
     return largest_short(shorts) if info.bits == 16 else largest(words)
 
 

@@ -8,42 +8,15 @@ from fp8q._dtypes import DType
 SIGNLESS = tl.constexpr(0x7FFFFFFF)
 EXPONENT = tl.constexpr(0x7F800000)
 NAN = tl.constexpr(0x7FC00000)
+NAN_E4M3 = tl.constexpr(0x7F)
 # At this magnitude fp32's spacing is 1, so adding it rounds to an integer and leaves that in the low bits.
 _INTEGER_MAGIC = tl.constexpr(1.5 * 2**23)
-# ptxas turns this into two instructions.
+# Rounds four fp32 values to int8, in one word. ptxas turns this into two instructions.
 _PACK_INT8 = tl.constexpr("""{
     .reg .s32 a, b, c, d, high;
     cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
     cvt.pack.sat.s8.s32.b32 high, d, c, 0;
     cvt.pack.sat.s8.s32.b32 $0, b, a, high;
-}""")
-_SCALE_AND_PACK_INT8 = """{
-    .reg .b32 a, b, c, d, high;
-    WIDEN
-    mul.rn.f32 a, a, $3; mul.rn.f32 b, b, $4; mul.rn.f32 c, c, $5; mul.rn.f32 d, d, $6;
-    cvt.rni.s32.f32 a, a; cvt.rni.s32.f32 b, b; cvt.rni.s32.f32 c, c; cvt.rni.s32.f32 d, d;
-    cvt.pack.sat.s8.s32.b32 high, d, c, 0;
-    cvt.pack.sat.s8.s32.b32 $0, b, a, high;
-}"""
-_WIDEN_BF16 = "shl.b32 a, $1, 16; and.b32 b, $1, 0xFFFF0000; shl.b32 c, $2, 16; and.b32 d, $2, 0xFFFF0000;"
-_WIDEN_F16 = """.reg .b16 p, q, r, s; mov.b32 {p, q}, $1; mov.b32 {r, s}, $2;
-    cvt.f32.f16 a, p; cvt.f32.f16 b, q; cvt.f32.f16 c, r; cvt.f32.f16 d, s;"""
-_BF16_TO_INT8 = tl.constexpr(_SCALE_AND_PACK_INT8.replace("WIDEN", _WIDEN_BF16))
-_F16_TO_INT8 = tl.constexpr(_SCALE_AND_PACK_INT8.replace("WIDEN", _WIDEN_F16))
-# Four bytes of E2M1 pairs, as the fp16 values of their low nibbles ($0, $1) and of their high ones ($2, $3).
-# `prmt` picks one of eight bytes for each nibble of its last operand; a nibble's top bit asks for that byte's sign.
-# The two constants list the upper bytes of the eight magnitudes in fp16, whose lower bytes are zero.
-_UNPACK_E2M1 = tl.constexpr("""{
-    .reg .b32 sizes, lows, signs, a, b;
-    and.b32 sizes, $4, 0x77777777;
-    prmt.b32 a, 0x3E3C3800, 0x46444240, sizes;
-    shr.b32 sizes, sizes, 16;
-    prmt.b32 b, 0x3E3C3800, 0x46444240, sizes;
-    shl.b32 lows, $4, 4;
-    prmt.b32 signs, lows, $4, 0xD9C8; and.b32 signs, signs, 0x80808080; or.b32 a, a, signs;
-    prmt.b32 signs, lows, $4, 0xFBEA; and.b32 signs, signs, 0x80808080; or.b32 b, b, signs;
-    prmt.b32 $0, a, 0, 0x2404; prmt.b32 $1, b, 0, 0x2404;
-    prmt.b32 $2, a, 0, 0x3414; prmt.b32 $3, b, 0, 0x3414;
 }""")
 
 
@@ -80,7 +53,7 @@ def nearest(x: tl.tensor, dtype: DType) -> tl.tensor:
 
 
 @triton.jit
-def nearest_size(scaled: tl.tensor, limit: tl.tensor, dtype: DType) -> tl.tensor:
+def nearest_magnitude(scaled: tl.tensor, limit: tl.tensor, dtype: DType) -> tl.tensor:
     """The magnitude of the code nearest to each scaled value, at most `limit`."""
     if dtype.full_range:
         scaled = tl.minimum(scaled, dtype.qmax)
@@ -94,20 +67,6 @@ def round_to_int8(x: tl.tensor, arch: tl.constexpr) -> tl.tensor:
         codes = tl.inline_asm_elementwise(_PACK_INT8, "=r,f,f,f,f", [x], tl.uint8, is_pure=True, pack=4)
     else:
         codes = as_bits(tl.where(x == x, x, 0.0) + _INTEGER_MAGIC).to(tl.uint8)
-    return codes
-
-
-@triton.jit
-def scale_to_int8(x: tl.tensor, factor: tl.tensor, arch: tl.constexpr) -> tl.tensor:
-    """`round_to_int8` of x times `factor`, four values at a time.
-
-    Left to itself the compiler widens all of x before it packs any codes, which takes twice the registers.
-    """
-    if arch >= 90 and x.dtype != tl.float32:
-        text: tl.constexpr = _BF16_TO_INT8 if x.dtype == tl.bfloat16 else _F16_TO_INT8
-        codes = tl.inline_asm_elementwise(text, "=r,r,r,f,f,f,f", [x, factor], tl.uint8, is_pure=True, pack=4)
-    else:
-        codes = round_to_int8(x.to(tl.float32) * factor, arch)
     return codes
 
 
@@ -128,10 +87,10 @@ def encode(x: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
     else:
         # Rebiased, the type's fields line up with fp32's, subnormals included.
         rebiased = nearest(tl.minimum(tl.abs(x), dtype.qmax), dtype) * 2.0 ** (dtype.bias - 127)
-        size = as_bits(rebiased) >> (23 - dtype.mantissa_bits)
-        codes = size | (as_bits(x) >> 31 & (1 << (dtype.bits - 1)))
+        magnitude = as_bits(rebiased) >> (23 - dtype.mantissa_bits)
+        codes = magnitude | (as_bits(x) >> 31 & (1 << (dtype.bits - 1)))
         if not dtype.negative_zero:
-            codes = tl.where(size == 0, 0, codes)
+            codes = tl.where(magnitude == 0, 0, codes)
     return codes.to(tl.uint8)
 
 
@@ -154,15 +113,4 @@ def decode(codes: tl.tensor, dtype: DType, arch: tl.constexpr = 0) -> tl.tensor:
         if dtype.bits == 8:  # FP4 has no NaN
             is_nan = tl.abs(x) > dtype.qmax if dtype.negative_zero else codes == 0x80
             x = as_floats(tl.where(is_nan, NAN, as_bits(x)))
-    return x
-
-
-@triton.jit
-def decode_pairs(pairs: tl.tensor, dtype: DType, arch: tl.constexpr) -> tl.tensor:
-    """The values of 4-bit codes, two to a byte with the first in the low nibble. The last axis doubles."""
-    if arch >= 90 and dtype.exponent_bits > 0:
-        halves = tl.inline_asm_elementwise(_UNPACK_E2M1, "=r,=r,=r,=r,r", [pairs], (tl.float16, tl.float16), True, 4)
-        x = tl.interleave(halves[0], halves[1]).to(tl.float32)
-    else:
-        x = decode(tl.interleave(pairs, pairs >> 4), dtype)
     return x

@@ -1,13 +1,13 @@
 """One scale for each column, with int8 codes written transposed, from one read of the values.
 
-No code can be made until its column's amax is known, and a column is far taller than a tile. So the programs of a
-strip of columns meet: each loads a tile, contributes its amaxes, and holds the tile in registers until the strip's
-scales are published. The register files are the buffer, and on an H100 they hold 21 MB of tiles.
+No code can be made until its column's amax is known, and a column is far taller than a tile. So the programs that
+share a strip of columns wait for one another: each loads a tile, contributes its amaxes, and keeps the tile in
+registers until the strip's scales are published. On an H100 the registers hold 21 MB of tiles.
 
 A strip may have more tiles than the GPU can run at once. Then it gets two programs for each tile, of which the first
 only contributes. The second reads the tile again, from the L2 cache if the strip fits.
 
-CUDA does not promise that the programs which one waits for are running. So the wait is bounded, and a program that
+CUDA does not promise that all of a strip's programs run at the same time. So the wait is bounded, and a program that
 gives up reads the whole strip itself. That is slow, but it makes the same codes, and the kernel cannot hang.
 """
 
@@ -16,12 +16,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fp8q._kernels.cuda.launch import Factors, Spec, Strips
-from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, is_finite, larger, scale_to_int8
+from fp8q._kernels.cuda.launch import SCRATCH_WORDS, Factors, Spec, Strips
+from fp8q._kernels.cuda.programs.codec import SIGNLESS, as_bits, as_floats, is_finite, larger
+from fp8q._kernels.cuda.programs.int8 import scale_to_int8
 from fp8q._kernels.cuda.programs.scales import absmax_scale, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.tiles import await_inputs, divide
 
 _MOST_POLLS = tl.constexpr(1024)
+_SCRATCH_WORDS = tl.constexpr(SCRATCH_WORDS)
 _RUN = tl.constexpr(16)  # codes in one store
 
 
@@ -32,7 +34,7 @@ class Place(NamedTuple):
     row: tl.tensor
     column: tl.tensor
     tallies: tl.tensor  # for each column two int32: a count of tiles, and their amax
-    published: tl.tensor  # for each column the reciprocal of its scale, with the bits inverted so that none is zero
+    published: tl.tensor  # for each column zero, and later the inverted bits of 1 / scale, which are negative
 
 
 @triton.jit
@@ -41,7 +43,7 @@ def _locate(strip: tl.tensor, down: tl.tensor, scratch: tl.tensor, strips: Strip
     batch, across = tl.zeros_like(strip), strip
     if spec.batched:
         batch, across = divide(strip, strips.strips_across)
-    tallies = scratch + strip.to(tl.int64) * 3 * width
+    tallies = scratch + strip.to(tl.int64) * _SCRATCH_WORDS * width
     return Place(batch.to(tl.int64), down * spec.tile.height, across * width, tallies, tallies + 2 * width)
 
 
@@ -114,7 +116,7 @@ def _contribute(x: tl.tensor, scales: tl.tensor, place: Place, strips: Strips, s
 
 @triton.jit
 def _scan_strip(values: tl.tensor, place: Place, strips: Strips, spec: Spec) -> tl.tensor:
-    """The strip's reciprocals, without help. The steps are small because a tile fills most of the registers."""
+    """The strip's reciprocals, from all of its rows. The steps are small because a tile fills most registers."""
     amax_bits = tl.zeros([spec.tile.width], tl.int32)
     for row in range(0, strips.rows, _RUN):
         step = Place(place.batch, row, place.column, place.tallies, place.published)
@@ -124,6 +126,7 @@ def _scan_strip(values: tl.tensor, place: Place, strips: Strips, spec: Spec) -> 
 
 @triton.jit
 def _await_reciprocals(values: tl.tensor, place: Place, strips: Strips, spec: Spec) -> tl.tensor:
+    """Poll until all of the strip's reciprocals are published, or else give up and compute them."""
     # One element for each thread. Given fewer, Triton has several warps load the same one and assumes that they agree.
     threads: tl.constexpr = 32 * spec.tile.warps
     pointers = place.published + tl.arange(0, threads) % spec.tile.width
@@ -150,6 +153,6 @@ def columns(
     x = _load(values, place, spec.tile.height, strips, spec)
     if contributes:
         _contribute(x, scales, place, strips, spec)
-    if turn >= strips.programs_down - strips.tiles_down:
+    if turn >= strips.programs_down - strips.tiles_down:  # a tile's only program, or its second
         reciprocals = _await_reciprocals(values, place, strips, spec)
         _store(codes, scale_to_int8(x, reciprocals[None, :], spec.arch), place, strips, spec)

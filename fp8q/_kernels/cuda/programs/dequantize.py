@@ -1,8 +1,8 @@
 """Codes and scales back to values, which are either written or only measured against the originals.
 
-A tile has one run in each row. A run is as many neighbouring values as a thread stores at once, 16 bytes of them, or
-fewer if no more share a scale. Each thread loads its runs' codes and scales itself, so threads exchange nothing unless
-the values are transposed.
+A run is the neighbouring values that a thread stores at once: 16 bytes of them, or fewer if fewer share a scale. A tile
+is a 2-D tensor with one run in each row. Each thread loads its runs' codes and scales itself, so threads exchange
+nothing unless the values are transposed.
 """
 
 import triton
@@ -10,12 +10,13 @@ import triton.language as tl
 
 from fp8q._dtypes import DType
 from fp8q._kernels.cuda.launch import Shape, Spec
-from fp8q._kernels.cuda.programs.codec import decode, decode_pairs
+from fp8q._kernels.cuda.programs.codec import decode
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
+from fp8q._kernels.cuda.programs.nibbles import decode_pairs
 from fp8q._kernels.cuda.programs.scales import loaded_scale
 from fp8q._kernels.cuda.programs.tiles import (
     Blocks,
-    Cells,
+    Elements,
     await_inputs,
     divide,
     load_values,
@@ -31,9 +32,9 @@ _MISMATCH_FROM, _MISMATCH_BY = tl.constexpr(MISMATCH_FROM), tl.constexpr(MISMATC
 def _count_mismatches(
     original: tl.tensor, restored: tl.tensor, code: tl.tensor, scale: tl.tensor, qmax: float
 ) -> tl.tensor:
-    size, held, error = tl.abs(original), tl.abs(restored), tl.abs(original - restored)
-    far = (error > tl.maximum(size, held) * _MISMATCH_BY) & (error > tl.abs(scale) * _MISMATCH_FROM)
-    clipped = (tl.abs(code) >= qmax) & (size >= held) & (held != 0)
+    before, after, error = tl.abs(original), tl.abs(restored), tl.abs(original - restored)
+    far = (error > tl.maximum(before, after) * _MISMATCH_BY) & (error > tl.abs(scale) * _MISMATCH_FROM)
+    clipped = (tl.abs(code) >= qmax) & (before >= after) & (after != 0)
     return tl.sum((far & ~clipped).to(tl.int32))
 
 
@@ -44,8 +45,8 @@ def _saturate(x: tl.tensor, dtype: DType) -> tl.tensor:
 
 
 @triton.jit
-def _find_runs(shape: Shape, spec: Spec) -> Cells:
-    """The first cell of each of this program's runs."""
+def _find_runs(shape: Shape, spec: Spec) -> Elements:
+    """The first element of each of this program's runs."""
     tile: tl.constexpr = spec.tile
     index = tl.program_id(0).to(tl.uint32)
     batch = tl.zeros_like(index)
@@ -59,12 +60,12 @@ def _find_runs(shape: Shape, spec: Spec) -> Cells:
     run = tl.arange(0, tile.down * tile.across)[:, None]
     row = down.to(tl.int64) * tile.down + run // tile.across
     column = (across.to(tl.int64) * tile.across + run % tile.across) * tile.width
-    # Transposed values are contiguous, and the compiler knows the stride's alignment but not the count's.
-    return Cells(batch.to(tl.int64), row, column, row < (shape.value_stride if spec.transposed else shape.rows))
+    # For transposed values the stride equals the count of rows, but only the stride is known to be aligned.
+    return Elements(batch.to(tl.int64), row, column, row < (shape.value_stride if spec.transposed else shape.rows))
 
 
 @triton.jit
-def _load_codes(codes: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+def _load_codes(codes: tl.tensor, runs: Elements, shape: Shape, spec: Spec) -> tl.tensor:
     """The value of each code."""
     dtype: tl.constexpr = spec.config.codes
     in_a_byte: tl.constexpr = 8 // dtype.bits
@@ -77,7 +78,7 @@ def _load_codes(codes: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.t
 
 
 @triton.jit
-def _load_scales(scales: tl.tensor, global_scale: tl.tensor, runs: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+def _load_scales(scales: tl.tensor, global_scale: tl.tensor, runs: Elements, shape: Shape, spec: Spec) -> tl.tensor:
     """The fp32 number that multiplies each run's codes."""
     config: tl.constexpr = spec.config
     row = runs.row // config.block[0] if config.block[0] else tl.zeros_like(runs.row)
@@ -106,12 +107,12 @@ def dequantize(
     scale = _load_scales(scales, global_scale, runs, shape, spec)
     restored = code * scale
 
-    cells = Cells(runs.batch, runs.row, runs.column + tl.arange(0, spec.tile.width)[None, :], runs.owned)
-    inside = cells.owned & (cells.column < shape.columns)
+    elements = Elements(runs.batch, runs.row, runs.column + tl.arange(0, spec.tile.width)[None, :], runs.owned)
+    inside = elements.owned & (elements.column < shape.columns)
     if spec.measure:
-        original = load_values(values, cells, shape, spec).to(tl.float32)
+        original = load_values(values, elements, shape, spec).to(tl.float32)
         restored = tl.where(inside, restored, 0.0)
         mismatches = _count_mismatches(original, restored, code, scale, spec.config.codes.qmax)
         store_sums(sums, add_errors(zero_sums(scale), original, restored), mismatches)
     else:
-        tl.store(values + value_offsets(cells, shape, spec), _saturate(restored, spec.values), inside)
+        tl.store(values + value_offsets(elements, shape, spec), _saturate(restored, spec.values), inside)

@@ -150,12 +150,12 @@ def _store_codes(
     config: tl.constexpr = spec.config
     has_row, inverse = row < groups.rows, reciprocal(scale, config)
     for start in range(first, first + spec.tile.width, _DOT):
-        cells = (start + tl.arange(0, _DOT)[:, None]) * groups.rows + row
-        code = _nearest_code(tl.load(matrix.targets + cells, has_row) * inverse, -config.codes.qmin, config)
-        error = tl.load(matrix.errors + cells, has_row) - code * scale
-        tl.store(matrix.codes + cells, encode(code, config.codes), has_row)
-        tl.store(matrix.targets + cells, code * scale, has_row)
-        tl.store(matrix.errors + cells, error, has_row)
+        offsets = (start + tl.arange(0, _DOT)[:, None]) * groups.rows + row
+        code = _nearest_code(tl.load(matrix.targets + offsets, has_row) * inverse, -config.codes.qmin, config)
+        error = tl.load(matrix.errors + offsets, has_row) - code * scale
+        tl.store(matrix.codes + offsets, encode(code, config.codes), has_row)
+        tl.store(matrix.targets + offsets, code * scale, has_row)
+        tl.store(matrix.errors + offsets, error, has_row)
 
 
 @triton.jit

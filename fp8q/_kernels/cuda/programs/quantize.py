@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
-from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest_size
+from fp8q._kernels.cuda.programs.codec import encode, is_finite, larger, nearest_magnitude
 from fp8q._kernels.cuda.programs.error_sums import add_errors, store_sums, zero_sums
 from fp8q._kernels.cuda.programs.scales import absmax_scale, code_limit, effective, reciprocal, stored_scale
 from fp8q._kernels.cuda.programs.search import Searched, search
 from fp8q._kernels.cuda.programs.tiles import (
     Blocks,
-    Cells,
+    Elements,
     await_inputs,
     code_offsets,
     count_steps,
     find_blocks,
-    find_cells,
+    find_elements,
     have_scales,
     load_values,
     scale_offsets,
@@ -25,11 +25,11 @@ from fp8q._kernels.cuda.programs.tiles import (
 @triton.jit
 def _find_amaxes(values: tl.tensor, blocks: Blocks, shape: Shape, spec: Spec) -> tl.tensor:
     """Each block's amax. Magnitudes keep the values' own type, so that 16-bit ones stay two to a register."""
-    sizes = tl.abs(load_values(values, find_cells(blocks, 0, shape, spec), shape, spec))
+    magnitudes = tl.abs(load_values(values, find_elements(blocks, 0, shape, spec), shape, spec))
     for step in range(1, count_steps(shape, spec)):
-        x = load_values(values, find_cells(blocks, step, shape, spec), shape, spec)
-        sizes = larger(sizes, tl.abs(x)).to(x.dtype)
-    return tl.reduce(sizes.to(tl.float32), 1, larger, keep_dims=True)
+        x = load_values(values, find_elements(blocks, step, shape, spec), shape, spec)
+        magnitudes = larger(magnitudes, tl.abs(x)).to(x.dtype)
+    return tl.reduce(magnitudes.to(tl.float32), 1, larger, keep_dims=True)
 
 
 @triton.jit
@@ -38,8 +38,8 @@ def _pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store_codes(codes: tl.tensor, coded: tl.tensor, cells: Cells, shape: Shape, spec: Spec) -> None:
-    offsets, inside = code_offsets(cells, shape, spec), cells.owned & (cells.column < shape.padded_columns)
+def _store_codes(codes: tl.tensor, coded: tl.tensor, elements: Elements, shape: Shape, spec: Spec) -> None:
+    offsets, inside = code_offsets(elements, shape, spec), elements.owned & (elements.column < shape.padded_columns)
     if spec.config.codes.bits == 4:
         even, odd = _pairs(coded)
         coded = odd << 4 | even
@@ -80,16 +80,16 @@ def quantize(
     inverse = reciprocal(scale, config)
     errors = zero_sums(scale)
     for step in range(count_steps(shape, spec)):
-        cells = find_cells(blocks, step, shape, spec)
-        x = load_values(values, cells, shape, spec, last_use=spec.tile.reread).to(tl.float32)
+        elements = find_elements(blocks, step, shape, spec)
+        x = load_values(values, elements, shape, spec, last_use=spec.tile.reread).to(tl.float32)
         scaled = tl.where(finite, x * inverse, 0.0)
         if config.ceiling < float("inf"):
             limit = code_limit(scale, config)
             scaled = tl.clamp(scaled, -limit, limit)
-        _store_codes(codes, encode(scaled, config.codes, spec.arch), cells, shape, spec)
+        _store_codes(codes, encode(scaled, config.codes, spec.arch), elements, shape, spec)
         if spec.measure:
-            size = nearest_size(scaled, -config.codes.qmin, config.codes)
-            errors = add_errors(errors, tl.abs(x), size * scale)
+            magnitude = nearest_magnitude(scaled, -config.codes.qmin, config.codes)
+            errors = add_errors(errors, tl.abs(x), magnitude * scale)
     tl.store(scales + scale_offsets(blocks, shape, spec), stored_scale(held, finite, config), keeps_scale)
     if spec.measure:
         store_sums(sums, errors, 0)

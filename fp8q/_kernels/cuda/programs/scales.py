@@ -7,7 +7,17 @@ from fp8q import _dtypes
 from fp8q._kernels.config import KernelConfig
 from fp8q._kernels.cuda.compiler import constant
 from fp8q._kernels.cuda.launch import Factors
-from fp8q._kernels.cuda.programs.codec import EXPONENT, NAN, as_bits, as_floats, decode, encode, larger, nearest
+from fp8q._kernels.cuda.programs.codec import (
+    EXPONENT,
+    NAN,
+    NAN_E4M3,
+    as_bits,
+    as_floats,
+    decode,
+    encode,
+    larger,
+    nearest,
+)
 
 _E4M3 = constant(_dtypes.E4M3)
 _LEAST_E4M3, _MOST_E4M3 = tl.constexpr(2.0**-9), tl.constexpr(_dtypes.E4M3.qmax)
@@ -84,7 +94,7 @@ def code_limit(scale: tl.tensor, config: KernelConfig) -> tl.tensor:
 @triton.jit
 def stored_scale(held: tl.tensor, finite: tl.tensor, config: KernelConfig) -> tl.tensor:
     if config.scales.name == "F8_E4M3":
-        stored = tl.where(finite, encode(held, _E4M3), 0x7F)
+        stored = tl.where(finite, encode(held, _E4M3), NAN_E4M3)
     elif config.scales.name == "F8_E8M0":
         stored = tl.where(finite, as_bits(held) >> 23, 0xFF).to(tl.uint8)
     else:
@@ -94,7 +104,7 @@ def stored_scale(held: tl.tensor, finite: tl.tensor, config: KernelConfig) -> tl
 
 @triton.jit
 def loaded_scale(stored: tl.tensor, config: KernelConfig) -> tl.tensor:
-    """The value of a stored F32 or E8M0 scale."""
+    """The value of an E8M0 scale. Any other scale must already be a float, and is returned as it is."""
     if config.scales.name == "F8_E8M0":
         stored = as_floats(tl.where(stored == 0xFF, NAN, tl.maximum(stored.to(tl.int32) << 23, _LEAST_E8M0)))
     return stored

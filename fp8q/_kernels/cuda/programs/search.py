@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from fp8q._kernels.cuda.launch import Factors, Shape, Spec
-from fp8q._kernels.cuda.programs.codec import nearest_size
+from fp8q._kernels.cuda.programs.codec import nearest_magnitude
 from fp8q._kernels.cuda.programs.scales import candidate_scale, code_limit, effective, reciprocal
-from fp8q._kernels.cuda.programs.tiles import Blocks, count_steps, find_cells, load_values
+from fp8q._kernels.cuda.programs.tiles import Blocks, count_steps, find_elements, load_values
 from fp8q._kernels.interface import SEARCH_MARGIN
 
 _MARGIN = tl.constexpr(SEARCH_MARGIN)
@@ -30,10 +30,12 @@ def _errors(searched: Searched, scale: tl.tensor, unit: tl.tensor, spec: Spec) -
     limit = code_limit(scale, spec.config)
     errors = tl.zeros((scale.shape[0], spec.tile.height * spec.tile.width), tl.float32)
     for step in range(count_steps(shape, spec)):
-        cells = find_cells(blocks, step, shape, spec)
-        x = load_values(values, cells, shape, spec).to(tl.float32)
-        miss = (tl.abs(x) - nearest_size(x * inverse, limit, spec.config.codes) * scale) * unit
-        errors = tl.fma(miss * tl.load(importance + cells.column, cells.column < shape.columns, 0.0), miss, errors)
+        elements = find_elements(blocks, step, shape, spec)
+        x = load_values(values, elements, shape, spec).to(tl.float32)
+        miss = (tl.abs(x) - nearest_magnitude(x * inverse, limit, spec.config.codes) * scale) * unit
+        errors = tl.fma(
+            miss * tl.load(importance + elements.column, elements.column < shape.columns, 0.0), miss, errors
+        )
     return tl.sum(errors, 1, keep_dims=True)
 
 

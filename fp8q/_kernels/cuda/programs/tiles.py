@@ -16,7 +16,7 @@ class Blocks(NamedTuple):
     column: tl.tensor
 
 
-class Cells(NamedTuple):
+class Elements(NamedTuple):
     """A tile's elements, by their places in the matrix."""
 
     batch: tl.tensor
@@ -40,6 +40,12 @@ def divide(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right half of each row."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
 def find_blocks(shape: Shape, spec: Spec) -> Blocks:
     down = tl.program_id(0).to(tl.uint32)
     across, batch = tl.zeros_like(down), tl.zeros_like(down)
@@ -58,40 +64,39 @@ def count_steps(shape: Shape, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def find_cells(blocks: Blocks, step: tl.tensor, shape: Shape, spec: Spec) -> Cells:
+def find_elements(blocks: Blocks, step: tl.tensor, shape: Shape, spec: Spec) -> Elements:
     tile: tl.constexpr = spec.tile
     block_rows: tl.constexpr = spec.config.block[0]
     block_cols: tl.constexpr = spec.config.block[1]
-    cell = tl.arange(0, tile.height * tile.width)[None, :]
-    down, across = cell // tile.width, cell % tile.width
+    element = tl.arange(0, tile.height * tile.width)[None, :]
+    down, across = element // tile.width, element % tile.width
     if tile.looped:
         if block_rows > tile.height:
             down += step // shape.steps_across * tile.height
             step %= shape.steps_across
         across += tl.cast(step, tl.int64) * tile.width
     row = blocks.row * block_rows + down if block_rows > 1 else blocks.row
-    # Transposed values are contiguous, and the compiler knows the stride's alignment but not the count's.
-    owned = row < (shape.value_stride if spec.transposed else shape.rows)
+    owned = row < shape.rows
     if block_rows % tile.height:
         owned &= down < block_rows
     if block_cols % tile.width:
         owned &= across < block_cols
-    return Cells(blocks.batch, row, blocks.column * block_cols + across, owned)
+    return Elements(blocks.batch, row, blocks.column * block_cols + across, owned)
 
 
 @triton.jit
-def value_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
+def value_offsets(elements: Elements, shape: Shape, spec: Spec) -> tl.tensor:
     if spec.transposed:
-        offsets = (cells.batch * shape.columns + cells.column) * shape.value_stride + cells.row
+        offsets = (elements.batch * shape.columns + elements.column) * shape.value_stride + elements.row
     else:
-        offsets = (cells.batch * shape.rows + cells.row) * shape.value_stride + cells.column
+        offsets = (elements.batch * shape.rows + elements.row) * shape.value_stride + elements.column
     return offsets
 
 
 @triton.jit
-def code_offsets(cells: Cells, shape: Shape, spec: Spec) -> tl.tensor:
-    column = cells.column >> 1 if spec.config.codes.bits == 4 else cells.column
-    return (cells.batch * shape.rows + cells.row) * shape.code_stride + column
+def code_offsets(elements: Elements, shape: Shape, spec: Spec) -> tl.tensor:
+    column = elements.column >> 1 if spec.config.codes.bits == 4 else elements.column
+    return (elements.batch * shape.rows + elements.row) * shape.code_stride + column
 
 
 @triton.jit
@@ -111,8 +116,10 @@ def have_scales(blocks: Blocks, shape: Shape) -> tl.tensor:
 
 
 @triton.jit
-def load_values(values: tl.tensor, cells: Cells, shape: Shape, spec: Spec, last_use: tl.constexpr = False) -> tl.tensor:
+def load_values(
+    values: tl.tensor, elements: Elements, shape: Shape, spec: Spec, last_use: tl.constexpr = False
+) -> tl.tensor:
     """The tile, with zeros beyond the edges."""
-    inside = cells.owned & (cells.column < shape.columns)
-    pointers = values + value_offsets(cells, shape, spec)
+    inside = elements.owned & (elements.column < shape.columns)
+    pointers = values + value_offsets(elements, shape, spec)
     return tl.load(pointers, inside, 0.0, eviction_policy="evict_first" if last_use else "")

@@ -1,4 +1,6 @@
-"""E2M1 codes, eight to a word. Hopper has no conversion to them, so this makes two at a time with bf16 arithmetic.
+"""Packed 4-bit codes, with the first in the lowest nibble.
+
+Hopper has no conversions for E2M1. Decoding looks the codes up, and encoding makes two at a time with bf16 arithmetic:
 
 1. An fp32 magnitude is cut to bf16, with the last bit set if anything was lost. That cannot change its nearest code.
 2. Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of x is the least of 2x, x + 2 and x / 2 + 4.
@@ -9,7 +11,8 @@ import triton
 import triton.language as tl
 
 from fp8q._dtypes import DType
-from fp8q._kernels.cuda.programs.codec import as_bits, encode
+from fp8q._kernels.cuda.programs.codec import as_bits, decode, encode
+from fp8q._kernels.cuda.programs.tiles import halves
 
 _BF16 = {"half": 0x3F00, "one": 0x3F80, "two": 0x4000, "n128": 0x4300, "n130": 0x4302, "n132": 0x4304}
 _CONSTANTS = "".join(f".reg .b32 {name}; mov.b32 {name}, {bits << 16 | bits};" for name, bits in _BF16.items())
@@ -36,6 +39,21 @@ _ENCODE = tl.constexpr(f"""{{
     and.b32 even_signs, even_signs, 0x08080808; or.b32 word, word, even_signs;
     and.b32 odd_signs, odd_signs, 0x80808080; or.b32 $0, word, odd_signs;
 }}""")
+# Four bytes of E2M1 pairs, as the fp16 values of their low nibbles ($0, $1) and of their high ones ($2, $3).
+# `prmt` picks one of eight bytes for each nibble of its last operand; a nibble's top bit asks for that byte's sign.
+# The two constants list the upper bytes of the eight magnitudes in fp16, whose lower bytes are zero.
+_UNPACK_E2M1 = tl.constexpr("""{
+    .reg .b32 sizes, lows, signs, a, b;
+    and.b32 sizes, $4, 0x77777777;
+    prmt.b32 a, 0x3E3C3800, 0x46444240, sizes;
+    shr.b32 sizes, sizes, 16;
+    prmt.b32 b, 0x3E3C3800, 0x46444240, sizes;
+    shl.b32 lows, $4, 4;
+    prmt.b32 signs, lows, $4, 0xD9C8; and.b32 signs, signs, 0x80808080; or.b32 a, a, signs;
+    prmt.b32 signs, lows, $4, 0xFBEA; and.b32 signs, signs, 0x80808080; or.b32 b, b, signs;
+    prmt.b32 $0, a, 0, 0x2404; prmt.b32 $1, b, 0, 0x2404;
+    prmt.b32 $2, a, 0, 0x3414; prmt.b32 $3, b, 0, 0x3414;
+}""")
 
 
 @triton.jit
@@ -44,7 +62,7 @@ def _columns(x: tl.tensor) -> tl.tuple:
     if x.shape[1] == 1:
         columns = (x,)
     else:
-        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        left, right = halves(x)
         columns = _columns(left) + _columns(right)
     return columns
 
@@ -56,7 +74,18 @@ def encode_words(scaled: tl.tensor, limit: tl.tensor, e2m1: DType, arch: tl.cons
         operands = _columns(scaled) + (limit,)  # noqa: RUF005 (Triton cannot unpack a tuple)
         words = tl.inline_asm_elementwise(_ENCODE, "=r,f,f,f,f,f,f,f,f,f", operands, tl.uint32, is_pure=True, pack=1)
     else:
-        sizes = encode(tl.minimum(tl.abs(scaled), limit), e2m1)
-        codes = (as_bits(scaled) >> 28 & 8 | sizes).to(tl.uint32)
+        magnitudes = encode(tl.minimum(tl.abs(scaled), limit), e2m1)
+        codes = (as_bits(scaled) >> 28 & 8 | magnitudes).to(tl.uint32)
         words = tl.sum(codes << 4 * tl.arange(0, 8), 1, keep_dims=True)
     return words
+
+
+@triton.jit
+def decode_pairs(pairs: tl.tensor, dtype: DType, arch: tl.constexpr) -> tl.tensor:
+    """The values of 4-bit codes, two to a byte with the first in the low nibble. The last axis doubles."""
+    if arch >= 90 and dtype.exponent_bits > 0:
+        parts = tl.inline_asm_elementwise(_UNPACK_E2M1, "=r,=r,=r,=r,r", [pairs], (tl.float16, tl.float16), True, 4)
+        x = tl.interleave(parts[0], parts[1]).to(tl.float32)
+    else:
+        x = decode(tl.interleave(pairs, pairs >> 4), dtype)
+    return x

@@ -68,7 +68,7 @@ def _warps_for(matrices: Matrices, block_rows: int, block_cols: int) -> dict[int
 
 
 def _fit_across(across: int, in_a_row: int) -> int:
-    """Halve a tile's count of blocks until little of the last tile hangs over the row's end."""
+    """Halve a tile's count of blocks or columns until little of the last tile hangs over the row's end."""
     while -in_a_row % across > in_a_row // 8:
         across //= 2
     return across
@@ -119,9 +119,7 @@ def for_dequantize(matrices: Matrices, config: KernelConfig, measure: bool) -> T
     if table is _FAST and config.scales != E4M3:
         table = _SMALL
     size, warps = min(table.items())
-    columns = min(size, _TILE_COLUMNS)
-    while columns > width and -matrices.columns % columns > matrices.columns // 8:  # too much would hang over
-        columns //= 2
+    columns = max(_fit_across(min(size, _TILE_COLUMNS), matrices.columns), width)
     return Tile(size // columns, columns // width, 1, width, warps)
 
 
